@@ -1,0 +1,22 @@
+# What every config gets unless it says otherwise.
+default_scope = 'selfsup'
+randomness = dict(seed=0, deterministic=False)
+
+precision = 'auto'  # bf16 where the hardware has it, else fp16 on a GPU, else fp32
+compile = 'auto'  # each block of the backbone, on GPUs
+micro_batch = None  # the most images per rank whose activations are held at a time
+accumulate = 1  # parts of a batch that the loss sees apart; this changes the maths
+find_unused_parameters = False
+
+auto_scale_lr = dict(rule='none', base_batch_size=256)
+param_scheduler = dict()
+
+default_hooks = dict(
+    logger=dict(type='LoggerHook', interval=50),
+    checkpoint=dict(type='CheckpointHook', interval=1, max_keep_ckpts=2),
+)
+custom_hooks = []
+visualizer = dict(
+    type='Visualizer',
+    vis_backends=[dict(type='LocalVisBackend'), dict(type='TensorboardVisBackend')],
+)

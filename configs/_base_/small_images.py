@@ -1,0 +1,10 @@
+# For 32 px recipes. Photographs are shrunk as they are read, which leaves the smallest
+# crops their detail and lets a large folder fit in memory.
+train_dataloader = dict(
+    dataset=dict(type='ImageFolder', root='data/cifar10/train', short_side=96),
+    num_workers='auto',
+    cache_gb=4,
+)
+preprocess = dict(
+    resize=32, crop=32, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)
+)

@@ -1,0 +1,66 @@
+"""Our checkpoint file: tensors and plain data, with a version."""
+
+import errno
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selfsup.errors import UserError
+from selfsup.files import atomic_path
+
+FORMAT = 'selfsup'
+VERSION = 1
+
+
+def write_checkpoint(contents: dict[str, Any], path: Path) -> None:
+    """Write `path` whole or not at all, and only if it can be read back safely."""
+    with atomic_path(path) as partial:
+        try:
+            torch.save({'format': FORMAT, 'version': VERSION, **contents}, partial)
+        except RuntimeError as error:
+            raise OSError(
+                errno.EIO, f'Cannot write {path}; is the disk full? ({error})'
+            ) from error
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise UserError(
+                f'A component put {", ".join(unsafe)} into the checkpoint. Save only '
+                'tensors, numbers, text, lists and dicts.'
+            )
+
+
+def read_checkpoint(path: Path, mmap: bool = True) -> dict[str, Any]:
+    """Read a checkpoint onto the CPU, without running any code from it.
+
+    Args:
+        mmap: Read only the tensors that are used. They stay tied to the file.
+    """
+    try:
+        contents = torch.load(path, 'cpu', weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f'{path} holds more than tensors and plain data, so it is not a selfsup '
+            'checkpoint, and was not loaded.'
+        ) from error
+    except (EOFError, OSError, RuntimeError, ValueError) as error:
+        if isinstance(error, PermissionError):
+            raise
+        raise UserError(f'{path} is cut short, damaged or not a checkpoint.') from error
+    if not isinstance(contents, dict) or contents.get('format') != FORMAT:
+        raise UserError(f'{path} is not a selfsup checkpoint.')
+    if contents['version'] > VERSION:
+        raise UserError(
+            f'{path} has format version {contents["version"]}, and this selfsup reads '
+            f'up to {VERSION}. Upgrade selfsup.'
+        )
+    return contents
+
+
+def load_whole(module: torch.nn.Module, state: dict[str, Any], source: object) -> None:
+    """Load every tensor that `module` has and no other, or stop."""
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        reason = ' '.join(str(error).split())[:600]
+        raise UserError(f'The weights in {source} do not fit: {reason}') from error

@@ -1,0 +1,136 @@
+"""The `selfsup` command: parse arguments, call a verb, tell a mistake once."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import selfsup
+from selfsup.errors import UserError
+
+_WEIGHTS = 'a work dir, a checkpoint, or random:CONFIG'
+_CONFIG = "a config file, or a shipped config's name such as msn/vit_b"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f'{message}. See `{self.prog} --help`.')
+
+
+def _add_train(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
+    verb = verbs.add_parser('train', parents=shared, help='pretrain an encoder')
+    verb.set_defaults(function='train')
+    add = verb.add_argument
+    add('config', metavar='CONFIG', help=_CONFIG)
+    add('--data', metavar='PATH', help='a folder of images; labels are not needed')
+    add('--work-dir', metavar='DIR', help='where checkpoints and logs go')
+    add('--epochs', type=float, metavar='N', help='schedules follow this length')
+    add('--batch-size', type=int, metavar='N', help='the global batch, over all ranks')
+    add('--resume', action='store_true', help="continue the work dir's run, if any")
+
+
+def _add_config(verbs: Any) -> None:
+    verb = verbs.add_parser('config', help='write a self-contained config to edit')
+    verb.set_defaults(function='write_config')
+    verb.add_argument('config', metavar='NAME', help=_CONFIG)
+    verb.add_argument('--out', required=True, metavar='F.py')
+
+
+def _add_embed(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
+    verb = verbs.add_parser('embed', parents=shared, help='turn images into features')
+    verb.set_defaults(function='embed')
+    add = verb.add_argument
+    add('weights', metavar='WEIGHTS', help=_WEIGHTS)
+    add('path', metavar='PATH', help='an image, or a folder of them')
+    add('--out', required=True, metavar='F.npz', help='gets `features` and `paths`')
+
+
+def _add_eval(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
+    verb = verbs.add_parser('eval', parents=shared, help='score an encoder')
+    verb.set_defaults(function='evaluate')
+    add = verb.add_argument
+    add('protocol', metavar='PROTOCOL', help='knn')
+    add('weights', metavar='WEIGHTS', help=_WEIGHTS)
+    add('--data', required=True, metavar='PATH', help='labelled images to learn from')
+    add('--val-data', required=True, metavar='PATH', help='labelled images to score')
+    add('--out', metavar='F.json', help='gets the scores and how they were made')
+
+
+def build_parser() -> argparse.ArgumentParser:
+    computing = _Parser(add_help=False)
+    add = computing.add_argument
+    add('--precision', choices=['auto', 'fp32', 'bf16', 'fp16'])
+    add('--seed', type=int, metavar='N')
+    add('--cfg-options', nargs='+', action='extend', metavar='KEY=VALUE')
+    add(
+        '--import',
+        dest='imports',
+        action='append',
+        metavar='MODULE',
+        help='a module that registers components of your own',
+    )
+    reading = _Parser(add_help=False)
+    reading.add_argument(
+        '--branch', help="'online' or 'teacher'; by default the method's own choice"
+    )
+
+    parser = _Parser(prog='selfsup', description=selfsup.__doc__)
+    parser.add_argument('--version', action='version', version=selfsup.__version__)
+    verbs = parser.add_subparsers(required=True, metavar='VERB')
+    _add_train(verbs, [computing])
+    _add_config(verbs)
+    _add_embed(verbs, [computing, reading])
+    _add_eval(verbs, [computing, reading])
+    return parser
+
+
+def _parse_options(pairs: list[str]) -> dict[str, Any]:
+    from mmengine.config import DictAction
+
+    options: dict[str, Any] = {}
+    for pair in pairs:
+        parsed = argparse.Namespace()
+        try:
+            DictAction([], 'options')(None, parsed, [pair])
+        except (AssertionError, ValueError) as error:
+            raise UserError(f'--cfg-options takes KEY=VALUE, not {pair!r}.') from error
+        options.update(parsed.options)
+    return options
+
+
+def _run(argv: Sequence[str] | None) -> None:
+    given = vars(build_parser().parse_args(argv))
+    arguments = {name: value for name, value in given.items() if value is not None}
+    verb = getattr(selfsup, arguments.pop('function'))
+    if 'cfg_options' in arguments:
+        arguments['cfg_options'] = _parse_options(arguments['cfg_options'])
+    verb(**arguments)
+
+
+def _first_to_fail() -> bool:
+    """Let one of a node's ranks speak: the others repeat it, or fail because of it."""
+    if not (error_file := os.environ.get('TORCHELASTIC_ERROR_FILE')):
+        return True
+    try:
+        # torchrun gives each rank a folder inside one that is new for each attempt.
+        (Path(error_file).parents[1] / 'selfsup_failed').touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        _run(argv)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if not _first_to_fail():
+            sys.exit(1)
+        mendable = isinstance(error, UserError | OSError)
+        if not mendable or os.environ.get('SELFSUP_TRACEBACK'):
+            raise
+        print(f'selfsup: error: {error}', file=sys.stderr, flush=True)
+        sys.exit(1)

@@ -1,0 +1,122 @@
+"""Finding, reading and overriding configs."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from importlib import import_module, resources
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from selfsup.errors import UserError, check_choice, suggest
+
+SHIPPED = Path(str(resources.files('selfsup'))) / 'configs'
+
+_REQUIRED_KEYS = (
+    'model',
+    'views',
+    'preprocess',
+    'train_dataloader',
+    'optim_wrapper',
+    'train_cfg',
+)
+_OPTIONAL_KEYS = (
+    'accumulate',
+    'auto_scale_lr',
+    'compile',
+    'custom_hooks',
+    'custom_imports',
+    'default_hooks',
+    'default_scope',
+    'find_unused_parameters',
+    'micro_batch',
+    'param_scheduler',
+    'precision',
+    'randomness',
+    'visualizer',
+    'work_dir',
+)
+_KEYS = _REQUIRED_KEYS + _OPTIONAL_KEYS
+
+
+def shipped_configs() -> list[str]:
+    """List the names, such as `msn/vit_b`, that stand for a shipped config."""
+    paths = SHIPPED.glob('[!_]*/*.py')
+    return sorted(f'{path.parent.name}/{path.stem}' for path in paths)
+
+
+def find_config(config: str | Path) -> Path:
+    """Turn a path or a shipped config's name into a path."""
+    if Path(config).is_file():
+        return Path(config)
+    name = str(config).removeprefix('configs/').removesuffix('.py')
+    if name not in (names := shipped_configs()):
+        raise UserError(
+            f'{config} is neither a file nor a shipped config. {suggest(name, names)}'
+        )
+    return SHIPPED / f'{name}.py'
+
+
+def load_config(config: str | Path, options: Mapping[str, Any] | None = None) -> Config:
+    """Read a config, apply dotted `options`, and import its `custom_imports`."""
+    path = find_config(config)
+    written = _read(path)
+    for key in written:
+        if key not in _KEYS:
+            raise UserError(
+                f'{path} sets {key!r}, which nothing reads. {suggest(key, _KEYS)} '
+                'Start the name of a helper variable with an underscore.'
+            )
+    defaults = _read(SHIPPED / '_base_' / 'runtime.py')
+    cfg = Config(defaults)
+    cfg.merge_from_dict(written)
+    for key, value in (options or {}).items():
+        check_choice('config key', key.split('.')[0], _KEYS)
+        try:
+            cfg.merge_from_dict({key: value})
+        except (KeyError, TypeError) as error:
+            raise UserError(f'Cannot set {key}={value!r}: {error}') from error
+    if missing := [key for key in _REQUIRED_KEYS if key not in cfg]:
+        raise UserError(
+            f'{path} lacks {", ".join(missing)}. '
+            'Start from a whole config: `selfsup config msn/tiny --out my_config.py`.'
+        )
+    try:
+        json.dumps(cfg.to_dict())
+    except TypeError as error:
+        raise UserError(
+            f'{path} may hold only numbers, text, lists and dicts, because checkpoints '
+            f'store it: {error}. Name a component by its registered name.'
+        ) from error
+    import_modules(custom_imports(cfg), path.parent)
+    return cfg
+
+
+def custom_imports(cfg: Mapping[str, Any]) -> list[str]:
+    """List the modules that register a config's own components."""
+    imports = (cfg.get('custom_imports') or {}).get('imports', [])
+    return [imports] if isinstance(imports, str) else list(imports)
+
+
+def import_modules(names: Iterable[str], *folders: Path) -> None:
+    """Import users' modules, looking in the current folder and in `folders` too."""
+    for name in names:
+        for folder in (Path.cwd(), *folders):
+            if (entry := str(folder.resolve())) not in sys.path:
+                sys.path.append(entry)
+        try:
+            import_module(name)
+        except ImportError as error:
+            raise UserError(
+                f'Cannot import {name!r}: {error}. Give a module name, without .py, '
+                'from the current folder or PYTHONPATH.'
+            ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        cfg = Config.fromfile(path, import_custom_modules=False, lazy_import=False)
+    except Exception as error:  # A config is the user's program: anything can fail.
+        raise UserError(f'Cannot read the config {path}: {error}') from error
+    return {key: value for key, value in cfg.to_dict().items() if key[0] != '_'}

@@ -1,0 +1,7 @@
+"""Turning an index into an image, and deciding the order of the indices."""
+
+from selfsup.datasets.base import ImageSource
+from selfsup.datasets.folder import ImageFolder
+from selfsup.datasets.samplers import EpochSampler, Sampler
+
+__all__ = ['EpochSampler', 'ImageFolder', 'ImageSource', 'Sampler']

@@ -1,0 +1,148 @@
+"""The training stream: stacked views as a pure function of the seed and the step."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from selfsup.datasets.base import ImageSource
+from selfsup.datasets.cache import DecodedCache, cache_budget, estimate_decoded_bytes
+from selfsup.datasets.node import build_once_per_node
+from selfsup.datasets.workers import (
+    check_shared_memory,
+    map_in_workers,
+    resolve_workers,
+)
+from selfsup.errors import UserError, check_count, check_range
+from selfsup.ops import seeds
+from selfsup.ops.collectives import gather_objects, rank, world_size
+from selfsup.registry import DATA_SAMPLERS, DATASETS
+
+MakeViews = Callable[[np.ndarray], Mapping[str, list[np.ndarray]]]
+
+
+class RawBatch(TypedDict):
+    """A `Batch` on the host: `images` are (V, B, H, W, C) in the files' own type."""
+
+    images: dict[str, Tensor]
+    seeds: dict[str, Tensor]
+    index: Tensor
+    label: Tensor
+
+
+class TrainStream:
+    """Gives each rank every R-th image of each global batch. All ranks construct it.
+
+    Args:
+        batch_size: The global batch.
+        num_workers: Processes for each rank; 'auto' shares out the node's cores.
+        cache_gb: Keep the decoded set in memory if it fits in this, for each node.
+    """
+
+    def __init__(
+        self,
+        make_views: MakeViews,
+        seed: int,
+        dataset: Any,
+        batch_size: int,
+        sampler: Any = None,
+        num_workers: int | str = 'auto',
+        cache_gb: float = 4.0,
+    ) -> None:
+        check_count('batch_size', batch_size)
+        check_range('cache_gb', cache_gb, 0, math.inf)
+        if batch_size % world_size():
+            raise UserError(
+                f'{world_size()} ranks cannot share a global batch of {batch_size}. '
+                f'Pass a --batch-size that is a multiple of {world_size()}.'
+            )
+        self.make_views = make_views
+        self.seed = seed
+        self.batch_size = batch_size
+        self.workers = resolve_workers(num_workers)
+        self.dataset: ImageSource
+        self.dataset, self.fingerprint, self.decoded_bytes = build_once_per_node(
+            lambda: _survey(DATASETS.build(dataset))
+        )
+        size = len(self.dataset)
+        if len(set(gather_objects(self.fingerprint))) > 1:
+            raise UserError(
+                'The nodes see different files in the data folder. Give each the same.'
+            )
+        if batch_size > size:
+            raise UserError(
+                f'The batch of {batch_size} is larger than the data set of {size} '
+                f'image(s). Pass --batch-size {size // world_size() * world_size()} or '
+                'less, or more images with --data.'
+            )
+        self.sampler = DATA_SAMPLERS.build(
+            sampler or dict(type='EpochSampler'),
+            default_args=dict(size=size, batch_size=batch_size, seed=seed),
+        )
+        budget = min(gather_objects(cache_budget(cache_gb)))
+        self.cached = max(gather_objects(self.decoded_bytes)) <= budget
+        reader = DecodedCache(self.dataset, budget) if self.cached else self.dataset
+        self._read = reader.read
+
+        # One image now shows a faulty transform before anything is written.
+        self.example = self.load((np.zeros(1, int), np.zeros(1, int)))
+        image_bytes = sum(view.nbytes for view in self.example['images'].values())
+        check_shared_memory(self.workers, image_bytes * batch_size // world_size())
+
+    def batches(self, steps: range, pin_memory: bool = False) -> Iterator[RawBatch]:
+        """Yield this rank's share of the global batches at `steps`."""
+        mine = np.arange(rank(), self.batch_size, world_size())
+        jobs = (
+            (self.sampler.batch(step)[mine], step * self.batch_size + mine)
+            for step in steps
+        )
+        return map_in_workers(self.load, jobs, self.workers, pin_memory)
+
+    def load(self, job: tuple[np.ndarray, np.ndarray]) -> RawBatch:
+        """Make the views of some indices, given their positions in the stream."""
+        indices, positions = job
+        image_seeds = seeds.derive(
+            torch.tensor(self.seed), seeds.SAMPLE, torch.from_numpy(positions)
+        )
+        samples = []
+        for index, seed in zip(indices.tolist(), image_seeds.tolist(), strict=True):
+            # The global generators, so that other libraries' transforms follow too.
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed >> 32)
+            image = self._read(index)
+            image.flags.writeable = False  # All views start from it.
+            samples.append(self.make_views(image))
+        images = {
+            name: _stack(name, [sample[name] for sample in samples])
+            for name in samples[0]
+        }
+        counts = [len(view) for view in images.values()]
+        crop_seeds = seeds.random_bits(image_seeds, seeds.VIEW, sum(counts)).T
+        return RawBatch(
+            images=images,
+            seeds=dict(zip(images, crop_seeds.contiguous().split(counts), strict=True)),
+            index=torch.from_numpy(indices),
+            label=torch.from_numpy(self.dataset.labels[indices]),
+        )
+
+
+def _survey(dataset: ImageSource) -> tuple[ImageSource, str, int]:
+    return dataset, dataset.fingerprint(), estimate_decoded_bytes(dataset)
+
+
+def _stack(name: str, crops_by_image: list[list[np.ndarray]]) -> Tensor:
+    crops = [crop for same in zip(*crops_by_image, strict=True) for crop in same]
+    if len({crop.shape for crop in crops}) > 1:
+        raise UserError(
+            f'The crops of views.{name} differ in size. Give it a transform that sets '
+            'one, such as RandomResizedCrop.'
+        )
+    # In a worker, torch's collation writes straight into shared memory.
+    dense = [torch.from_numpy(c if c.flags.carray else c.copy()) for c in crops]
+    return default_collate(dense).unflatten(0, (-1, len(crops_by_image)))

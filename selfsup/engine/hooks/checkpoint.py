@@ -1,0 +1,44 @@
+"""When to save."""
+
+from pathlib import Path
+
+from mmengine.hooks import Hook
+
+from selfsup.checkpoints.work_dir import checkpoint_path, prune
+from selfsup.engine.runner import SelfSupRunner
+from selfsup.errors import check_count
+from selfsup.registry import HOOKS
+
+
+@HOOKS.register_module()
+class CheckpointHook(Hook):
+    """Saves every `interval` epochs and at the end.
+
+    Args:
+        max_keep_ckpts: Delete older ones once a new one is on disk. None keeps all.
+    """
+
+    priority = 'VERY_LOW'
+
+    def __init__(self, interval: int = 1, max_keep_ckpts: int | None = 2) -> None:
+        check_count('interval', interval)
+        if max_keep_ckpts is not None:
+            check_count('max_keep_ckpts', max_keep_ckpts)
+        self.interval = interval
+        self.max_keep_ckpts = max_keep_ckpts
+
+    def after_train_epoch(self, runner: SelfSupRunner) -> None:
+        last = self.is_last_train_iter(runner)
+        if not (last or self.every_n_epochs(runner, self.interval)):
+            return
+        if (
+            not runner.train_loop.updates
+        ):  # Untrained weights must not pass as a result.
+            return
+        work_dir, step = Path(runner.work_dir), runner.iter + 1
+        path = checkpoint_path(work_dir, step)
+        runner.save_checkpoint(path, step)
+        if runner.rank == 0:
+            prune(work_dir, self.max_keep_ckpts)
+        if last:
+            runner.logger.info(f'Saved {path}')

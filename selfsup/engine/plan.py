@@ -1,0 +1,107 @@
+"""A run's settings, checked, and what follows from them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from selfsup.datasets.stream import TrainStream
+from selfsup.errors import (
+    UserError,
+    check_count,
+    check_flag,
+    check_positive,
+    construct,
+)
+from selfsup.models.algorithms import Algorithm
+from selfsup.models.layers.batch_norm import batch_norms
+from selfsup.ops.collectives import world_size
+from selfsup.ops.precision import resolve_precision
+from selfsup.ops.schedules import Progress
+from selfsup.optim.scaling import LrScaling
+
+
+@dataclass(frozen=True)
+class Randomness:
+    """A config's `randomness`. `deterministic` asks for repeatable GPU kernels."""
+
+    seed: int = 0
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        check_count('seed', self.seed, least=0)
+        if self.seed >= 2**32:
+            raise UserError(f'seed must be below 2**32, not {self.seed}.')
+
+
+@dataclass(frozen=True)
+class TrainCfg:
+    """A config's `train_cfg`. A fraction of an epoch is allowed."""
+
+    max_epochs: float
+
+    def __post_init__(self) -> None:
+        check_positive('max_epochs', self.max_epochs)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the config, the data and the hardware make of a run.
+
+    Attributes:
+        steps: Global batches to draw.
+        accumulate: Parts that each batch is split into, each with a loss of its own.
+        norm_group: Images that the backbone's BN layers see at a time, over all ranks;
+            None if it has no such layer.
+    """
+
+    epochs: float
+    steps: int
+    steps_per_epoch: int
+    lr_scaling: LrScaling
+    precision: str
+    compile: bool
+    accumulate: int
+    micro_batch: int | None
+    norm_group: int | None
+
+    def progress(self, updates: int) -> Progress:
+        return Progress(updates, self.steps, self.steps_per_epoch)
+
+
+def make_plan(
+    cfg: Config, stream: TrainStream, algorithm: Algorithm, device: torch.device
+) -> Plan:
+    epochs = construct(TrainCfg, cfg.train_cfg, 'train_cfg').max_epochs
+    per_epoch = stream.sampler.steps_per_epoch
+    compile_blocks: Any = (
+        device.type == 'cuda' if cfg.compile == 'auto' else cfg.compile
+    )
+    check_flag("compile, unless it is 'auto',", compile_blocks)
+
+    check_count('accumulate', cfg.accumulate)
+    if stream.batch_size % (parts := world_size() * cfg.accumulate):
+        raise UserError(
+            f'{world_size()} rank(s) with accumulate={cfg.accumulate} cannot share a '
+            f'batch of {stream.batch_size}. Pass a multiple of {parts} as --batch-size.'
+        )
+    images = stream.batch_size // parts
+    if images * world_size() < 2 and batch_norms(algorithm):
+        raise UserError('Batch norm needs two images at a time. Raise --batch-size.')
+    chunks = 1
+    if cfg.micro_batch is not None:
+        check_count('micro_batch', cfg.micro_batch)
+        chunks = -(-images // cfg.micro_batch)
+    has_norm = bool(batch_norms(algorithm.online.backbone))
+    return Plan(
+        epochs=epochs,
+        steps=max(1, round(epochs * per_epoch)),
+        steps_per_epoch=per_epoch,
+        lr_scaling=construct(LrScaling, cfg.auto_scale_lr, 'auto_scale_lr'),
+        precision=resolve_precision(cfg.precision, device),
+        compile=compile_blocks,
+        accumulate=cfg.accumulate,
+        micro_batch=cfg.micro_batch if chunks > 1 else None,
+        norm_group=-(-images // chunks) * world_size() if has_norm else None,
+    )

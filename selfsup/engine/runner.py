@@ -1,0 +1,221 @@
+"""MMEngine's Runner, with our own placement, optimizer, loop and checkpoints."""
+
+import logging
+import sys
+import time
+import uuid
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.logging import MMLogger
+from mmengine.runner import Runner, set_random_seed
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from selfsup.checkpoints.encoder import describe_branches
+from selfsup.checkpoints.format import load_whole, read_checkpoint, write_checkpoint
+from selfsup.config import custom_imports
+from selfsup.datasets.stream import TrainStream
+from selfsup.engine.loop import StepLoop
+from selfsup.engine.plan import Randomness, make_plan
+from selfsup.engine.recipe import check_same_recipe
+from selfsup.engine.summary import describe_run
+from selfsup.errors import construct
+from selfsup.models.algorithms.base import build_algorithm
+from selfsup.models.layers import Branch
+from selfsup.models.layers.batch_norm import synchronize_batch_norms
+from selfsup.ops.collectives import gather_objects, rank, world_size
+from selfsup.optim import ScheduledOptimWrapper
+from selfsup.registry import HOOKS, VISBACKENDS, find_component
+from selfsup.transforms import MultiView, Preprocess
+
+# One function is compiled for each view's shape, with and without gradients.
+_COMPILED_VARIANTS = 64
+
+
+class SelfSupRunner(Runner):
+    """Trains the method that `cfg` describes. All ranks construct it.
+
+    Everything is built and checked before the work dir is touched.
+
+    Args:
+        resume_from: A checkpoint of the same recipe and data, to continue from.
+
+    Attributes:
+        algorithm: The method itself; `model` may be its DDP wrapper.
+    """
+
+    optim_wrapper: ScheduledOptimWrapper
+
+    def __init__(
+        self, cfg: Config, device: torch.device, resume_from: Path | None = None
+    ) -> None:
+        self.device = device
+        self._config = cfg.to_dict()
+        randomness = construct(Randomness, cfg.randomness, 'randomness')
+        self.preprocess = construct(Preprocess, cfg.preprocess, 'preprocess')
+        views = partial(MultiView(cfg.views), value_range=self.preprocess.value_range)
+        self.stream = construct(
+            partial(TrainStream, views, randomness.seed),
+            cfg.train_dataloader,
+            'train_dataloader',
+        )
+        set_random_seed(randomness.seed)
+        self.algorithm = build_algorithm(cfg.to_dict()['model'])
+        view_counts = {n: len(v) for n, v in self.stream.example['images'].items()}
+        self.algorithm.prepare(view_counts, len(self.stream.dataset))
+        self.plan = make_plan(cfg, self.stream, self.algorithm, device)
+        self._place_algorithm()
+        optim_wrapper = construct(
+            partial(
+                ScheduledOptimWrapper,
+                self.algorithm,
+                cfg.param_scheduler or {},
+                self.plan.lr_scaling.factor(self.stream.batch_size),
+                self.plan.precision == 'fp16',
+            ),
+            cfg.optim_wrapper,
+            'optim_wrapper',
+        )
+        hooks = [*cfg.default_hooks.values(), *cfg.custom_hooks]
+        hooks = [_build_hook(hook) for hook in hooks if hook is not None]
+        for backend in cfg.visualizer.get('vis_backends') or []:
+            find_component(VISBACKENDS, backend.get('type'))
+        self._resume_from = resume_from
+        if resume_from:
+            check_same_recipe(read_checkpoint(resume_from), self._run(), resume_from)
+
+        super().__init__(
+            model=self.algorithm,
+            work_dir=cfg.work_dir,
+            train_dataloader=self.stream,
+            train_cfg=cfg.train_cfg,
+            optim_wrapper=optim_wrapper,
+            custom_hooks=hooks,
+            launcher='pytorch' if world_size() > 1 else 'none',
+            env_cfg=dict(cudnn_benchmark=device.type == 'cuda'),
+            visualizer=cfg.to_dict()['visualizer'],
+            default_scope='selfsup',
+            randomness=asdict(randomness),
+            # Loggers and visualizers are global by name, so two runs need two names.
+            experiment_name=f'selfsup_{uuid.uuid4().hex[:8]}',
+            cfg=cfg,
+        )
+        self._train_loop = StepLoop(self, self.stream)
+        self.logger.setLevel(logging.INFO)
+
+    def _place_algorithm(self) -> None:
+        if world_size() > 1:
+            synchronize_batch_norms(self.algorithm, self.device)
+        self.algorithm.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for branch in self.algorithm.modules():
+            if isinstance(branch, Branch):
+                branch.precision = self.plan.precision
+                branch.micro_batch = self.plan.micro_batch
+                if self.plan.compile:
+                    torch._dynamo.config.cache_size_limit = _COMPILED_VARIANTS
+                    for block in branch.backbone.blocks():
+                        block.compile(dynamic=False)
+
+    def setup_env(self, env_cfg: dict) -> None:
+        """Leave out MMEngine's changes to threads and to the process start method."""
+        torch.backends.cudnn.benchmark = env_cfg['cudnn_benchmark']
+        self._rank, self._world_size = rank(), world_size()
+        self._timestamp = gather_objects(time.strftime('%Y%m%d_%H%M%S'))[0]
+
+    def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
+        """Wrap for DDP. MMEngine's wrapper assumes CUDA."""
+        if not self.distributed:
+            return model
+        return DistributedDataParallel(
+            model,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=self.cfg.find_unused_parameters,
+        )
+
+    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+        """Stay quiet until `__init__` ends, so that the log opens with our summary."""
+        logger = super().build_logger(*args, **kwargs)
+        logger.setLevel(logging.WARNING)
+        console = logger.handlers[0]
+        console.setFormatter(logging.Formatter('%(asctime)s %(message)s', '%H:%M:%S'))
+        console.setStream(_CurrentStdout())
+        return logger
+
+    def _log_env(self, env_cfg: dict) -> None:
+        """Skip MMEngine's survey, which runs compilers."""
+
+    def register_default_hooks(self, hooks: Any = None) -> None:
+        """Register none of MMEngine's: they read the device for every scalar."""
+
+    def dump_config(self) -> None:
+        if self.rank == 0:
+            self.cfg.dump(Path(self.work_dir) / 'config.py')
+
+    def train(self) -> nn.Module:
+        try:
+            for line in describe_run(self):
+                self.logger.info(line)
+            self.call_hook('before_run')
+            if self._resume_from:
+                self.resume(self._resume_from)
+            self.train_loop.run()
+        finally:
+            self.call_hook('after_run')
+            self.visualizer.close()
+        return self.algorithm
+
+    def _run(self) -> dict[str, Any]:
+        """Describe the run, as `check_same_recipe` compares it."""
+        data = dict(images=len(self.stream.dataset), file_names=self.stream.fingerprint)
+        return dict(config=self._config, data=data, norm_group=self.plan.norm_group)
+
+    def save_checkpoint(self, path: Path, step: int) -> None:
+        """Write the state after `step` batches. All ranks call it."""
+        checkpoint = dict(
+            self._run(),
+            encoder=dict(
+                backbone=self._config['model']['backbone'],
+                branches=describe_branches(self.algorithm, self.algorithm.backbones()),
+                default_branch=self.algorithm.encoder_branch,
+                preprocess=asdict(self.preprocess),
+                imports=custom_imports(self._config),
+            ),
+            state_dict=self.algorithm.state_dict(),
+            optimizer=self.optim_wrapper.state_dict(),
+            step=step,
+            updates=self.train_loop.updates,
+        )
+        self.call_hook('before_save_checkpoint', checkpoint=checkpoint)
+        if self.rank == 0:
+            write_checkpoint(checkpoint, path)
+
+    def resume(self, path: Path) -> None:
+        # Not mapped: the optimizer keeps the tensors, and the file will be pruned.
+        checkpoint = read_checkpoint(path, mmap=False)
+        load_whole(self.algorithm, checkpoint['state_dict'], path)
+        self.optim_wrapper.load_state_dict(checkpoint['optimizer'])
+        self.train_loop.iter = checkpoint['step']
+        self.train_loop.updates = checkpoint['updates']
+        self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
+        self.logger.info(f'Resumed at step {self.iter:,} of {self.max_iters:,}')
+
+
+def _build_hook(cfg: Any) -> Any:
+    if not isinstance(cfg, dict) or 'priority' not in cfg:
+        return HOOKS.build(cfg)
+    hook = HOOKS.build({key: cfg[key] for key in cfg if key != 'priority'})
+    hook.priority = cfg['priority']
+    return hook
+
+
+class _CurrentStdout:
+    """Follows `sys.stdout`, which the progress bar redirects to print above itself."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stdout, name)

@@ -1,0 +1,61 @@
+"""The log's first lines: what was derived from the config, data and hardware."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from selfsup.engine.runner import SelfSupRunner
+
+
+def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
+    plan, stream, optimizer = runner.plan, runner.stream, runner.optim_wrapper
+    start = plan.progress(0)
+    weights = sum(p.numel() for p in runner.algorithm.online.backbone.parameters())
+    yield (
+        f'{runner.model_name}, backbone of {weights / 1e6:.1f} M parameters, seed '
+        f'{runner.seed}, torch {torch.__version__}; work dir {runner.work_dir}'
+    )
+    yield (
+        f'Hardware: {runner.world_size} × {runner.device.type}, {plan.precision}, '
+        f'{stream.workers} loader worker(s) per rank'
+        + (', blocks compiled' if plan.compile else '')
+    )
+    place = 'kept in memory' if stream.cached else 'read from disk'
+    views = ', '.join(
+        f'{name} {len(images)}×{images.shape[2]} px'
+        for name, images in stream.example['images'].items()
+    )
+    yield (
+        f'Data: {len(stream.dataset):,} images, about {stream.decoded_bytes / 1e9:.2f} '
+        f'GB decoded, {place}; {views}'
+    )
+    batch = (
+        f'Batch: {stream.batch_size}, {stream.batch_size // runner.world_size} per rank'
+    )
+    if plan.accumulate > 1:
+        batch += f', accumulated in {plan.accumulate} parts that the loss sees apart'
+    if plan.micro_batch:
+        batch += f', backbone in chunks of up to {plan.micro_batch}'
+    if plan.norm_group:
+        batch += f"; the backbone's batch norm sees {plan.norm_group} images at a time"
+    yield batch
+    schedule = optimizer.schedules['lr']
+    warmup = schedule.warmup_updates(start)
+    capped = warmup < round(schedule.warmup_epochs * plan.steps_per_epoch)
+    yield (
+        f'Length: {plan.epochs:g} epoch(s), {plan.steps:,} steps, {warmup:,} of them '
+        f'warm-up{" (capped at a tenth of the run)" if capped else ""}'
+    )
+    yield (
+        f'Learning rate: {optimizer.base["lr"]:.3g} at its peak, from '
+        f'{optimizer.defaults["lr"]:g} at batch {plan.lr_scaling.base_batch_size} by '
+        f'rule {plan.lr_scaling.rule!r}'
+    )
+    for name, teacher in runner.algorithm.teachers().items():
+        momentum = teacher.momentum(start)
+        line = f'Momentum of {name}: starts at {momentum:.5g}'
+        if momentum < teacher.schedule(start) - 1e-12:
+            line += f' ({teacher.schedule.start:g} capped: horizon a tenth of the run)'
+        yield line

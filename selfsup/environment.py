@@ -1,0 +1,70 @@
+"""What this machine offers, and the faults of an installation that have a mend."""
+
+import os
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from selfsup.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+_MMCV_PACKAGES = ('mmcv', 'mmcv-lite', 'mmcv-full', 'onedl-mmcv')
+_FIRST_GPU = Path('/dev/nvidia0')
+
+
+def check_installation() -> None:
+    """Explain clashing mmcv packages or a missing libGL before an import trips."""
+    found = [name for name in _MMCV_PACKAGES if any(metadata.distributions(name=name))]
+    if len(found) > 1:
+        raise UserError(
+            f"{' and '.join(found)} are both installed and overwrite each other's "
+            f'files. Run `pip uninstall {" ".join(found)}`, then install one of them.'
+        )
+    try:
+        import_module('cv2')
+    except ImportError as error:
+        if '.so' not in str(error):
+            raise
+        raise UserError(
+            f'OpenCV lacks a system library ({error}). Run `apt-get install libgl1 '
+            'libglib2.0-0`, or replace opencv-python with opencv-python-headless.'
+        ) from error
+
+
+def usable_cores() -> int:
+    """Count the cores that affinity and a container's quota leave to this process."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
+def local_rank() -> int:
+    return int(os.environ.get('LOCAL_RANK', 0))
+
+
+def local_ranks() -> int:
+    """Count the ranks that share this node."""
+    return int(os.environ.get('LOCAL_WORLD_SIZE', 1))
+
+
+def pick_device() -> 'torch.device':
+    """Return this rank's GPU, or the CPU if the machine has none."""
+    import torch
+
+    if torch.cuda.is_available():
+        if local_ranks() > (gpus := torch.cuda.device_count()):
+            raise UserError(
+                f'{local_ranks()} ranks were started on a node with {gpus} GPU(s). '
+                f'Start at most {gpus}, or set CUDA_VISIBLE_DEVICES= to use the CPU.'
+            )
+        return torch.device('cuda', local_rank())
+    hidden = os.environ.get('CUDA_VISIBLE_DEVICES') in ('', '-1')
+    if _FIRST_GPU.exists() and not hidden:
+        raise UserError(
+            f'This machine has a GPU that torch {torch.__version__} cannot use. '
+            'Install the CUDA build that suits the driver (see pytorch.org), or set '
+            'CUDA_VISIBLE_DEVICES= to use the CPU.'
+        )
+    return torch.device('cpu')

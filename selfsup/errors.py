@@ -1,0 +1,70 @@
+"""Mistakes that the user can mend, each told in one message."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar('T')
+
+
+class UserError(Exception):
+    """Names the cause and the mend. The command line prints it without a traceback."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest known word, or else all of them."""
+    known = sorted(known)
+    if near := difflib.get_close_matches(str(word), known, n=1):
+        return f'Did you mean {near[0]!r}?'
+    return f'Choose from: {", ".join(known)}.' if known else 'There are none.'
+
+
+def check_choice(what: str, value: object, known: Collection[str]) -> None:
+    """Refuse a `value` that is not one of `known`."""
+    if value not in known:
+        raise UserError(f'Unknown {what} {value!r}. {suggest(value, known)}')
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse a `value` that is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise UserError(f'{name} must be a whole number >= {least}, not {value!r}.')
+
+
+def check_range(name: str, value: object, low: float, high: float) -> None:
+    """Refuse a `value` that is not a number in [low, high]."""
+    if not isinstance(value, int | float) or not low <= value <= high:
+        raise UserError(f'{name} must be a number from {low} to {high}, not {value!r}.')
+
+
+def check_positive(name: str, value: object) -> None:
+    """Refuse a `value` that is not a finite number above zero."""
+    if not isinstance(value, int | float) or not 0 < value < float('inf'):
+        raise UserError(f'{name} must be a number above 0, not {value!r}.')
+
+
+def check_flag(name: str, value: object) -> None:
+    """Refuse what is not a bool: the text 'off' would count as true."""
+    if not isinstance(value, bool):
+        raise UserError(f'{name} must be True or False, not {value!r}.')
+
+
+def construct(
+    factory: Callable[..., T], options: Mapping[str, Any], name: str | None = None
+) -> T:
+    """Call `factory` with options from a config, and report bad ones under `name`."""
+    name = name or factory.__name__
+    if not isinstance(options, Mapping):
+        raise UserError(f'{name} takes a dict of options, not {options!r}.')
+    parameters = inspect.signature(factory).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    try:
+        for key, value in options.items():
+            if not takes_any:
+                check_choice('option', key, parameters)
+            if key in parameters and parameters[key].annotation is bool:
+                check_flag(key, value)
+        return factory(**options)
+    except (UserError, AssertionError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f'{name}: {error}') from error

@@ -1,0 +1,68 @@
+"""Masked Siamese Networks (Assran et al., 2022, arXiv:2204.07141)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfsup.errors import UserError, check_choice, check_range
+from selfsup.models.algorithms.base import Algorithm
+from selfsup.models.layers import Teacher
+from selfsup.ops.objectives import spread
+from selfsup.ops.schedules import ScheduleLike
+from selfsup.registry import MODELS
+from selfsup.structures import Batch
+
+
+@MODELS.register_module()
+class MSN(Algorithm):
+    """Masked views of an image must pick the prototypes that its whole view picks.
+
+    The views are 'target', for the teacher; 'anchor', which loses random patches; and
+    'focal', whose small crops are masks in themselves.
+
+    Args:
+        mask_ratio: The share of an anchor's patches to drop.
+        momentum: The teacher's τ, as a number or a schedule.
+    """
+
+    encoder_branch = 'teacher'
+
+    def __init__(
+        self,
+        backbone: Any,
+        neck: Any,
+        head: Any,
+        mask_ratio: float,
+        momentum: ScheduleLike,
+    ) -> None:
+        super().__init__(backbone, neck, head)
+        check_range('mask_ratio', mask_ratio, 0, 0.99)
+        if mask_ratio and not self.online.backbone.maskable:
+            raise UserError(
+                'This backbone cannot drop patches. Use MaskedViT, or set '
+                'model.mask_ratio=0 to keep only the focal masks.'
+            )
+        self.mask_ratios = {'anchor': mask_ratio, 'focal': 0.0}
+        self.teacher = Teacher(self.online, momentum)
+
+    def prepare(self, view_counts: Mapping[str, int], num_images: int) -> None:
+        for name in view_counts:
+            check_choice('MSN view', name, ['target', *self.mask_ratios])
+        if view_counts.get('target') != 1 or len(view_counts) < 2:
+            raise UserError(
+                "MSN needs one 'target' view, and 'anchor' or 'focal' ones."
+            )
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        views = batch['views']
+        target = self.teacher(views['target'])
+        # One pass for each resolution, so each has BN statistics of its own.
+        anchors = [
+            self.online(views[name], mask_ratio)
+            for name, mask_ratio in self.mask_ratios.items()
+            if name in views
+        ]
+        losses = self.head(torch.cat(anchors), target, self.progress)
+        return {**losses, 'spread': spread(target)}

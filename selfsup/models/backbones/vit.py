@@ -1,0 +1,240 @@
+"""A vision transformer that spends nothing on dropped patches."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from selfsup.errors import UserError, check_choice, check_count, check_range, construct
+from selfsup.models.backbones.base import Backbone
+from selfsup.models.layers import DropPath
+from selfsup.ops.attention import attention
+from selfsup.registry import MODELS
+
+
+class Arch(NamedTuple):
+    embed_dims: int
+    num_layers: int
+    num_heads: int
+    feedforward_channels: int
+
+
+# mmpretrain's names. Its 'small' is not the ViT-S of the papers; 'deit-small' is.
+ARCHS = {
+    'deit-tiny': Arch(192, 12, 3, 768),
+    'deit-small': Arch(384, 12, 6, 1536),
+    'base': Arch(768, 12, 12, 3072),
+    'large': Arch(1024, 24, 16, 4096),
+}
+_NORM_EPS = 1e-6
+
+
+def _take(tokens: Tensor, keep: Tensor) -> Tensor:
+    """Pick (N, K, ...) from (N, L, ...)."""
+    return tokens[torch.arange(len(keep), device=keep.device)[:, None], keep]
+
+
+class PatchEmbed(nn.Module):
+    """Embeds the kept patches. Pixels past the last whole patch are left out."""
+
+    def __init__(self, in_channels: int, width: int, patch_size: int) -> None:
+        super().__init__()
+        self.size = patch_size
+        self.projection = nn.Conv2d(in_channels, width, patch_size, patch_size)
+        nn.init.kaiming_normal_(self.projection.weight)
+        nn.init.zeros_(self.projection.bias)  # type: ignore[arg-type]
+
+    def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
+        size = self.size
+        # (N, rows, columns, size, size, C), still without a copy
+        patches = images.unfold(2, size, size).unfold(3, size, size).movedim(1, -1)
+        if keep is None:
+            patches = patches.flatten(3).flatten(1, 2)
+        else:
+            image = torch.arange(len(keep), device=keep.device)[:, None]
+            columns = patches.shape[2]
+            patches = patches[image, keep // columns, keep % columns].flatten(2)
+        weight = self.projection.weight.movedim(1, -1).flatten(1)
+        return F.linear(patches, weight, self.projection.bias)
+
+
+class ConvStem(nn.Module):
+    """Embeds patches with 3×3 convolutions, with which a small ViT learns sooner.
+
+    The last convolutions have stride 2, as many as make up the patch size. They see
+    the whole image, so patches are dropped after them.
+    """
+
+    def __init__(self, channels: Sequence[int], width: int, patch_size: int) -> None:
+        super().__init__()
+        self.size = patch_size
+        halvings = patch_size.bit_length() - 1
+        plain = len(channels) - 1 - halvings
+        if patch_size != 2**halvings or plain < 0:
+            raise UserError(
+                'With stem_channels, patch_size must be a power of two, and at most '
+                f'{2 ** (len(channels) - 1)} for this many convolutions.'
+            )
+        self.convs = nn.Sequential()
+        for i, (before, after) in enumerate(pairwise(channels)):
+            conv = nn.Conv2d(before, after, 3, 1 if i < plain else 2, 1, bias=False)
+            self.convs.extend([conv, nn.BatchNorm2d(after), nn.ReLU(inplace=True)])
+        self.projection = nn.Linear(channels[-1], width)
+
+    def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
+        height, width = (side - side % self.size for side in images.shape[-2:])
+        tokens = self.convs(images[..., :height, :width]).flatten(2).mT
+        return self.projection(tokens if keep is None else _take(tokens, keep))
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, cls_only: bool) -> Tensor:
+        if cls_only:
+            width = x.shape[-1]
+            weights = self.qkv.weight.split([width, 2 * width])
+            biases = self.qkv.bias.split([width, 2 * width])
+            query = F.linear(x[:, :1].contiguous(), weights[0], biases[0])
+            parts = (query, *F.linear(x, weights[1], biases[1]).chunk(2, -1))
+        else:
+            parts = self.qkv(x).chunk(3, -1)
+        heads = [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts]
+        return self.proj(attention(*heads).transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        # The nesting gives the parameters mmpretrain's names.
+        self.layers = nn.Sequential(
+            nn.Sequential(nn.Linear(width, hidden), nn.GELU()), nn.Linear(hidden, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Arch, drop_path_rate: float) -> None:
+        super().__init__()
+        self.ln1 = nn.LayerNorm(arch.embed_dims, _NORM_EPS)
+        self.attn = Attention(arch.embed_dims, arch.num_heads)
+        self.ln2 = nn.LayerNorm(arch.embed_dims, _NORM_EPS)
+        self.ffn = FeedForward(arch.embed_dims, arch.feedforward_channels)
+        self.drop_attn = DropPath(drop_path_rate)
+        self.drop_ffn = DropPath(drop_path_rate)
+
+    def forward(self, x: Tensor, cls_only: bool = False) -> Tensor:
+        attended = self.drop_attn(self.attn(self.ln1(x), cls_only))
+        x = (x[:, :1] if cls_only else x) + attended
+        return x + self.drop_ffn(self.ffn(self.ln2(x)))
+
+
+@MODELS.register_module()
+class MaskedViT(Backbone):
+    """A pre-norm ViT whose state dict is that of mmpretrain's `VisionTransformer`.
+
+    Its feature is the CLS token, so the last block computes that row alone.
+
+    Args:
+        arch: A name in `ARCHS`, or a dict of the fields of `Arch`.
+        img_size: The size that the positions are learned at. Others are interpolated.
+        drop_path_rate: That of the last block; it rises linearly from 0.
+        stem_channels: The widths of a convolutional stem, in place of the linear patch
+            embedding. mmpretrain has no counterpart for its weights.
+    """
+
+    maskable = True
+
+    def __init__(
+        self,
+        arch: str | Mapping[str, int] = 'base',
+        img_size: int = 224,
+        patch_size: int = 16,
+        in_channels: int = 3,
+        drop_path_rate: float = 0.0,
+        stem_channels: Sequence[int] = (),
+    ) -> None:
+        super().__init__()
+        if isinstance(arch, str):
+            check_choice('arch', arch, ARCHS)
+        shape = ARCHS[arch] if isinstance(arch, str) else construct(Arch, arch, 'arch')
+        if shape.embed_dims % shape.num_heads:
+            raise UserError('arch.num_heads must divide arch.embed_dims.')
+        check_count('patch_size', patch_size)
+        check_count('img_size', img_size, least=patch_size)
+        check_range('drop_path_rate', drop_path_rate, 0, 0.99)
+        width = self.out_channels = shape.embed_dims
+        self.patch_size = patch_size
+        self.grid = self._grid(img_size, img_size)
+
+        self.patch_embed = (
+            ConvStem([in_channels, *stem_channels], width, patch_size)
+            if stem_channels
+            else PatchEmbed(in_channels, width, patch_size)
+        )
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        tokens = 1 + self.count_patches(img_size, img_size)
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, width))
+        rise = drop_path_rate / max(1, shape.num_layers - 1)
+        self.layers = nn.ModuleList(
+            Block(shape, rise * depth) for depth in range(shape.num_layers)
+        )
+        self.ln1 = nn.LayerNorm(width, _NORM_EPS)
+        for layer in self.layers.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=0.02)
+                nn.init.zeros_(layer.bias)
+
+    def _grid(self, height: int, width: int) -> tuple[int, int]:
+        if min(height, width) < self.patch_size:
+            raise UserError(
+                f'A {height}×{width} view is smaller than a patch of {self.patch_size}.'
+            )
+        return height // self.patch_size, width // self.patch_size
+
+    def count_patches(self, height: int, width: int) -> int:
+        rows, columns = self._grid(height, width)
+        return rows * columns
+
+    def _tokens(self, images: Tensor, keep: Tensor | None) -> Tensor:
+        positions = self.pos_embed[0, 1:]
+        if (grid := self._grid(*images.shape[-2:])) != self.grid:
+            planes = positions.T.unflatten(1, self.grid)[None]
+            # By size: a scale factor comes out one short for some grids.
+            positions = F.interpolate(planes, grid, mode='bicubic')[0].flatten(1).T
+        if keep is not None:
+            positions = F.embedding(keep, positions)
+        patches = self.patch_embed(images, keep) + positions
+        cls = (self.cls_token + self.pos_embed[:, :1]).expand(len(images), -1, -1)
+        return torch.cat([cls, patches], dim=1)
+
+    def _pool(self, tokens: Tensor) -> Tensor:
+        *early, last = self.layers
+        for block in early:
+            tokens = block(tokens)
+        return self.ln1(last(tokens, cls_only=True)[:, 0])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._pool(self._tokens(images, None))
+
+    def forward_kept(self, images: Tensor, keep: Tensor) -> Tensor:
+        return self._pool(self._tokens(images, keep))
+
+    def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
+        tokens = self._tokens(images, None)
+        for block in self.layers:
+            tokens = block(tokens)
+        patches = self.ln1(tokens[:, 1:]).mT
+        return {self.patch_size: patches.unflatten(2, self._grid(*images.shape[-2:]))}
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.layers)

@@ -1,0 +1,5 @@
+"""Mapping features to embeddings."""
+
+from selfsup.models.necks.mlp import MLPNeck
+
+__all__ = ['MLPNeck']

@@ -1,0 +1,1 @@
+"""Stateless maths on torch alone."""

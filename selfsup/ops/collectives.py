@@ -1,0 +1,63 @@
+"""Reductions over ranks. On one rank each is the identity."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+class _MeanOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        total = value.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total / world_size()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def mean_over_ranks(value: Tensor) -> Tensor:
+    """Average over ranks, for a loss term that is then the same on every rank.
+
+    The backward pass is the identity: DDP's own averaging supplies the 1/R, which
+    makes the gradient exactly that of the global batch.
+    """
+    return value if world_size() == 1 else _MeanOverRanks.apply(value)
+
+
+class _StackRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        stacked = value.new_empty(world_size(), *value.shape)
+        dist.all_gather(list(stacked.unbind()), value.contiguous())
+        return stacked
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total[rank()]
+
+
+def stack_ranks(value: Tensor) -> Tensor:
+    """Return (R, ...), every rank's `value`. Gradients flow back from all ranks."""
+    return value[None] if world_size() == 1 else _StackRanks.apply(value)
+
+
+def gather_objects(value: Any) -> list[Any]:
+    """Return every rank's picklable `value`."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values

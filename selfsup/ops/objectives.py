@@ -1,0 +1,47 @@
+"""The methods' objectives, as plain tensor functions."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from selfsup.ops.collectives import mean_over_ranks, stack_ranks
+
+
+def cosine_logits(rows: Tensor, columns: Tensor, temperature: float) -> Tensor:
+    """Return (..., N, M) cosines over `temperature` for (..., N, D) and (M, D)."""
+    return (F.normalize(rows, dim=-1) / temperature) @ F.normalize(columns, dim=-1).T
+
+
+def sinkhorn(log_p: Tensor, rounds: int) -> Tensor:
+    """Balance (N, K) log-probabilities so that all ranks use the K columns evenly.
+
+    It stays in logarithms because a sharpened column can underflow to zero.
+    """
+    for _ in range(rounds):
+        column_sums = stack_ranks(log_p.logsumexp(0)).logsumexp(0)
+        log_p = (log_p - column_sums).log_softmax(1)
+    return log_p
+
+
+def soft_cross_entropy(log_p: Tensor, target: Tensor) -> Tensor:
+    """Return the mean of −Σ target·log p. `target` broadcasts against `log_p`."""
+    return -(target * log_p).sum(-1).mean()
+
+
+def me_max(p: Tensor) -> Tensor:
+    """Return log K − H(p̄), for the mean p̄ of (..., K) probabilities on all ranks."""
+    mean = mean_over_ranks(p.flatten(0, -2).mean(0))
+    log_mean = mean.clamp_min(torch.finfo(mean.dtype).tiny).log()
+    return math.log(len(mean)) + (mean * log_mean).sum()
+
+
+def spread(embeddings: Tensor) -> Tensor:
+    """Return √D times the mean per-channel deviation of unit-length (N, D) rows.
+
+    It is near 1 for rows that fill the sphere and 0 for a collapsed encoder.
+    """
+    unit = F.normalize(embeddings.detach(), dim=1)
+    mean, square = mean_over_ranks(torch.stack([unit.mean(0), unit.square().mean(0)]))
+    return (square - mean.square()).clamp_min(0).sqrt().mean() * unit.shape[1] ** 0.5

@@ -1,0 +1,32 @@
+"""Choosing the type in which networks multiply."""
+
+import torch
+from torch import Tensor
+
+from selfsup.errors import check_choice
+
+DTYPES = {'fp32': torch.float32, 'bf16': torch.bfloat16, 'fp16': torch.float16}
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """Turn 'auto' into the fastest type that the hardware has natively."""
+    check_choice('precision', precision, ['auto', *DTYPES])
+    if precision != 'auto':
+        return precision
+    if device.type == 'cuda':
+        return 'bf16' if torch.cuda.get_device_capability(device) >= (8, 0) else 'fp16'
+    # Emulated bf16 is slower than fp32. torch has no public form of this question.
+    return 'bf16' if torch.cpu._is_avx512_bf16_supported() else 'fp32'
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """Multiply in `precision`; 'fp32' switches an outer autocast off."""
+    reduced = precision != 'fp32'
+    # A cached copy of a weight would sum the gradients of its uses in 16 bits.
+    return torch.autocast(
+        device.type, DTYPES[precision] if reduced else None, reduced, False
+    )
+
+
+def at_least_fp32(value: Tensor) -> Tensor:
+    return value.to(torch.promote_types(value.dtype, torch.float32))

@@ -1,0 +1,81 @@
+"""Every schedule, as a pure function of a run's progress."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from selfsup.errors import check_choice, check_range, construct
+
+# Warm-up and a teacher's horizon take at most this share of a run.
+MAX_SHARE_OF_RUN = 0.1
+
+_REMAINING = {
+    'cosine': lambda done: (1 + math.cos(math.pi * done)) / 2,
+    'linear': lambda done: 1 - done,
+}
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a run stands. `updates` counts optimizer steps made, not batches drawn."""
+
+    updates: int
+    total: int
+    per_epoch: float
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A linear warm-up to `start`, then a curve from `start` to `end`.
+
+    Attributes:
+        end: None keeps the value at `start`.
+        curve: 'cosine' or 'linear'.
+        warmup_epochs: Capped at a tenth of the run.
+        stretch: The curve reaches `end` after this multiple of the run.
+        by_epoch: Change the value only between epochs.
+    """
+
+    start: float = 1.0
+    end: float | None = None
+    curve: str = 'cosine'
+    warmup_epochs: float = 0.0
+    warmup_start: float = 0.0
+    stretch: float = 1.0
+    by_epoch: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice('curve', self.curve, _REMAINING)
+        check_range('stretch', self.stretch, 1, math.inf)
+        for name in ('start', 'warmup_epochs', 'warmup_start'):
+            check_range(name, getattr(self, name), 0, math.inf)
+        check_range('end', self.final, 0, math.inf)
+
+    @property
+    def final(self) -> float:
+        return self.start if self.end is None else self.end
+
+    def warmup_updates(self, progress: Progress) -> int:
+        wanted = round(self.warmup_epochs * progress.per_epoch)
+        return min(wanted, int(progress.total * MAX_SHARE_OF_RUN))
+
+    def __call__(self, progress: Progress) -> float:
+        """Return the value for the update that follows `progress.updates` others."""
+        now: float = progress.updates
+        warmup = self.warmup_updates(progress)
+        if now < warmup:
+            return self.warmup_start + (self.start - self.warmup_start) * now / warmup
+        if self.by_epoch:
+            now = max(warmup, now // progress.per_epoch * progress.per_epoch)
+        done = (now - warmup) / (progress.total * self.stretch - warmup)
+        return self.final + (self.start - self.final) * _REMAINING[self.curve](done)
+
+
+ScheduleLike = float | Mapping[str, Any]
+
+
+def as_schedule(name: str, value: ScheduleLike) -> Schedule:
+    """Read a config's schedule: a number is a constant, a dict holds the fields."""
+    fields = value if isinstance(value, Mapping) else {'start': value}
+    return construct(Schedule, fields, name)

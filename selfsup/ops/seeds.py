@@ -1,0 +1,44 @@
+"""Random numbers as pure functions of a seed, alike on every device and rank."""
+
+import torch
+from torch import Tensor
+
+# SplitMix64's constants, as signed integers because torch's int64 wraps around.
+_STEP = 0x9E3779B97F4A7C15 - 2**64
+_MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+# What a seed is used for: each purpose draws from a sequence of its own.
+SAMPLE, VIEW, MASK, DROP_PATH, STEP = range(5)
+
+
+def _xor_shift(bits: Tensor, places: int) -> Tensor:
+    return bits ^ ((bits >> places) & (2 ** (64 - places) - 1))
+
+
+def _splitmix(seeds: Tensor, counter: Tensor) -> Tensor:
+    bits = seeds + (counter + 1) * _STEP
+    bits = _xor_shift(bits, 30) * _MULTIPLIERS[0]
+    bits = _xor_shift(bits, 27) * _MULTIPLIERS[1]
+    return _xor_shift(bits, 31)
+
+
+def derive(seeds: Tensor, purpose: int, counter: Tensor) -> Tensor:
+    """Return the `counter`-th random int64 of each seed's sequence for `purpose`."""
+    return _splitmix(_splitmix(seeds, seeds.new_full((), purpose)), counter)
+
+
+def random_bits(seeds: Tensor, purpose: int, count: int) -> Tensor:
+    """Return (..., count) random int64 for seeds of shape (...)."""
+    return derive(seeds[..., None], purpose, torch.arange(count, device=seeds.device))
+
+
+def uniform(seeds: Tensor, purpose: int, count: int) -> Tensor:
+    """Return (..., count) float32 in [0, 1) for seeds of shape (...)."""
+    return (random_bits(seeds, purpose, count) & (2**24 - 1)) / 2**24
+
+
+def kept_patches(seeds: Tensor, patches: int, mask_ratio: float) -> Tensor:
+    """Return (..., ⌊patches·(1 − mask_ratio)⌋) patch numbers, drawn per seed."""
+    # Rounding first, because 100 · (1 − 0.9) is 9.999… in binary.
+    kept = int(round(patches * (1 - mask_ratio), 6))
+    return random_bits(seeds, MASK, patches).topk(kept).indices

@@ -1,0 +1,5 @@
+"""Turning gradients into updates."""
+
+from selfsup.optim.wrapper import ScheduledOptimWrapper
+
+__all__ = ['ScheduledOptimWrapper']

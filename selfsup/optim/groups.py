@@ -1,0 +1,68 @@
+"""Sorting parameters into groups that carry only multipliers and switches."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from selfsup.errors import UserError, check_flag, check_range, construct
+
+_DEFAULTS = {'lr_mult': 1.0, 'decay_mult': 1.0, 'clip': True}
+
+
+@dataclass(frozen=True)
+class ParamRule:
+    """Settings for the parameters that match. Later rules override earlier ones.
+
+    Attributes:
+        name: Match this parameter, or those of this module, such as 'online.neck'.
+        max_ndim: Match those with at most so many axes: 1 is biases and norms.
+        clip: Whether they take part in gradient clipping.
+    """
+
+    name: str | None = None
+    max_ndim: int | None = None
+    lr_mult: float | None = None
+    decay_mult: float | None = None
+    clip: bool | None = None
+
+    def __post_init__(self) -> None:
+        for key, value in self.settings().items():
+            if isinstance(_DEFAULTS[key], bool):
+                check_flag(key, value)
+            else:
+                check_range(key, value, 0, math.inf)
+
+    def settings(self) -> dict[str, Any]:
+        return {k: getattr(self, k) for k in _DEFAULTS if getattr(self, k) is not None}
+
+    def matches(self, name: str, parameter: Tensor) -> bool:
+        if self.max_ndim is not None and parameter.ndim > self.max_ndim:
+            return False
+        return self.name is None or f'{name}.'.startswith(f'{self.name}.')
+
+
+def param_groups(
+    model: nn.Module, rules: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """Return one group for each distinct set of settings, so that kernels fuse."""
+    trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
+    settings = {name: dict(_DEFAULTS) for name in trained}
+    for options in rules:
+        rule = construct(ParamRule, options, 'param_rules')
+        matched = [name for name in trained if rule.matches(name, trained[name])]
+        if not matched:
+            modules = sorted({'.'.join(name.split('.')[:2]) for name in trained})
+            raise UserError(
+                f'The rule {dict(options)} matches no trained parameter. Their names '
+                f'start with: {", ".join(modules)}.'
+            )
+        for name in matched:
+            settings[name].update(rule.settings())
+    groups: dict[tuple, dict[str, Any]] = {}
+    for name, own in settings.items():
+        group = groups.setdefault(tuple(own.values()), {**own, 'params': []})
+        group['params'].append(trained[name])
+    return list(groups.values())

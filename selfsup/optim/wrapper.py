@@ -1,0 +1,123 @@
+"""An optimizer with its schedules, clipping and loss scale."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from mmengine.optim import OptimWrapper
+from torch import Tensor, nn
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from selfsup.errors import UserError, check_choice, check_positive
+from selfsup.ops.schedules import Progress, ScheduleLike, as_schedule
+from selfsup.optim.groups import param_groups
+from selfsup.registry import OPTIMIZERS, find_component
+
+_MULTIPLIERS = {'lr': 'lr_mult', 'weight_decay': 'decay_mult'}
+
+
+class LossScale:
+    """fp16's dynamic loss scale, with torch's defaults.
+
+    It lives on the host, which learns of an overflow anyway; `GradScaler` would read
+    the device a second time in each step.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.value = 2.0**16 if enabled else 1.0
+        self.good_steps = 0
+
+    def update(self, finite: bool) -> None:
+        if not self.enabled:
+            return
+        self.good_steps = self.good_steps + 1 if finite else 0
+        if not finite:
+            self.value /= 2
+        elif self.good_steps % 2000 == 0:
+            self.value *= 2
+
+
+class ScheduledOptimWrapper(OptimWrapper):
+    """Sets each group to base value × schedule × multiplier before each step.
+
+    Args:
+        schedules: For 'lr' and 'weight_decay', a factor on the optimizer's value.
+        lr_factor: What the batch size makes of the optimizer's `lr`.
+        scale_loss: Whether gradients pass through fp16.
+        param_rules: The options of each `ParamRule`.
+        max_grad_norm: Clip the joint norm of the groups that take part.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        schedules: Mapping[str, ScheduleLike],
+        lr_factor: float,
+        scale_loss: bool,
+        optimizer: Mapping[str, Any],
+        param_rules: Sequence[Mapping[str, Any]] = (),
+        max_grad_norm: float | None = None,
+    ) -> None:
+        if 'type' not in optimizer:
+            raise UserError("The optimizer needs a 'type'.")
+        defaults: dict[str, Any] = dict(params=param_groups(model, param_rules))
+        factory = find_component(OPTIMIZERS, optimizer['type'])
+        if 'fused' in inspect.signature(factory).parameters:
+            defaults['fused'] = True
+        super().__init__(OPTIMIZERS.build(optimizer, default_args=defaults))
+        self.base_param_settings = None  # MMEngine's extra group for its schedulers
+
+        for key in schedules:
+            check_choice('param_scheduler key', key, _MULTIPLIERS)
+        self.schedules = {
+            key: as_schedule(f'param_scheduler.{key}', schedules.get(key, 1.0))
+            for key in _MULTIPLIERS
+        }
+        self.base = {key: self.defaults.get(key, 0.0) for key in _MULTIPLIERS}
+        self.base['lr'] *= lr_factor
+        if max_grad_norm is not None:
+            check_positive('max_grad_norm', max_grad_norm)
+        self.max_grad_norm = max_grad_norm
+        self.loss_scale = LossScale(scale_loss)
+
+    def set_progress(self, progress: Progress) -> dict[str, float]:
+        """Set the groups for the next update, and return the common values."""
+        values = {k: self.base[k] * self.schedules[k](progress) for k in _MULTIPLIERS}
+        for group in self.param_groups:
+            for key, multiplier in _MULTIPLIERS.items():
+                group[key] = values[key] * group[multiplier]
+        return values
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        (loss * self.loss_scale.value).backward(**kwargs)
+
+    def prepare_gradients(self) -> Tensor:
+        """Unscale and clip, and return the norm of all gradients before clipping."""
+        clipped, free = (
+            [
+                parameter
+                for group in self.param_groups
+                for parameter in group['params']
+                if group['clip'] == clip and parameter.grad is not None
+            ]
+            for clip in (True, False)
+        )
+        if self.loss_scale.enabled:
+            torch._foreach_div_([p.grad for p in clipped + free], self.loss_scale.value)
+        norms = [get_total_norm([p.grad for p in part]) for part in (clipped, free)]
+        if self.max_grad_norm is not None:
+            clip_grads_with_norm_(clipped, self.max_grad_norm, norms[0])
+        return (norms[0].square() + norms[1].square()).sqrt()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.optimizer.state_dict()
+        if self.loss_scale.enabled:
+            state['loss_scale'] = [self.loss_scale.value, self.loss_scale.good_steps]
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)
+        if self.loss_scale.enabled and 'loss_scale' in state_dict:
+            self.loss_scale.value, self.loss_scale.good_steps = state_dict['loss_scale']

@@ -1,0 +1,40 @@
+"""What the loader, the engine and the algorithms hand to each other."""
+
+from typing import NamedTuple, TypedDict
+
+from torch import Tensor
+
+
+class View(NamedTuple):
+    """V crops of one kind from each of this rank's B images.
+
+    Attributes:
+        images: (V, B, C, H, W), normalised.
+        seeds: (V, B) int64, from which a crop's mask and drop path are drawn.
+    """
+
+    images: Tensor
+    seeds: Tensor
+
+    def part(self, images: slice) -> 'View':
+        """Keep all crops of some of the images."""
+        return View(self.images[:, images], self.seeds[:, images])
+
+    def crops(self) -> list['View']:
+        """Split into V views of one crop each, for one forward pass per crop."""
+        pairs = zip(self.images.split(1), self.seeds.split(1), strict=True)
+        return [View(*pair) for pair in pairs]
+
+
+class Batch(TypedDict):
+    """This rank's share of a global batch.
+
+    Attributes:
+        views: By the names that the config's `views` gives them.
+        index: (B,) places in the data set.
+        label: (B,) class numbers, or -1 where the data has none.
+    """
+
+    views: dict[str, View]
+    index: Tensor
+    label: Tensor

@@ -1,0 +1,81 @@
+"""Colour operations on uint8 RGB, or on float32 in [0, 1] with any channels.
+
+Each clips its result. Offsets and means are shares of white. Where an image is not
+RGB, its grey is the mean of its channels.
+"""
+
+from functools import cache
+
+import cv2
+import numpy as np
+
+
+@cache
+def grey_weights(channels: int) -> np.ndarray:
+    if channels == 3:
+        return np.array([0.2989, 0.587, 0.114])
+    return np.full(channels, 1 / channels)
+
+
+@cache
+def _identity_and_grey(channels: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.eye(channels), np.tile(grey_weights(channels), (channels, 1))
+
+
+def channel_means(image: np.ndarray) -> np.ndarray:
+    if image.dtype == np.uint8:
+        return np.array(cv2.mean(image)[:3]) / 255
+    return image.mean((0, 1), dtype=np.float64)
+
+
+def scale(image: np.ndarray, gain: float, offset: float = 0.0) -> np.ndarray:
+    """Return gain·x + offset."""
+    if image.dtype == np.uint8:
+        return cv2.addWeighted(image, gain, image, 0, offset * 255)
+    return (image * gain + offset).clip(0, 1)
+
+
+def scale_channels(image: np.ndarray, gain: float, offsets: np.ndarray) -> np.ndarray:
+    """Return gain·x + offsets, with one offset for each channel."""
+    if image.dtype == np.uint8:
+        red, green, blue = (offsets * 255).tolist()
+        rows = [[gain, 0, 0, red], [0, gain, 0, green], [0, 0, gain, blue]]
+        return cv2.transform(image, np.array(rows))
+    return (image * gain + offsets.astype(np.float32)).clip(0, 1)
+
+
+def blend_with_grey(image: np.ndarray, factor: float) -> np.ndarray:
+    """Return grey + factor·(x − grey)."""
+    identity, grey = _identity_and_grey(image.shape[2])
+    matrix = factor * identity + (1 - factor) * grey
+    if image.dtype == np.uint8:
+        return cv2.transform(image, matrix)
+    return (image @ matrix.T.astype(np.float32)).clip(0, 1)
+
+
+def scale_hsv_saturation(image: np.ndarray, factor: float) -> np.ndarray:
+    """Multiply (max − min) / max by `factor`, up to 1, and keep hue and maximum."""
+    if image.dtype == np.uint8:
+        hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
+        hsv[..., 1] = cv2.convertScaleAbs(cv2.extractChannel(hsv, 1), alpha=factor)
+        return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
+    top = image.max(2, keepdims=True)
+    chroma = np.maximum(top - image.min(2, keepdims=True), 1e-12)
+    return top - (top - image) * np.minimum(factor, top / chroma)
+
+
+def shift_hue(image: np.ndarray, turns: float) -> np.ndarray:
+    """Rotate the HSV hue. Only an RGB image has one; others are left as they are."""
+    if image.shape[2] != 3:
+        return image
+    hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
+    if image.dtype == np.uint8:
+        hsv[..., 0] += np.uint8(round(turns * 256) % 256)  # wraps around
+    else:
+        hsv[..., 0] = (hsv[..., 0] + turns * 360) % 360
+    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
+
+
+def solarize(image: np.ndarray) -> np.ndarray:
+    """Invert the values at or above half of white."""
+    return np.minimum(image, (255 if image.dtype == np.uint8 else 1) - image)

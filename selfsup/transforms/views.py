@@ -1,0 +1,95 @@
+"""From one image to all of a recipe's views."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from selfsup.errors import UserError, check_choice, check_count, construct
+from selfsup.registry import TRANSFORMS
+from selfsup.transforms.base import Results, ValueRange
+
+Transform = Callable[[Results], Results]
+
+
+def build_transform(cfg: Any) -> Transform:
+    """Build a transform. mmcv's and mmpretrain's get the BGR that they assume."""
+    transform = TRANSFORMS.build(cfg)
+    if not type(transform).__module__.startswith(('mmcv.', 'mmpretrain.')):
+        return transform
+
+    def swap_channels(results: Results) -> Results:
+        results['img'] = results['img'][..., ::-1].copy()
+        return results
+
+    return lambda results: swap_channels(transform(swap_channels(results)))
+
+
+class ViewRecipe:
+    """How to make one kind of view.
+
+    Args:
+        transforms: Applied in order, afresh for each crop.
+        count: Crops of this kind from each image. Zero turns the view off.
+        follow: The name of an earlier view to start from, for view-sharing ablations.
+        shared: How many leading transforms to take from that view's first crop in
+            place of this view's own. By default all.
+    """
+
+    def __init__(
+        self,
+        transforms: Sequence[Any],
+        count: int = 1,
+        follow: str | None = None,
+        shared: int | None = None,
+    ) -> None:
+        check_count('count', count, least=0)
+        self.transforms = [build_transform(cfg) for cfg in transforms]
+        self.count = count
+        self.follow = follow
+        if follow is None and shared is not None:
+            raise UserError('shared needs follow, the name of the view to share with.')
+        self.shared = len(transforms) if shared is None else shared
+        check_count('shared', self.shared, least=0)
+
+
+class MultiView:
+    """Makes the views of a config's `views`, a dict of `ViewRecipe` options."""
+
+    def __init__(self, views: Mapping[str, Mapping[str, Any]]) -> None:
+        self.recipes: dict[str, ViewRecipe] = {}
+        for name, options in views.items():
+            recipe = construct(ViewRecipe, options, f'views.{name}')
+            if recipe.follow is not None:
+                leaders = [n for n, r in self.recipes.items() if r.follow is None]
+                check_choice('earlier view to follow', recipe.follow, leaders)
+                if recipe.shared > len(self.recipes[recipe.follow].transforms):
+                    raise UserError(
+                        f'views.{name} shares {recipe.shared} transforms, more than '
+                        f'views.{recipe.follow} has.'
+                    )
+            if recipe.count:
+                self.recipes[name] = recipe
+        # The intermediate images that following views start from.
+        self._wanted = {(r.follow, r.shared) for r in self.recipes.values() if r.follow}
+
+    def __call__(
+        self, image: np.ndarray, value_range: ValueRange
+    ) -> dict[str, list[np.ndarray]]:
+        stages: dict[tuple[str, int], np.ndarray] = {}
+        views: dict[str, list[np.ndarray]] = {}
+        for name, recipe in self.recipes.items():
+            views[name] = []
+            for _ in range(recipe.count):
+                start, done = image, 0
+                if recipe.follow and recipe.shared:
+                    done = recipe.shared
+                    start = stages[recipe.follow, done].copy()
+                results: Results = {'img': start, 'value_range': value_range}
+                for transform in recipe.transforms[done:]:
+                    results = transform(results)
+                    done += 1
+                    if self._wanted and (name, done) in self._wanted:
+                        stages.setdefault((name, done), results['img'].copy())
+                views[name].append(results['img'])
+        return views

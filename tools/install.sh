@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Make .venv if there is none, and install this checkout into it with the given extras.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+[ -x .venv/bin/python ] || "${PYTHON:-python3}" -m venv .venv
+echo "Installing selfsup into .venv; the first time takes some minutes."
+.venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}"

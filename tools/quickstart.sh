@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Install, pretrain a small encoder on IMAGE_FOLDER or on sample digits, and score it.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+bash "$root/tools/install.sh" quickstart
+exec "$root/.venv/bin/python" "$root/tools/quickstart.py" "$@"

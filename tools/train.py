@@ -1,0 +1,8 @@
+"""`selfsup train`, where OpenMMLab users look for it."""
+
+import sys
+
+from selfsup.cli import main
+
+if __name__ == '__main__':
+    main(['train', *sys.argv[1:]])
