@@ -5,18 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # Past this length the score matrix outweighs the other activations.
-_MAX_EXPLICIT_TOKENS = 256
+_MAX_EXPLICIT_TOKENS = 1024
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Return softmax(q·kᵀ/√d)·v for inputs of shape (N, heads, tokens, d)."""
-    # On a CPU the fused kernel's bf16 backward pass is slower than two products.
-    if (
-        query.is_cpu
-        and query.requires_grad
-        and query.dtype == torch.bfloat16
-        and key.shape[2] <= _MAX_EXPLICIT_TOKENS
-    ):
-        scores = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT
-        return scores.softmax(-1) @ value
-    return F.scaled_dot_product_attention(query, key, value)
+    cpu_bf16 = query.is_cpu and query.dtype == torch.bfloat16
+    if not cpu_bf16 or key.shape[2] > _MAX_EXPLICIT_TOKENS:
+        return F.scaled_dot_product_attention(query, key, value)
+    # Here two products are several times faster than the fused kernel.
+    q, k, v = (part.flatten(0, 1) for part in (query, key, value))
+    scores = torch.baddbmm(q.new_zeros(()), q, k.mT, beta=0, alpha=q.shape[-1] ** -0.5)
+    return (scores.softmax(-1) @ v).view(query.shape)

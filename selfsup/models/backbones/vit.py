@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from selfsup.errors import UserError, check_choice, check_count, check_range, construct
 from selfsup.models.backbones.base import Backbone
@@ -115,11 +116,21 @@ class FeedForward(nn.Module):
         super().__init__()
         # The nesting gives the parameters mmpretrain's names.
         self.layers = nn.Sequential(
-            nn.Sequential(nn.Linear(width, hidden), nn.GELU()), nn.Linear(hidden, width)
+            nn.Sequential(nn.Linear(width, hidden)), nn.Linear(hidden, width)
         )
 
+    def _contract(self, hidden: Tensor) -> Tensor:
+        return self.layers[1](F.gelu(hidden))
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x)
+        hidden = self.layers[0](x)
+        if not hidden.requires_grad:
+            return self._contract(hidden)
+        # GELU's output is a fifth of all activations. Only GELU is recomputed: the
+        # backward pass needs the product's inputs, not its result.
+        return checkpoint(
+            self._contract, hidden, use_reentrant=False, preserve_rng_state=False
+        )
 
 
 class Block(nn.Module):

@@ -1,0 +1,63 @@
+"""selfsup, through the interfaces that users call, with its defaults."""
+
+import tempfile
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from mmengine.hooks import Hook
+
+import selfsup
+from contestants.trial import Result, Stopwatch, Trial
+from selfsup.config import load_config
+from selfsup.datasets.stream import TrainStream
+from selfsup.registry import HOOKS
+from selfsup.transforms import MultiView
+
+
+def views(trial: Trial) -> Result:
+    cfg = load_config(trial.recipe)
+    stream = TrainStream(
+        partial(MultiView(cfg.views), value_range=(0, 255)),
+        seed=0,
+        dataset={**cfg.train_dataloader.dataset, 'root': trial.data},
+        batch_size=trial.batch_size,
+        num_workers=0,
+        cache_gb=4 if trial.in_memory else 0,
+    )
+    if trial.in_memory:
+        if not stream.cached:
+            raise SystemExit('The data set does not fit in memory.')
+        for _ in stream.batches(range(stream.sampler.steps_per_epoch)):
+            pass
+    return Stopwatch(trial).time(stream.batches(range(10**9)))
+
+
+class _Timed(Exception):
+    pass
+
+
+def train(trial: Trial) -> Result:
+    stopwatch = Stopwatch(trial)
+
+    @HOOKS.register_module()
+    class StopwatchHook(Hook):
+        def after_train_iter(self, runner: Any, **step: Any) -> None:
+            if stopwatch.tick():
+                raise _Timed
+
+    with tempfile.TemporaryDirectory() as work_dir, suppress(_Timed):
+        selfsup.train(
+            trial.recipe,
+            data=trial.data,
+            work_dir=work_dir,
+            batch_size=trial.batch_size,
+            epochs=10_000,
+            cfg_options={
+                'custom_hooks': [dict(type='StopwatchHook')],
+                'default_hooks.checkpoint': None,  # The peers do not save either.
+                'train_dataloader.num_workers': trial.workers,
+                'train_dataloader.cache_gb': 0,  # as with a large data set
+            },
+        )
+    return stopwatch.result

@@ -1,0 +1,86 @@
+"""One timed run of one job, in a process of its own."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import import_module
+
+import cv2
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What all contestants of a case are given alike, and how this one is set."""
+
+    module: str
+    job: str
+    recipe: str
+    data: str
+    batch_size: int
+    workers: int
+    warmup_steps: int
+    seconds: float
+    in_memory: bool = False
+    mixed_precision: bool = False
+
+
+Result = dict[str, float]
+
+
+class Stopwatch:
+    """Measures speed from the end of the warm-up steps, and peak memory."""
+
+    result: Result
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.steps = -trial.warmup_steps
+        self.start = 0.0
+
+    def tick(self) -> bool:
+        """Note the end of a step, and tell whether `result` is ready."""
+        self.steps += 1
+        if self.steps == 0:
+            self.start = _time_once_idle()
+        if self.steps < 3 or time.perf_counter() - self.start < self.trial.seconds:
+            return False
+        seconds = _time_once_idle() - self.start
+        # The kernel tracks the peak for us; polling it would slow the trial.
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        workers = sum(w.memory_full_info().uss for w in psutil.Process().children())
+        self.result = {
+            'images_per_s': self.steps * self.trial.batch_size / seconds,
+            'host_bytes': peak + workers,
+            'gpu_bytes': torch.cuda.max_memory_allocated(),
+        }
+        return True
+
+    def time(self, steps: Iterable[object]) -> Result:
+        for _ in steps:
+            if self.tick():
+                break
+        return self.result
+
+
+def _time_once_idle() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def main() -> None:
+    trial = Trial(**json.loads(sys.argv[1]))
+    if trial.job == 'views':
+        torch.set_num_threads(1)
+        cv2.setNumThreads(0)
+    job = getattr(import_module(f'contestants.{trial.module}'), trial.job)
+    print(json.dumps(job(trial)))
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,152 @@
+"""Time selfsup beside lightly and mmpretrain, on the GPU if there is one.
+
+    python tools/benchmarks/speed.py --data FOLDER_OF_PHOTOGRAPHS --install-peers
+
+Every trial is a new process with the same images, threads, workers and batch. The
+contestants take turns in each round, and the median round counts.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from contestants.trial import Trial
+
+from selfsup.datasets.workers import resolve_workers
+from selfsup.environment import pick_device, usable_cores
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+PEERS = ROOT / '.peers'  # mmpretrain's fork clashes with upstream, so it lives apart
+
+
+@dataclass(frozen=True)
+class Case:
+    """A job with a shipped recipe, and the peers that can do it."""
+
+    job: str
+    recipe: str
+    cpu_batch: int
+    gpu_batch: int
+    peers: tuple[str, ...] = ('lightly', 'mmpretrain')
+
+
+CASES = {
+    'views-msn': Case('views', 'msn/vit_s', 16, 16),
+    'train-msn': Case('train', 'msn/vit_s', 16, 128, peers=('lightly',)),
+}
+
+
+def is_installed(peer: str) -> bool:
+    return (PEERS / peer).is_dir() if peer == 'mmpretrain' else bool(find_spec(peer))
+
+
+def install_peers() -> None:
+    pip = [sys.executable, '-m', 'pip', 'install', '--quiet']
+    requirements = ROOT / 'requirements'
+    subprocess.run([*pip, '-r', requirements / 'benchmark.txt'], check=True)
+    if not is_installed('mmpretrain'):
+        apart = ['--no-deps', '--target', PEERS, '-r', requirements / 'peers.txt']
+        subprocess.run([*pip, *apart], check=True)
+
+
+def entrants(case: Case, ours: Trial) -> dict[str, Trial]:
+    """Return the case's trials by name, ours first."""
+    trials = {'selfsup': ours}
+    if case.job == 'views':
+        trials['selfsup, from memory'] = replace(ours, in_memory=True)
+    for peer in case.peers:
+        if is_installed(peer):
+            trials[peer] = replace(ours, module=f'peer_{peer}')
+            if case.job == 'train':
+                trials[f'{peer}, bf16'] = replace(trials[peer], mixed_precision=True)
+        elif case.job == 'views':
+            print(f'{peer} is not installed: timing plain torchvision in its place.')
+            trials['plain torchvision'] = replace(ours, module='plain_torchvision')
+        else:
+            print(f'{peer} is not installed: its training is not timed.')
+    return trials
+
+
+def run(trial: Trial) -> dict[str, float]:
+    folders = [PEERS] if trial.module == 'peer_mmpretrain' else []
+    env = {
+        **os.environ,
+        'PYTHONPATH': os.pathsep.join(map(str, [*folders, HERE, ROOT])),
+    }
+    command = [sys.executable, '-m', 'contestants.trial', json.dumps(asdict(trial))]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f'{trial} failed:\n{done.stderr}')
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def report(name: str, rounds: dict[str, list[dict[str, float]]], trial: Trial) -> None:
+    speeds = {who: [r['images_per_s'] for r in runs] for who, runs in rounds.items()}
+    medians = {who: statistics.median(values) for who, values in speeds.items()}
+    ours = [who for who in rounds if who.startswith('selfsup')]
+    per = 'one core' if trial.job == 'views' else f'{trial.workers} workers'
+    print(f'\n{name}: {trial.recipe}, batch {trial.batch_size}, {per}')
+    print(f'{"":22}{"images/s":>10}{"range":>20}{"host GB":>9}{"GPU GB":>8}  our lead')
+    for who, runs in rounds.items():
+        span = f'{min(speeds[who]):,.1f} - {max(speeds[who]):,.1f}'
+        host, gpu = (
+            max(r[key] for r in runs) / 1e9 for key in ('host_bytes', 'gpu_bytes')
+        )
+        leads = [f'{medians[us] / medians[who]:.2f}×' for us in ours if who not in ours]
+        print(
+            f'{who:22}{medians[who]:10,.1f}{span:>20}{host:9.2f}{gpu:8.2f}  '
+            + ', from memory '.join(leads),
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add('--data', required=True, help='photographs, at least one batch of them')
+    add('--cases', nargs='+', choices=CASES, default=list(CASES))
+    add('--rounds', type=int, default=3)
+    add('--seconds', type=float, default=10, help='how long a training trial is timed')
+    add('--batch-size', type=int, help="by default the case's own")
+    add('--install-peers', action='store_true', help='from the package index')
+    args = parser.parse_args()
+    if not Path(args.data).is_dir():
+        parser.error(f'{args.data} is not a folder')
+    if args.install_peers:
+        install_peers()
+
+    on_gpu = pick_device().type == 'cuda'
+    print(f'{usable_cores()} cores, training on the {"GPU" if on_gpu else "CPU"}')
+    for name in args.cases:
+        case = CASES[name]
+        training = case.job == 'train'
+        workers = resolve_workers('auto') if training else 0
+        ours = Trial(
+            module='ours',
+            job=case.job,
+            recipe=case.recipe,
+            data=args.data,
+            batch_size=args.batch_size
+            or (case.gpu_batch if on_gpu else case.cpu_batch),
+            workers=workers,
+            # A GPU must first use up what the workers prefetched while it compiled.
+            warmup_steps=4 * workers + 2 if on_gpu else 2,
+            seconds=args.seconds if training else args.seconds / 4,
+        )
+        trials = entrants(case, ours)
+        rounds: dict[str, list[dict[str, float]]] = {who: [] for who in trials}
+        for _ in range(args.rounds):
+            for who, trial in trials.items():
+                rounds[who].append(run(trial))
+        report(name, rounds, ours)
+
+
+if __name__ == '__main__':
+    main()
