@@ -1,6 +1,7 @@
 """The `selfsup` command: parse arguments, call a verb, tell a mistake once."""
 
 import argparse
+import ast
 import os
 import sys
 from collections.abc import Sequence
@@ -86,11 +87,24 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError) as error:
+        raise UserError(
+            f"{text} is not a Python literal such as {{'type': 'SGD', 'lr': 0.1}}."
+        ) from error
+
+
 def _parse_options(pairs: list[str]) -> dict[str, Any]:
     from mmengine.config import DictAction
 
     options: dict[str, Any] = {}
     for pair in pairs:
+        key, _, text = pair.partition('=')
+        if '{' in text:  # MMEngine's syntax has no dicts.
+            options[key] = _literal(text)
+            continue
         parsed = argparse.Namespace()
         try:
             DictAction([], 'options')(None, parsed, [pair])

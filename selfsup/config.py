@@ -1,5 +1,6 @@
 """Finding, reading and overriding configs."""
 
+import copy
 import json
 import sys
 from collections.abc import Iterable, Mapping
@@ -68,15 +69,11 @@ def load_config(config: str | Path, options: Mapping[str, Any] | None = None) ->
                 f'{path} sets {key!r}, which nothing reads. {suggest(key, _KEYS)} '
                 'Start the name of a helper variable with an underscore.'
             )
-    defaults = _read(SHIPPED / '_base_' / 'runtime.py')
-    cfg = Config(defaults)
-    cfg.merge_from_dict(written)
+    values = _merged(_read(SHIPPED / '_base_' / 'runtime.py'), written)
     for key, value in (options or {}).items():
         check_choice('config key', key.split('.')[0], _KEYS)
-        try:
-            cfg.merge_from_dict({key: value})
-        except (KeyError, TypeError) as error:
-            raise UserError(f'Cannot set {key}={value!r}: {error}') from error
+        _set_option(values, key, value)
+    cfg = Config(values)
     if missing := [key for key in _REQUIRED_KEYS if key not in cfg]:
         raise UserError(
             f'{path} lacks {", ".join(missing)}. '
@@ -112,6 +109,39 @@ def import_modules(names: Iterable[str], *folders: Path) -> None:
                 f'Cannot import {name!r}: {error}. Give a module name, without .py, '
                 'from the current folder or PYTHONPATH.'
             ) from error
+
+
+def _merged(base: Any, new: Any) -> Any:
+    """Merge dicts key by key, unless `new` names another type or sets `_delete_`."""
+    if not isinstance(new, Mapping):
+        return copy.deepcopy(new)
+    keeps = isinstance(base, Mapping) and not new.get('_delete_')
+    if keeps and new.get('type', base.get('type')) != base.get('type'):
+        keeps = False
+    merged = dict(base) if keeps else {}
+    for key, value in new.items():
+        if key != '_delete_':
+            merged[key] = _merged(merged.get(key), value)
+    return merged
+
+
+def _set_option(values: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split('.')
+    holder: Any = values
+    try:
+        for part in parents:
+            if not isinstance(holder, dict):
+                holder = holder[int(part)]
+                continue
+            if holder.get(part) is None:
+                holder[part] = {}
+            holder = holder[part]
+        if isinstance(holder, dict):
+            holder[last] = _merged(holder.get(last), value)
+        else:
+            holder[int(last)] = _merged(holder[int(last)], value)
+    except (IndexError, TypeError, ValueError) as error:
+        raise UserError(f'Cannot set {key}: the config has no such place.') from error
 
 
 def _read(path: Path) -> dict[str, Any]:

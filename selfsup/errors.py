@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar('T')
@@ -12,12 +12,13 @@ class UserError(Exception):
     """Names the cause and the mend. The command line prints it without a traceback."""
 
 
-def suggest(word: object, known: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest known word, or else all of them."""
-    known = sorted(known)
-    if near := difflib.get_close_matches(str(word), known, n=1):
-        return f'Did you mean {near[0]!r}?'
-    return f'Choose from: {", ".join(known)}.' if known else 'There are none.'
+def suggest(word: object, known: Collection[str], usual: Collection[str] = ()) -> str:
+    """Return a sentence that offers the nearest known word, or else the usual ones."""
+    by_lower = {name.lower(): name for name in known}
+    if near := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
+        return f'Did you mean {by_lower[near[0]]!r}?'
+    listed = ', '.join(sorted(usual or known))
+    return f'Choose from: {listed}.' if listed else 'There are none.'
 
 
 def check_choice(what: str, value: object, known: Collection[str]) -> None:

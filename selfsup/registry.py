@@ -16,9 +16,9 @@ def find_component(registry: Registry, name: object) -> Callable[..., Any]:
     except (ImportError, RuntimeError, TypeError):
         component = None
     if not callable(component):
-        known = registry.module_dict or registry.parent.module_dict
+        known = {**registry.parent.module_dict, **registry.module_dict}
         raise UserError(
-            f'No {registry.name} is registered as {name!r}. {suggest(name, known)} '
+            f'No {registry.name} is registered as {name!r}. {suggest(name, known, registry.module_dict)} '
             'For a component of your own, name its module in custom_imports or '
             'pass --import MODULE.'
         )

@@ -26,6 +26,14 @@ class View(NamedTuple):
         return [View(*pair) for pair in pairs]
 
 
+class ViewShape(NamedTuple):
+    """How many crops of one kind each image gives, and their size."""
+
+    crops: int
+    height: int
+    width: int
+
+
 class Batch(TypedDict):
     """This rank's share of a global batch.
 

@@ -5,15 +5,16 @@ model = dict(
     type='MSN',
     backbone=dict(
         type='MaskedViT',
-        arch=dict(embed_dims=128, num_layers=2, num_heads=4, feedforward_channels=256),
+        arch=dict(embed_dims=128, num_layers=1, num_heads=4, feedforward_channels=256),
         img_size=32,
         patch_size=8,
+        pool='mean',
         stem_channels=[32, 64, 128],
     ),
     neck=dict(
         type='MLPNeck', hidden_channels=[512], out_channels=64, activation='GELU'
     ),
-    head=dict(type='MSNHead', num_prototypes=128),
+    head=dict(type='MSNHead', num_prototypes=512),
     mask_ratio=0.15,
     momentum=dict(start=0.99, end=1.0, curve='linear', stretch=1.25),
 )

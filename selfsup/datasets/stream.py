@@ -22,6 +22,7 @@ from selfsup.errors import UserError, check_count, check_range
 from selfsup.ops import seeds
 from selfsup.ops.collectives import gather_objects, rank, world_size
 from selfsup.registry import DATA_SAMPLERS, DATASETS
+from selfsup.structures import ViewShape
 
 MakeViews = Callable[[np.ndarray], Mapping[str, list[np.ndarray]]]
 
@@ -90,8 +91,9 @@ class TrainStream:
         self._read = reader.read
 
         # One image now shows a faulty transform before anything is written.
-        self.example = self.load((np.zeros(1, int), np.zeros(1, int)))
-        image_bytes = sum(view.nbytes for view in self.example['images'].values())
+        example = self.load((np.zeros(1, int), np.zeros(1, int)))['images']
+        self.views = {n: ViewShape(len(v), *v.shape[2:4]) for n, v in example.items()}
+        image_bytes = sum(view.nbytes for view in example.values())
         check_shared_memory(self.workers, image_bytes * batch_size // world_size())
 
     def batches(self, steps: range, pin_memory: bool = False) -> Iterator[RawBatch]:

@@ -1,5 +1,6 @@
 """MMEngine's Runner, with our own placement, optimizer, loop and checkpoints."""
 
+import inspect
 import logging
 import sys
 import time
@@ -66,8 +67,7 @@ class SelfSupRunner(Runner):
         )
         set_random_seed(randomness.seed)
         self.algorithm = build_algorithm(cfg.to_dict()['model'])
-        view_counts = {n: len(v) for n, v in self.stream.example['images'].items()}
-        self.algorithm.prepare(view_counts, len(self.stream.dataset))
+        self.algorithm.prepare(self.stream.views, len(self.stream.dataset))
         self.plan = make_plan(cfg, self.stream, self.algorithm, device)
         self._place_algorithm()
         optim_wrapper = construct(
@@ -131,9 +131,13 @@ class SelfSupRunner(Runner):
         """Wrap for DDP. MMEngine's wrapper assumes CUDA."""
         if not self.distributed:
             return model
+        # Synchronised BN keeps buffers alike. The option's name depends on the release.
+        known = inspect.signature(DistributedDataParallel).parameters
+        old, new = 'broadcast_buffers', 'forward_sync_buffers'
+        options: dict[str, Any] = {new if new in known else old: False}
         return DistributedDataParallel(
             model,
-            broadcast_buffers=False,
+            **options,
             gradient_as_bucket_view=True,
             find_unused_parameters=self.cfg.find_unused_parameters,
         )

@@ -24,8 +24,7 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
     )
     place = 'kept in memory' if stream.cached else 'read from disk'
     views = ', '.join(
-        f'{name} {len(images)}×{images.shape[2]} px'
-        for name, images in stream.example['images'].items()
+        f'{name} {view.crops}×{view.height} px' for name, view in stream.views.items()
     )
     yield (
         f'Data: {len(stream.dataset):,} images, about {stream.decoded_bytes / 1e9:.2f} '

@@ -12,7 +12,7 @@ from selfsup.models.backbones import Backbone, build_backbone
 from selfsup.models.layers import Branch, Teacher
 from selfsup.ops.schedules import Progress
 from selfsup.registry import MODELS
-from selfsup.structures import Batch
+from selfsup.structures import Batch, ViewShape
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Algorithm(nn.Module, ABC):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.loss(batch)
 
-    def prepare(self, view_counts: Mapping[str, int], num_images: int) -> None:
+    def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
         """Check the config's views and size any tables, once, before training."""
 
     def before_step(self, index: Tensor) -> None:

@@ -12,7 +12,7 @@ from selfsup.models.layers import Teacher
 from selfsup.ops.objectives import spread
 from selfsup.ops.schedules import ScheduleLike
 from selfsup.registry import MODELS
-from selfsup.structures import Batch
+from selfsup.structures import Batch, ViewShape
 
 
 @MODELS.register_module()
@@ -47,13 +47,15 @@ class MSN(Algorithm):
         self.mask_ratios = {'anchor': mask_ratio, 'focal': 0.0}
         self.teacher = Teacher(self.online, momentum)
 
-    def prepare(self, view_counts: Mapping[str, int], num_images: int) -> None:
-        for name in view_counts:
+    def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
+        for name in views:
             check_choice('MSN view', name, ['target', *self.mask_ratios])
-        if view_counts.get('target') != 1 or len(view_counts) < 2:
-            raise UserError(
-                "MSN needs one 'target' view, and 'anchor' or 'focal' ones."
-            )
+        if 'target' not in views or views['target'].crops > 1 or len(views) < 2:
+            raise UserError("MSN needs one 'target' view, and an 'anchor' or 'focal'.")
+        if 'anchor' in views and (ratio := self.mask_ratios['anchor']):
+            patches = self.online.backbone.count_patches(*views['anchor'][1:])
+            if patches * (1 - ratio) < 1:
+                raise UserError(f'mask_ratio={ratio} leaves none of {patches} patches.')
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         views = batch['views']

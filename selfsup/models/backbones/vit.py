@@ -153,12 +153,12 @@ class Block(nn.Module):
 class MaskedViT(Backbone):
     """A pre-norm ViT whose state dict is that of mmpretrain's `VisionTransformer`.
 
-    Its feature is the CLS token, so the last block computes that row alone.
-
     Args:
         arch: A name in `ARCHS`, or a dict of the fields of `Arch`.
         img_size: The size that the positions are learned at. Others are interpolated.
         drop_path_rate: That of the last block; it rises linearly from 0.
+        pool: 'cls' takes the CLS token, so the last block computes that row alone.
+            'mean' takes the mean of all tokens, which learns sooner in a short run.
         stem_channels: The widths of a convolutional stem, in place of the linear patch
             embedding. mmpretrain has no counterpart for its weights.
     """
@@ -172,6 +172,7 @@ class MaskedViT(Backbone):
         patch_size: int = 16,
         in_channels: int = 3,
         drop_path_rate: float = 0.0,
+        pool: str = 'cls',
         stem_channels: Sequence[int] = (),
     ) -> None:
         super().__init__()
@@ -180,11 +181,13 @@ class MaskedViT(Backbone):
         shape = ARCHS[arch] if isinstance(arch, str) else construct(Arch, arch, 'arch')
         if shape.embed_dims % shape.num_heads:
             raise UserError('arch.num_heads must divide arch.embed_dims.')
+        check_choice('pool', pool, ['cls', 'mean'])
         check_count('patch_size', patch_size)
         check_count('img_size', img_size, least=patch_size)
         check_range('drop_path_rate', drop_path_rate, 0, 0.99)
         width = self.out_channels = shape.embed_dims
         self.patch_size = patch_size
+        self.pool = pool
         self.grid = self._grid(img_size, img_size)
 
         self.patch_embed = (
@@ -232,7 +235,7 @@ class MaskedViT(Backbone):
         *early, last = self.layers
         for block in early:
             tokens = block(tokens)
-        return self.ln1(last(tokens, cls_only=True)[:, 0])
+        return self.ln1(last(tokens, cls_only=self.pool == 'cls')).mean(1)
 
     def forward(self, images: Tensor) -> Tensor:
         return self._pool(self._tokens(images, None))

@@ -1,0 +1,34 @@
+import os
+import random
+
+import pytest
+import torch
+from helpers import quick_train, write_classes
+from hypothesis import settings
+
+settings.register_profile('quick', max_examples=40, deadline=None, derandomize=True)
+settings.load_profile('quick')
+
+
+def pytest_configure(config):
+    torch.set_num_threads(1)  # A forked rank would hang on its parent's thread pool.
+    if config.option.markexpr != 'gpu':
+        os.environ['CUDA_VISIBLE_DEVICES'] = ''
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    random.seed(0)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope='session')
+def images(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp('images'), per_class=8)
+
+
+@pytest.fixture(scope='session')
+def trained(images, tmp_path_factory):
+    """A finished run, whose teacher and online network differ. Do not change it."""
+    options = {'default_hooks.checkpoint.max_keep_ckpts': None}
+    return quick_train(images, tmp_path_factory.mktemp('trained'), options, epochs=4)

@@ -1,0 +1,73 @@
+"""How a run is carried out must not change what it computes."""
+
+import shutil
+
+import pytest
+import torch
+from helpers import assert_same_weights, last_checkpoint, on_ranks, quick_train
+
+from selfsup import UserError
+
+NO_STEM = {'model.backbone.stem_channels': [], 'model.backbone.drop_path_rate': 0.3}
+
+
+@pytest.mark.parametrize(
+    'options',
+    [{}, {'micro_batch': 2}, {'accumulate': 2}],
+    ids=['whole', 'chunks', 'parts'],
+)
+def test_one_and_two_ranks_give_the_same_weights(images, tmp_path, options):
+    # micro_batch counts a rank's images, and the stem's BN sees those of all ranks.
+    alone = {'micro_batch': 4} if 'micro_batch' in options else options
+    one = quick_train(images, tmp_path / 'one', alone)
+    on_ranks(2, tmp_path, quick_train, images, tmp_path / 'two', options)
+    assert_same_weights(one, tmp_path / 'two', atol=5e-5)
+
+
+def test_micro_batch_gives_the_same_weights(images, tmp_path):
+    whole = quick_train(images, tmp_path / 'whole', NO_STEM)
+    chunked = quick_train(images, tmp_path / 'chunked', NO_STEM | {'micro_batch': 3})
+    assert_same_weights(whole, chunked, atol=5e-5)
+    other = quick_train(images, tmp_path / 'other', NO_STEM | {'accumulate': 2})
+    with pytest.raises(AssertionError):
+        assert_same_weights(whole, other, atol=1e-3)
+
+
+@pytest.mark.parametrize('workers', [0, 2])
+def test_a_resumed_run_equals_an_unbroken_one(images, trained, tmp_path, workers):
+    shutil.copy(trained / 'step_6.pth', tmp_path)
+    moved = shutil.copytree(images, tmp_path / 'moved')
+    options = {'train_dataloader.num_workers': workers}
+    quick_train(moved, tmp_path, options, epochs=4, resume=True)
+    assert_same_weights(trained, tmp_path, atol=0)
+    states = (last_checkpoint(run)['optimizer']['state'] for run in (trained, tmp_path))
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+    assert sorted(p.name for p in tmp_path.glob('*.pth')) == [
+        'step_12.pth',
+        'step_9.pth',
+    ]
+
+
+def test_a_run_is_neither_overwritten_nor_resumed_as_another(images, trained, tmp_path):
+    work_dir = shutil.copytree(trained, tmp_path / 'run')
+    fewer = shutil.copytree(images, tmp_path / 'fewer')
+    (fewer / 'red/0.png').unlink()
+    before = {path: path.stat().st_mtime_ns for path in work_dir.rglob('*')}
+    with pytest.raises(UserError, match='--resume'):
+        quick_train(images, work_dir, epochs=4)
+    with pytest.raises(UserError, match='max_epochs was 4 and is 5'):
+        quick_train(images, work_dir, epochs=5, resume=True)
+    with pytest.raises(UserError, match='images was 24 and is 23'):
+        quick_train(fewer, work_dir, epochs=4, resume=True)
+    with pytest.raises(UserError, match='norm_group was 8 and is 4'):
+        quick_train(images, work_dir, {'micro_batch': 4}, epochs=4, resume=True)
+    assert {path: path.stat().st_mtime_ns for path in work_dir.rglob('*')} == before
+
+
+def test_a_restarted_job_resumes_unasked(
+    images, trained, tmp_path, monkeypatch, capsys
+):
+    shutil.copy(trained / 'step_9.pth', tmp_path)
+    monkeypatch.setenv('TORCHELASTIC_RESTART_COUNT', '1')
+    quick_train(images, tmp_path, epochs=4)
+    assert 'Resumed at step 9 of 12' in capsys.readouterr().out

@@ -1,0 +1,104 @@
+"""Small data, small runs and comparisons that many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+
+import selfsup
+from selfsup.checkpoints.format import read_checkpoint
+from selfsup.checkpoints.work_dir import list_checkpoints
+from selfsup.structures import View
+
+ROOT = Path(__file__).parents[1]
+SMALL_VIT = dict(embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=32)
+# msn/tiny, made smaller still. Adam's default eps would turn the rounding noise in
+# gradients that are truly zero (a bias before BN) into full-size steps.
+QUICK = {
+    'model.backbone.arch': SMALL_VIT,
+    'model.backbone.stem_channels': [4, 8, 8],
+    'model.neck.hidden_channels': [32],
+    'optim_wrapper.optimizer.eps': 1e-3,
+    'train_dataloader.num_workers': 0,
+    'visualizer.vis_backends': [dict(type='LocalVisBackend')],
+}
+
+
+def picture(seed, height=48, width=64):
+    """A smooth colour image with some grain, like a photograph."""
+    rng = np.random.default_rng(seed)
+    smooth = cv2.resize(rng.uniform(0, 255, (4, 5, 3)), (width, height))
+    return (smooth + rng.normal(0, 12, smooth.shape)).clip(0, 255).astype(np.uint8)
+
+
+def save(path, image):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(cv2.imencode(path.suffix.lower(), image[..., ::-1])[1].tobytes())
+    return path
+
+
+def write_classes(root, per_class, seed=0, names=('blue', 'green', 'red')):
+    """Class folders whose images lean to the colour that names them."""
+    for name in names:
+        channel = ['red', 'green', 'blue'].index(name)
+        for number in range(per_class):
+            image = picture([seed, channel, number]) // 2
+            image[..., channel] += 40
+            save(root / name / f'{number}.png', image)
+    return root
+
+
+def random_view(crops, images, size, dtype=torch.float32):
+    pixels = torch.randn(crops, images, 3, size, size, dtype=dtype)
+    return View(pixels, torch.randint(2**62, (crops, images)))
+
+
+def quick_train(data, work_dir, options=None, config='msn/tiny', **arguments):
+    """Train for six steps in fp32, on the 24 images of the `images` fixture."""
+    arguments = dict(batch_size=8, epochs=2, precision='fp32') | arguments
+    options = QUICK | (options or {})
+    return selfsup.train(
+        config, data=data, work_dir=work_dir, cfg_options=options, **arguments
+    )
+
+
+def last_checkpoint(work_dir):
+    return read_checkpoint(list_checkpoints(Path(work_dir))[-1])
+
+
+def assert_same_weights(one, other, atol):
+    states = (last_checkpoint(work_dir)['state_dict'] for work_dir in (one, other))
+    torch.testing.assert_close(*states, atol=atol, rtol=atol)
+
+
+def run(*command, cwd=None, env=None):
+    env = {**os.environ, 'PYTHON': sys.executable, **(env or {})}
+    return subprocess.run(
+        [str(part) for part in command],
+        cwd=cwd,
+        env=env,
+        capture_output=True,
+        text=True,
+    )
+
+
+def _as_rank(rank, ranks, rendezvous, function, arguments):
+    torch.set_num_threads(1)
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
+    torch.distributed.init_process_group(
+        'gloo', rendezvous, world_size=ranks, rank=rank
+    )
+    function(*arguments)
+    torch.distributed.barrier()
+
+
+def on_ranks(ranks, folder, function, *arguments):
+    """Call `function` on forked ranks, which saves importing torch in each."""
+    rendezvous = folder / 'rendezvous'
+    rendezvous.unlink(missing_ok=True)
+    job = (ranks, f'file://{rendezvous}', function, arguments)
+    torch.multiprocessing.start_processes(_as_rank, job, ranks, start_method='fork')

@@ -1,0 +1,75 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from selfsup import UserError
+from selfsup.ops.schedules import Progress
+from selfsup.optim import ScheduledOptimWrapper
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(4, 2))
+
+
+@pytest.mark.parametrize('scale_loss', [False, True])
+def test_it_equals_plain_adamw_with_groups_schedules_and_partial_clipping(scale_loss):
+    theirs = network()
+    ours = copy.deepcopy(theirs).to(memory_format=torch.channels_last)
+    wrapper = ScheduledOptimWrapper(
+        ours,
+        schedules=dict(
+            lr=dict(end=0, curve='linear'), weight_decay=dict(end=3, curve='linear')
+        ),
+        lr_factor=0.5,
+        scale_loss=scale_loss,
+        optimizer=dict(type='AdamW', lr=0.2, weight_decay=0.1, eps=0.1),
+        param_rules=[
+            dict(max_ndim=1, decay_mult=0),
+            dict(name='2.weight', lr_mult=2, clip=False),
+        ],
+        max_grad_norm=0.5,
+    )
+    conv, _, linear = theirs
+    groups = [[conv.weight], [conv.bias, linear.bias], [linear.weight]]
+    plain = torch.optim.AdamW([dict(params=group) for group in groups], eps=0.1)
+    assert len(wrapper.param_groups) == 3
+    for step in range(4):
+        lr, decay = 0.1 * (1 - step / 4), 0.1 * (1 + 2 * step / 4)
+        settings = [(lr, decay), (lr, 0), (2 * lr, decay)]
+        for group, values in zip(plain.param_groups, settings, strict=True):
+            group['lr'], group['weight_decay'] = values
+        images = torch.randn(5, 3, 3, 3)
+        theirs(images).square().sum().backward()
+        norm = torch.cat([p.grad.flatten() for p in theirs.parameters()]).norm()
+        nn.utils.clip_grad_norm_(groups[0] + groups[1], 0.5)
+        plain.step()
+        plain.zero_grad()
+
+        wrapper.set_progress(Progress(step, 4, 1))
+        wrapper.backward(ours(images).square().sum())
+        torch.testing.assert_close(wrapper.prepare_gradients(), norm)
+        wrapper.step()
+        wrapper.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_loss_scale_halves_grows_and_is_saved():
+    first, second = (
+        ScheduledOptimWrapper(network(), {}, 1, True, dict(type='SGD'))
+        for _ in range(2)
+    )
+    for finite in [False, False, *[True] * 1999]:
+        first.loss_scale.update(finite)
+    second.load_state_dict(first.state_dict())
+    assert second.loss_scale.value == 2**14
+    second.loss_scale.update(True)
+    assert second.loss_scale.value == 2**15
+
+
+def test_a_rule_that_matches_nothing_is_refused():
+    with pytest.raises(UserError, match='matches no trained parameter'):
+        ScheduledOptimWrapper(
+            network(), {}, 1, False, dict(type='SGD'), [dict(name='2.w')]
+        )
