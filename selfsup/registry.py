@@ -17,8 +17,9 @@ def find_component(registry: Registry, name: object) -> Callable[..., Any]:
         component = None
     if not callable(component):
         known = {**registry.parent.module_dict, **registry.module_dict}
+        offer = suggest(name, known, usual=registry.module_dict)
         raise UserError(
-            f'No {registry.name} is registered as {name!r}. {suggest(name, known, registry.module_dict)} '
+            f'No {registry.name} is registered as {name!r}. {offer} '
             'For a component of your own, name its module in custom_imports or '
             'pass --import MODULE.'
         )
