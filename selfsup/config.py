@@ -138,9 +138,11 @@ def _set_option(values: dict[str, Any], key: str, value: Any) -> None:
             holder = holder[part]
         if isinstance(holder, dict):
             holder[last] = _merged(holder.get(last), value)
+        elif int(last) == len(holder):
+            holder.append(value)
         else:
             holder[int(last)] = _merged(holder[int(last)], value)
-    except (IndexError, TypeError, ValueError) as error:
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise UserError(f'Cannot set {key}: the config has no such place.') from error
 
 

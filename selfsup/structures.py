@@ -2,7 +2,10 @@
 
 from typing import NamedTuple, TypedDict
 
+import torch
 from torch import Tensor
+
+from selfsup.errors import UserError
 
 
 class View(NamedTuple):
@@ -19,6 +22,14 @@ class View(NamedTuple):
     def part(self, images: slice) -> 'View':
         """Keep all crops of some of the images."""
         return View(self.images[:, images], self.seeds[:, images])
+
+    def join(self, other: 'View') -> 'View':
+        """Put the crops of two views together, for one forward pass over both."""
+        if self.images.shape[1:] != other.images.shape[1:]:
+            raise UserError('This method needs its two views to be of one size.')
+        # Joined with the channels last, so that they stay so in memory.
+        images = torch.cat([view.images.movedim(2, -1) for view in (self, other)])
+        return View(images.movedim(-1, 2), torch.cat([self.seeds, other.seeds]))
 
     def crops(self) -> list['View']:
         """Split into V views of one crop each, for one forward pass per crop."""

@@ -6,6 +6,8 @@ import torch
 from helpers import quick_train, write_classes
 from hypothesis import settings
 
+from selfsup.transforms import Preprocess
+
 settings.register_profile('quick', max_examples=40, deadline=None, derandomize=True)
 settings.load_profile('quick')
 
@@ -20,6 +22,18 @@ def pytest_configure(config):
 def seeded():
     random.seed(0)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def float64(monkeypatch):
+    """Run all in float64, where rounding cannot hide a fault or tip a ReLU over."""
+    normalize = Preprocess.normalize
+    monkeypatch.setattr(
+        Preprocess, 'normalize', lambda *inputs: normalize(*inputs).double()
+    )
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
 
 
 @pytest.fixture(scope='session')

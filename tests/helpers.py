@@ -12,7 +12,9 @@ import torch
 import selfsup
 from selfsup.checkpoints.format import read_checkpoint
 from selfsup.checkpoints.work_dir import list_checkpoints
-from selfsup.structures import View
+from selfsup.config import load_config
+from selfsup.models.algorithms.base import build_algorithm
+from selfsup.structures import View, ViewShape
 
 ROOT = Path(__file__).parents[1]
 SMALL_VIT = dict(embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=32)
@@ -26,6 +28,38 @@ QUICK = {
     'train_dataloader.num_workers': 0,
     'visualizer.vis_backends': [dict(type='LocalVisBackend')],
 }
+
+
+def small_options(config):
+    """Options that shrink any shipped recipe's networks, and keep its method."""
+    model = load_config(config).model
+    options = {
+        key: value for key, value in QUICK.items() if key.startswith(('train', 'vis'))
+    }
+    options |= {'model.neck.hidden_channels': [16], 'model.neck.out_channels': 6}
+    if 'predictor' in model.get('head', {}):
+        options['model.head.predictor.hidden_channels'] = [8]
+    if 'num_prototypes' in model.get('head', {}):
+        options['model.head.num_prototypes'] = 10
+    if model.type == 'MoCo':
+        options['model.norm_groups'] = 2
+    smaller = {
+        'MaskedViT': dict(arch=SMALL_VIT),
+        'ResNet': dict(depth=10, width=1 / 16),
+        'ConvNet': dict(channels=[4, 8], strides=[2, 2]),
+    }
+    return options | {'model.backbone': smaller[model.backbone.type]}
+
+
+def build_small(config, options=None, images=50):
+    """Build a shipped config's method, shrunk and in float64."""
+    cfg = load_config(config, small_options(config) | (options or {})).to_dict()
+    method = build_algorithm(cfg['model'])
+    views = {
+        name: ViewShape(v.get('count', 1), 32, 32) for name, v in cfg['views'].items()
+    }
+    method.prepare(views, images)
+    return method.double()
 
 
 def picture(seed, height=48, width=64):
@@ -57,10 +91,20 @@ def random_view(crops, images, size, dtype=torch.float32):
     return View(pixels, torch.randint(2**62, (crops, images)))
 
 
-def quick_train(data, work_dir, options=None, config='msn/tiny', **arguments):
-    """Train for six steps in fp32, on the 24 images of the `images` fixture."""
+def quick_train(data, work_dir, options=None, **arguments):
+    """Train msn/tiny with the `QUICK` options."""
+    return _train('msn/tiny', data, work_dir, QUICK | (options or {}), **arguments)
+
+
+def train_small(config, data, work_dir, options=None, **arguments):
+    """Train any shipped config with its `small_options`."""
+    options = small_options(config) | (options or {})
+    return _train(config, data, work_dir, options, **arguments)
+
+
+def _train(config, data, work_dir, options, **arguments):
+    """By default two epochs in fp32: six steps on the 24 images of the fixture."""
     arguments = dict(batch_size=8, epochs=2, precision='fp32') | arguments
-    options = QUICK | (options or {})
     return selfsup.train(
         config, data=data, work_dir=work_dir, cfg_options=options, **arguments
     )

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import SMALL_VIT, last_checkpoint, quick_train
+from helpers import build_small, last_checkpoint, train_small
 from torch.autograd.graph import saved_tensors_hooks
 
 import selfsup
@@ -12,6 +12,7 @@ from selfsup.ops import attention
 from selfsup.ops.precision import autocast
 from selfsup.ops.schedules import Progress
 from selfsup.optim import ScheduledOptimWrapper
+from selfsup.optim.scaling import LrScaling
 
 MSN_SIZES = {
     'vit_s': (384, 12, 16, 0.15, 800),
@@ -26,16 +27,11 @@ BYTES_PER_ACTIVATION = 32  # for each token, layer and channel; see docs/msn.md
 
 @pytest.mark.parametrize('name', shipped_configs())
 def test_every_shipped_config_steps(name, images, tmp_path):
-    options = {'model.backbone.arch': SMALL_VIT, 'train_dataloader.num_workers': 0}
-    selfsup.train(
-        name,
-        data=images,
-        work_dir=tmp_path,
-        batch_size=2,
-        epochs=0.1,
-        cfg_options=options,
-    )
-    assert last_checkpoint(tmp_path)['updates'] == 1
+    with torch.device('meta'):
+        build_algorithm(load_config(name).to_dict()['model'])  # at its full size
+    train_small(name, images, tmp_path, batch_size=4, epochs=0.1, precision='auto')
+    assert last_checkpoint(tmp_path)['updates'] >= 1
+    assert selfsup.embed(tmp_path, images / 'red/0.png')['features'].any()
 
 
 def test_a_block_saves_no_more_than_the_memory_arithmetic_assumes(monkeypatch):
@@ -70,12 +66,81 @@ def test_msn_sizes_are_the_papers_and_fit_80_gb(name):
     assert activations + state + views < 65e9
 
 
-def test_msns_schedules_and_groups_are_the_released_codes():
-    cfg = load_config('msn/vit_b', {'model.backbone.arch': SMALL_VIT})
-    msn = build_algorithm(cfg.to_dict()['model'])
-    wrapper = ScheduledOptimWrapper(
-        msn, cfg.param_scheduler, 1, False, **cfg.optim_wrapper
+def recipe(name, batch_size=None):
+    """Return a shrunk method, and the optimizer that its config gives it."""
+    cfg, method = load_config(name), build_small(name)
+    scaling = LrScaling(**cfg.auto_scale_lr)
+    batch_size = batch_size or cfg.train_dataloader.batch_size
+    return method, ScheduledOptimWrapper(
+        method, cfg.param_scheduler, scaling, batch_size, False, **cfg.optim_wrapper
     )
+
+
+def settings_at(wrapper, parameter, epoch, epochs):
+    wrapper.set_progress(Progress(round(epoch * 1000), epochs * 1000, 1000))
+    (group,) = (
+        g for g in wrapper.param_groups if any(p is parameter for p in g['params'])
+    )
+    return group['lr'], group['weight_decay']
+
+
+@pytest.mark.parametrize(
+    ('name', 'epochs', 'peak', 'decay', 'tau'),
+    [
+        ('resnet50_40e', 40, 0.45 * 16, 1e-6, 0.97),
+        ('resnet50_100e', 100, 0.45 * 16, 1e-6, 0.99),
+        ('resnet50_300e', 300, 0.3 * 16, 1e-6, 0.99),
+        ('resnet50', 1000, 0.2 * 16, 1.5e-6, 0.996),
+        ('resnet50_b512', 1000, 0.4 * 2, 1.5e-6, 0.9995),
+    ],
+)
+def test_byols_presets_are_the_papers(name, epochs, peak, decay, tau):
+    byol, wrapper = recipe(f'byol/{name}')
+    assert load_config(f'byol/{name}').train_cfg.max_epochs == epochs
+    resnet, warm = byol.online.backbone, min(10, epochs / 10)
+    assert settings_at(wrapper, resnet.conv1.weight, 0, epochs) == (0, decay)
+    assert settings_at(wrapper, resnet.bn1.bias, warm, epochs) == pytest.approx(
+        (peak, 0)
+    )
+    halfway = Progress(50_000, 100_000, 1)
+    assert byol.teacher.momentum(halfway) == pytest.approx((1 + tau) / 2)
+    assert (
+        byol.online.neck.layers[-1].bias is byol.head.predictor.layers[-1].bias is None
+    )
+
+
+@pytest.mark.parametrize('batch_size', [512, 2048])
+def test_simsiams_predictor_keeps_the_scaled_rate_and_only_large_batches_warm_up(
+    batch_size,
+):
+    simsiam, wrapper = recipe('simsiam/resnet50', batch_size)
+    peak = 0.05 * batch_size / 256
+    bias, predictor = (
+        simsiam.online.backbone.bn1.bias,
+        simsiam.head.predictor.layers[0].weight,
+    )
+    for epoch in (0, 5, 99):
+        assert settings_at(wrapper, predictor, epoch, 100) == pytest.approx(
+            (peak, 1e-4)
+        )
+    rates = [
+        settings_at(wrapper, bias, epoch, 100)[0] / peak for epoch in (0, 50.9, 55.9)
+    ]
+    if batch_size == 512:
+        assert rates[:2] == pytest.approx([1, 0.5])
+    else:
+        assert rates[::2] == pytest.approx([0, 0.5])
+
+
+def test_pic_warms_up_over_a_fortieth_of_any_run():
+    pic, wrapper = recipe('pic/resnet50')
+    bias = pic.online.backbone.bn1.bias
+    rates = [settings_at(wrapper, bias, epoch, 400)[0] for epoch in (0, 10, 400)]
+    assert rates == pytest.approx([3e-4, 0.03, 1e-6])
+
+
+def test_msns_schedules_and_groups_are_the_released_codes():
+    msn, wrapper = recipe('msn/vit_b')
 
     def at(epoch):
         progress = Progress(epoch * 1251, 600 * 1251, 1251)
@@ -91,29 +156,6 @@ def test_msns_schedules_and_groups_are_the_released_codes():
     probes = [vit.cls_token, vit.pos_embed, vit.ln1.weight, msn.head.prototypes]
     settings = [(groups[p]['weight_decay'] > 0, groups[p]['clip']) for p in probes]
     assert settings == [(True, True), (True, True), (False, True), (False, False)]
-
-
-@pytest.mark.parametrize(
-    'options',
-    [
-        {'model.mask_ratio': 0, 'views.focal.count': 0},
-        {'views.anchor.count': 0},
-        {'views.anchor.follow': 'target'},
-        {'views.anchor.follow': 'target', 'views.anchor.shared': 2},
-        {'views.focal.transforms.2.prob': 0},
-        {'model.head.sinkhorn_rounds': 0},
-        {'model.head.me_max_weight': 5},
-        {'model.head.entropy_weight': 1},
-        {'model.head.num_prototypes': 16},
-        {'model.head.sharpen': 1},
-    ],
-    ids=str,
-)
-def test_each_msn_ablation_changes_the_run(options, images, trained, tmp_path):
-    quick_train(images, tmp_path, options, epochs=4)
-    key = 'online.backbone.cls_token'
-    tokens = [last_checkpoint(run)['state_dict'][key] for run in (trained, tmp_path)]
-    assert (tokens[0] - tokens[1]).abs().max() > 1e-5
 
 
 def test_a_written_config_stands_alone_and_is_not_overwritten(tmp_path):

@@ -2,6 +2,7 @@
 # crops their detail and lets a large folder fit in memory.
 train_dataloader = dict(
     dataset=dict(type='ImageFolder', root='data/cifar10/train', short_side=96),
+    batch_size=128,
     num_workers='auto',
     cache_gb=4,
 )

@@ -12,7 +12,7 @@ model = dict(
         hidden_channels=[2048, 2048],
         out_channels=256,
         activation='GELU',
-        init_std=0.02,
+        init=0.02,
     ),
     head=dict(
         type='MSNHead',

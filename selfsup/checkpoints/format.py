@@ -30,14 +30,10 @@ def write_checkpoint(contents: dict[str, Any], path: Path) -> None:
             )
 
 
-def read_checkpoint(path: Path, mmap: bool = True) -> dict[str, Any]:
-    """Read a checkpoint onto the CPU, without running any code from it.
-
-    Args:
-        mmap: Read only the tensors that are used. They stay tied to the file.
-    """
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Map a checkpoint, so that only the tensors in use are read. It runs no code."""
     try:
-        contents = torch.load(path, 'cpu', weights_only=True, mmap=mmap)
+        contents = torch.load(path, 'cpu', weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f'{path} holds more than tensors and plain data, so it is not a selfsup '

@@ -4,6 +4,7 @@ MMEngine's registries import and call any dotted name, so a name must be found a
 the registered components before it reaches one.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from selfsup.models.backbones import Backbone
 from selfsup.registry import MODELS
 
 # Options that would read other files or download; the checkpoint has the weights.
-_LOADING_OPTIONS = ('init_cfg', 'pretrained', 'checkpoint_path')
+_LOADING_OPTIONS = ('init_cfg', 'pretrained', 'checkpoint_path', 'cache_dir')
 
 
 def vet_backbone(cfg: Mapping[str, Any], imports: Sequence[str]) -> dict[str, Any]:
@@ -22,32 +23,68 @@ def vet_backbone(cfg: Mapping[str, Any], imports: Sequence[str]) -> dict[str, An
         imports: The modules that the run imported. They are only named to the user.
     """
     MODELS.import_from_location()
-    component = _registered(cfg.get('type'), imports)
-    if not (isinstance(component, type) and issubclass(component, Backbone)):
-        raise UserError(f'The checkpoint names {cfg["type"]!r}, which is no backbone.')
-    return _vet(cfg, imports)
+    name = str(cfg.get('type'))
+    library, _, model = name.partition('.')
+    parts = {**MODELS.parent.module_dict, **MODELS.module_dict}
+    if library == 'timm':
+        _check_timm_name(model)
+    elif library == 'mmpretrain':
+        theirs = _mmpretrain_parts('backbones')
+        _find(model, theirs, imports)
+        parts |= theirs | _mmpretrain_parts('utils')
+        if 'model_name' in cfg:  # its wrapper of timm
+            _check_timm_name(cfg['model_name'])
+    else:
+        component = _find(name, parts, imports)
+        if not (isinstance(component, type) and issubclass(component, Backbone)):
+            raise UserError(f'The checkpoint names {name!r}, which is no backbone.')
+    options = {key: value for key, value in cfg.items() if key != 'type'}
+    return dict(_vet(options, parts, imports), type=name)
 
 
-def _registered(name: Any, imports: Sequence[str]) -> Any:
-    bare = str(name).removeprefix('selfsup.')
-    for registry in (MODELS, MODELS.parent):
-        if bare in registry.module_dict:
-            return registry.module_dict[bare]
+def _check_timm_name(name: str) -> None:
+    import timm
+
+    # Other forms of a name make timm read a hub or a folder.
+    if not re.fullmatch(r'[\w.-]+', name) or not timm.is_model(name):
+        raise UserError(
+            f'The checkpoint needs {name!r}, which is not registered in timm.'
+        )
+
+
+def _mmpretrain_parts(package: str) -> dict[str, Any]:
+    from mmpretrain.registry import MODELS as THEIRS
+
+    THEIRS.import_from_location()
+    home = f'mmpretrain.models.{package}.'
+    return {
+        n: c for n, c in THEIRS.module_dict.items() if c.__module__.startswith(home)
+    }
+
+
+def _find(name: Any, parts: Mapping[str, Any], imports: Sequence[str]) -> Any:
+    if component := parts.get(str(name).removeprefix('selfsup.')):
+        return component
     mend = 'Pass --import with the module that registers it'
     if imports:
         mend += f'; the run used {", ".join(map(repr, imports))}'
     raise UserError(f'The checkpoint needs {name!r}, which is not registered. {mend}.')
 
 
-def _vet(value: Any, imports: Sequence[str]) -> Any:
+def _vet(value: Any, parts: Mapping[str, Any], imports: Sequence[str]) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(_vet(item, imports) for item in value)
+        return type(value)(_vet(item, parts, imports) for item in value)
     if not isinstance(value, Mapping):
         return value
     if '_scope_' in value:
         raise UserError(
             "The checkpoint's backbone sets _scope_, which would import it."
         )
-    if 'type' in value:
-        _registered(value['type'], imports)
-    return {k: _vet(v, imports) for k, v in value.items() if k not in _LOADING_OPTIONS}
+    for key in ('type', 'conv_type'):  # mmcv turns the second into the first
+        if value.get(key) is not None:
+            _find(value[key], parts, imports)
+    return {
+        key: _vet(item, parts, imports)
+        for key, item in value.items()
+        if not str(key).startswith(_LOADING_OPTIONS) or key == 'pretrained_window_sizes'
+    }

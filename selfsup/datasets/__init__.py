@@ -2,6 +2,12 @@
 
 from selfsup.datasets.base import ImageSource
 from selfsup.datasets.folder import ImageFolder
-from selfsup.datasets.samplers import EpochSampler, Sampler
+from selfsup.datasets.samplers import EpochSampler, Sampler, SlidingWindowSampler
 
-__all__ = ['EpochSampler', 'ImageFolder', 'ImageSource', 'Sampler']
+__all__ = [
+    'EpochSampler',
+    'ImageFolder',
+    'ImageSource',
+    'Sampler',
+    'SlidingWindowSampler',
+]

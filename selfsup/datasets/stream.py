@@ -20,7 +20,7 @@ from selfsup.datasets.workers import (
 )
 from selfsup.errors import UserError, check_count, check_range
 from selfsup.ops import seeds
-from selfsup.ops.collectives import gather_objects, rank, world_size
+from selfsup.ops.collectives import gather_objects, own_rows, world_size
 from selfsup.registry import DATA_SAMPLERS, DATASETS
 from selfsup.structures import ViewShape
 
@@ -34,6 +34,7 @@ class RawBatch(TypedDict):
     seeds: dict[str, Tensor]
     index: Tensor
     label: Tensor
+    global_index: Tensor
 
 
 class TrainStream:
@@ -49,6 +50,7 @@ class TrainStream:
         self,
         make_views: MakeViews,
         seed: int,
+        epochs: float,
         dataset: Any,
         batch_size: int,
         sampler: Any = None,
@@ -83,7 +85,9 @@ class TrainStream:
             )
         self.sampler = DATA_SAMPLERS.build(
             sampler or dict(type='EpochSampler'),
-            default_args=dict(size=size, batch_size=batch_size, seed=seed),
+            default_args=dict(
+                size=size, batch_size=batch_size, seed=seed, epochs=epochs
+            ),
         )
         budget = min(gather_objects(cache_budget(cache_gb)))
         self.cached = max(gather_objects(self.decoded_bytes)) <= budget
@@ -91,26 +95,22 @@ class TrainStream:
         self._read = reader.read
 
         # One image now shows a faulty transform before anything is written.
-        example = self.load((np.zeros(1, int), np.zeros(1, int)))['images']
+        example = self.load((np.zeros(world_size(), int), 0))['images']
         self.views = {n: ViewShape(len(v), *v.shape[2:4]) for n, v in example.items()}
         image_bytes = sum(view.nbytes for view in example.values())
         check_shared_memory(self.workers, image_bytes * batch_size // world_size())
 
     def batches(self, steps: range, pin_memory: bool = False) -> Iterator[RawBatch]:
         """Yield this rank's share of the global batches at `steps`."""
-        mine = np.arange(rank(), self.batch_size, world_size())
-        jobs = (
-            (self.sampler.batch(step)[mine], step * self.batch_size + mine)
-            for step in steps
-        )
+        jobs = ((self.sampler.batch(step), step * self.batch_size) for step in steps)
         return map_in_workers(self.load, jobs, self.workers, pin_memory)
 
-    def load(self, job: tuple[np.ndarray, np.ndarray]) -> RawBatch:
-        """Make the views of some indices, given their positions in the stream."""
-        indices, positions = job
-        image_seeds = seeds.derive(
-            torch.tensor(self.seed), seeds.SAMPLE, torch.from_numpy(positions)
-        )
+    def load(self, job: tuple[np.ndarray, int]) -> RawBatch:
+        """Make this rank's views of a global batch that starts at a given position."""
+        global_index, first = torch.tensor(job[0], dtype=torch.int64), job[1]
+        indices = own_rows(global_index).clone()
+        positions = first + own_rows(torch.arange(len(global_index)))
+        image_seeds = seeds.derive(torch.tensor(self.seed), seeds.SAMPLE, positions)
         samples = []
         for index, seed in zip(indices.tolist(), image_seeds.tolist(), strict=True):
             # The global generators, so that other libraries' transforms follow too.
@@ -129,8 +129,9 @@ class TrainStream:
         return RawBatch(
             images=images,
             seeds=dict(zip(images, crop_seeds.contiguous().split(counts), strict=True)),
-            index=torch.from_numpy(indices),
-            label=torch.from_numpy(self.dataset.labels[indices]),
+            index=indices,
+            label=torch.from_numpy(self.dataset.labels[indices.numpy()]),
+            global_index=global_index,
         )
 
 

@@ -68,7 +68,7 @@ class StepLoop(BaseLoop):
             batch = self._on_device(raw)
             about = dict(batch_idx=place, data_batch=batch)
             runner.call_hook('before_train_iter', **about)
-            scalars = self.step(batch, waited)
+            scalars = self.step(batch, raw['global_index'], waited)
             runner.call_hook('after_train_iter', **about, outputs=scalars)
             if place + 1 == per_epoch or step + 1 == self.max_iters:
                 # As in MMEngine, `epoch` is still that of the epoch that has ended.
@@ -89,7 +89,9 @@ class StepLoop(BaseLoop):
         }
         return Batch(views=views, index=move(raw['index']), label=move(raw['label']))
 
-    def step(self, batch: Batch, waited: float) -> dict[str, float]:
+    def step(
+        self, batch: Batch, global_index: Tensor, waited: float
+    ) -> dict[str, float]:
         """Learn from one batch, and return its scalars."""
         algorithm, optimizer = self.runner.algorithm, self.runner.optim_wrapper
         progress = algorithm.progress = self.plan.progress(self.updates)
@@ -100,7 +102,8 @@ class StepLoop(BaseLoop):
         ]
         backup = [buffer.clone() for buffer in statistics]
 
-        algorithm.before_step(batch['index'])
+        algorithm.pending.clear()
+        algorithm.before_step(global_index)
         tensors = self._backward(batch)
         tensors['grad_norm'] = optimizer.prepare_gradients()
         tensors['data_time'] = tensors['loss'].new_full((), waited)

@@ -73,8 +73,6 @@ class Plan:
 def make_plan(
     cfg: Config, stream: TrainStream, algorithm: Algorithm, device: torch.device
 ) -> Plan:
-    epochs = construct(TrainCfg, cfg.train_cfg, 'train_cfg').max_epochs
-    per_epoch = stream.sampler.steps_per_epoch
     compile_blocks: Any = (
         device.type == 'cuda' if cfg.compile == 'auto' else cfg.compile
     )
@@ -87,7 +85,15 @@ def make_plan(
             f'batch of {stream.batch_size}. Pass a multiple of {parts} as --batch-size.'
         )
     images = stream.batch_size // parts
-    if images * world_size() < 2 and batch_norms(algorithm):
+    norm_ranks = world_size()
+    if groups := algorithm.norm_groups:
+        if groups % world_size() or images * world_size() % groups:
+            raise UserError(
+                f'model.norm_groups={groups} must divide the batch, and be a multiple '
+                f'of the {world_size()} rank(s). Change it or --batch-size.'
+            )
+        images, norm_ranks = images * world_size() // groups, 1
+    if images * norm_ranks < 2 and batch_norms(algorithm):
         raise UserError('Batch norm needs two images at a time. Raise --batch-size.')
     chunks = 1
     if cfg.micro_batch is not None:
@@ -95,13 +101,13 @@ def make_plan(
         chunks = -(-images // cfg.micro_batch)
     has_norm = bool(batch_norms(algorithm.online.backbone))
     return Plan(
-        epochs=epochs,
-        steps=max(1, round(epochs * per_epoch)),
-        steps_per_epoch=per_epoch,
+        epochs=cfg.train_cfg.max_epochs,
+        steps=stream.sampler.steps,
+        steps_per_epoch=stream.sampler.steps_per_epoch,
         lr_scaling=construct(LrScaling, cfg.auto_scale_lr, 'auto_scale_lr'),
         precision=resolve_precision(cfg.precision, device),
         compile=compile_blocks,
         accumulate=cfg.accumulate,
         micro_batch=cfg.micro_batch if chunks > 1 else None,
-        norm_group=-(-images // chunks) * world_size() if has_norm else None,
+        norm_group=-(-images // chunks) * norm_ranks if has_norm else None,
     )

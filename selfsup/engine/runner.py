@@ -1,5 +1,6 @@
 """MMEngine's Runner, with our own placement, optimizer, loop and checkpoints."""
 
+import copy
 import inspect
 import logging
 import sys
@@ -22,7 +23,7 @@ from selfsup.checkpoints.format import load_whole, read_checkpoint, write_checkp
 from selfsup.config import custom_imports
 from selfsup.datasets.stream import TrainStream
 from selfsup.engine.loop import StepLoop
-from selfsup.engine.plan import Randomness, make_plan
+from selfsup.engine.plan import Randomness, TrainCfg, make_plan
 from selfsup.engine.recipe import check_same_recipe
 from selfsup.engine.summary import describe_run
 from selfsup.errors import construct
@@ -60,13 +61,17 @@ class SelfSupRunner(Runner):
         randomness = construct(Randomness, cfg.randomness, 'randomness')
         self.preprocess = construct(Preprocess, cfg.preprocess, 'preprocess')
         views = partial(MultiView(cfg.views), value_range=self.preprocess.value_range)
+        epochs = construct(TrainCfg, cfg.train_cfg, 'train_cfg').max_epochs
         self.stream = construct(
-            partial(TrainStream, views, randomness.seed),
+            partial(TrainStream, views, randomness.seed, epochs),
             cfg.train_dataloader,
             'train_dataloader',
         )
         set_random_seed(randomness.seed)
         self.algorithm = build_algorithm(cfg.to_dict()['model'])
+        self.algorithm.online.backbone.prepare(
+            v[1:] for v in self.stream.views.values()
+        )
         self.algorithm.prepare(self.stream.views, len(self.stream.dataset))
         self.plan = make_plan(cfg, self.stream, self.algorithm, device)
         self._place_algorithm()
@@ -75,7 +80,8 @@ class SelfSupRunner(Runner):
                 ScheduledOptimWrapper,
                 self.algorithm,
                 cfg.param_scheduler or {},
-                self.plan.lr_scaling.factor(self.stream.batch_size),
+                self.plan.lr_scaling,
+                self.stream.batch_size,
                 self.plan.precision == 'fp16',
             ),
             cfg.optim_wrapper,
@@ -109,7 +115,7 @@ class SelfSupRunner(Runner):
         self.logger.setLevel(logging.INFO)
 
     def _place_algorithm(self) -> None:
-        if world_size() > 1:
+        if world_size() > 1 and not self.algorithm.norm_groups:
             synchronize_batch_norms(self.algorithm, self.device)
         self.algorithm.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         for branch in self.algorithm.modules():
@@ -200,10 +206,10 @@ class SelfSupRunner(Runner):
             write_checkpoint(checkpoint, path)
 
     def resume(self, path: Path) -> None:
-        # Not mapped: the optimizer keeps the tensors, and the file will be pruned.
-        checkpoint = read_checkpoint(path, mmap=False)
+        checkpoint = read_checkpoint(path)
         load_whole(self.algorithm, checkpoint['state_dict'], path)
-        self.optim_wrapper.load_state_dict(checkpoint['optimizer'])
+        # Copied: the optimizer keeps the tensors, which would keep the pruned file.
+        self.optim_wrapper.load_state_dict(copy.deepcopy(checkpoint['optimizer']))
         self.train_loop.iter = checkpoint['step']
         self.train_loop.updates = checkpoint['updates']
         self.call_hook('after_load_checkpoint', checkpoint=checkpoint)

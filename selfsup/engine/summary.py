@@ -41,8 +41,8 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
         batch += f"; the backbone's batch norm sees {plan.norm_group} images at a time"
     yield batch
     schedule = optimizer.schedules['lr']
-    warmup = schedule.warmup_updates(start)
-    capped = warmup < round(schedule.warmup_epochs * plan.steps_per_epoch)
+    warmup = start.opening(schedule.warmup(start))
+    capped = warmup < round(schedule.warmup(start) * plan.steps_per_epoch)
     yield (
         f'Length: {plan.epochs:g} epoch(s), {plan.steps:,} steps, {warmup:,} of them '
         f'warm-up{" (capped at a tenth of the run)" if capped else ""}'
@@ -52,6 +52,8 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
         f'{optimizer.defaults["lr"]:g} at batch {plan.lr_scaling.base_batch_size} by '
         f'rule {plan.lr_scaling.rule!r}'
     )
+    yield from stream.sampler.describe()
+    yield from runner.algorithm.describe()
     for name, teacher in runner.algorithm.teachers().items():
         momentum = teacher.momentum(start)
         line = f'Momentum of {name}: starts at {momentum:.5g}'

@@ -61,3 +61,20 @@ def gather_objects(value: Any) -> list[Any]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def gather_batch(rows: Tensor) -> Tensor:
+    """Return all ranks' rows in the global batch's order, with gradients."""
+    return stack_ranks(rows).transpose(0, 1).flatten(0, 1)
+
+
+def own_rows(rows: Tensor) -> Tensor:
+    """Return this rank's share of a global batch: the inverse of `gather_batch`."""
+    return rows[rank() :: world_size()]
+
+
+def sum_over_ranks_(value: Tensor) -> Tensor:
+    """Sum in place, without gradients."""
+    if world_size() > 1:
+        dist.all_reduce(value)
+    return value

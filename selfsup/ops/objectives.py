@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfsup.ops.collectives import mean_over_ranks, stack_ranks
+from selfsup.ops.collectives import gather_batch, mean_over_ranks, own_rows, stack_ranks
 
 
 def cosine_logits(rows: Tensor, columns: Tensor, temperature: float) -> Tensor:
@@ -45,3 +45,31 @@ def spread(embeddings: Tensor) -> Tensor:
     unit = F.normalize(embeddings.detach(), dim=1)
     mean, square = mean_over_ranks(torch.stack([unit.mean(0), unit.square().mean(0)]))
     return (square - mean.square()).clamp_min(0).sqrt().mean() * unit.shape[1] ** 0.5
+
+
+def log_partition(
+    queries: Tensor, same_view: Tensor, other_view: Tensor, temperature: float
+) -> Tensor:
+    """Return InfoNCE's (N,) log-denominators over the global batch.
+
+    For query i: ln(Σ_{j≠i} exp(q_i·same_j / τ) + Σ_j exp(q_i·other_j / τ)).
+    """
+    keys = gather_batch(torch.stack([same_view, other_view], dim=1))
+    logits = (queries / temperature) @ keys.transpose(0, 1).flatten(0, 1).T
+    itself = own_rows(torch.arange(len(keys), device=keys.device))
+    return logits.scatter(1, itself[:, None], -torch.inf).logsumexp(1)
+
+
+def batch_standardize(rows: Tensor, eps: float = 1e-5) -> Tensor:
+    """Give each channel mean 0 and variance 1 over the global batch."""
+    variance, mean = torch.var_mean(gather_batch(rows), dim=0, correction=0)
+    return (rows - mean) * (variance + eps).rsqrt()
+
+
+def best_linear_map(sources: Tensor, targets: Tensor) -> Tensor:
+    """Return W = (SᵀS)⁻¹SᵀT over the global batch, with no gradient."""
+    s, t = sources.detach().double(), targets.detach().double()
+    gram, cross = mean_over_ranks(s.T @ s), mean_over_ranks(s.T @ t)
+    # A trace of ridge, because embeddings need not have full rank.
+    gram.diagonal().add_(1e-9 * gram.diagonal().mean())
+    return torch.linalg.solve_ex(gram, cross).result.to(sources.dtype)

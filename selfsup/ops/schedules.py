@@ -24,6 +24,10 @@ class Progress:
     total: int
     per_epoch: float
 
+    def opening(self, epochs: float) -> int:
+        """Return the updates in an opening phase, capped at a tenth of the run."""
+        return min(round(epochs * self.per_epoch), int(self.total * MAX_SHARE_OF_RUN))
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -33,6 +37,7 @@ class Schedule:
         end: None keeps the value at `start`.
         curve: 'cosine' or 'linear'.
         warmup_epochs: Capped at a tenth of the run.
+        warmup_share: The same, as a share of the run. The two add up.
         stretch: The curve reaches `end` after this multiple of the run.
         by_epoch: Change the value only between epochs.
     """
@@ -41,6 +46,7 @@ class Schedule:
     end: float | None = None
     curve: str = 'cosine'
     warmup_epochs: float = 0.0
+    warmup_share: float = 0.0
     warmup_start: float = 0.0
     stretch: float = 1.0
     by_epoch: bool = False
@@ -48,7 +54,7 @@ class Schedule:
     def __post_init__(self) -> None:
         check_choice('curve', self.curve, _REMAINING)
         check_range('stretch', self.stretch, 1, math.inf)
-        for name in ('start', 'warmup_epochs', 'warmup_start'):
+        for name in ('start', 'warmup_epochs', 'warmup_share', 'warmup_start'):
             check_range(name, getattr(self, name), 0, math.inf)
         check_range('end', self.final, 0, math.inf)
 
@@ -56,14 +62,15 @@ class Schedule:
     def final(self) -> float:
         return self.start if self.end is None else self.end
 
-    def warmup_updates(self, progress: Progress) -> int:
-        wanted = round(self.warmup_epochs * progress.per_epoch)
-        return min(wanted, int(progress.total * MAX_SHARE_OF_RUN))
+    def warmup(self, progress: Progress) -> float:
+        """Return the epochs of warm-up that are asked for."""
+        epochs = progress.total / progress.per_epoch
+        return self.warmup_epochs + self.warmup_share * epochs
 
     def __call__(self, progress: Progress) -> float:
         """Return the value for the update that follows `progress.updates` others."""
         now: float = progress.updates
-        warmup = self.warmup_updates(progress)
+        warmup = progress.opening(self.warmup(progress))
         if now < warmup:
             return self.warmup_start + (self.start - self.warmup_start) * now / warmup
         if self.by_epoch:

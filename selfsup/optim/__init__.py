@@ -1,5 +1,6 @@
 """Turning gradients into updates."""
 
+from selfsup.optim.lars import LARS
 from selfsup.optim.wrapper import ScheduledOptimWrapper
 
-__all__ = ['ScheduledOptimWrapper']
+__all__ = ['LARS', 'ScheduledOptimWrapper']

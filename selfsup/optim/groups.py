@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from selfsup.errors import UserError, check_flag, check_range, construct
 
-_DEFAULTS = {'lr_mult': 1.0, 'decay_mult': 1.0, 'clip': True}
+_DEFAULTS = dict(
+    lr_mult=1.0, decay_mult=1.0, clip=True, adapt=True, fixed_lr=False, frozen_epochs=0
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class ParamRule:
         name: Match this parameter, or those of this module, such as 'online.neck'.
         max_ndim: Match those with at most so many axes: 1 is biases and norms.
         clip: Whether they take part in gradient clipping.
+        adapt: Whether LARS adapts their rate.
+        fixed_lr: Keep the peak learning rate, scaled for the batch, throughout.
+        frozen_epochs: Leave them as they are at first, for at most a tenth of the run.
     """
 
     name: str | None = None
@@ -27,6 +32,9 @@ class ParamRule:
     lr_mult: float | None = None
     decay_mult: float | None = None
     clip: bool | None = None
+    adapt: bool | None = None
+    fixed_lr: bool | None = None
+    frozen_epochs: float | None = None
 
     def __post_init__(self) -> None:
         for key, value in self.settings().items():

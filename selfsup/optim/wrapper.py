@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from selfsup.errors import UserError, check_choice, check_positive
 from selfsup.ops.schedules import Progress, ScheduleLike, as_schedule
 from selfsup.optim.groups import param_groups
+from selfsup.optim.scaling import LrScaling
 from selfsup.registry import OPTIMIZERS, find_component
 
 _MULTIPLIERS = {'lr': 'lr_mult', 'weight_decay': 'decay_mult'}
@@ -44,21 +46,24 @@ class ScheduledOptimWrapper(OptimWrapper):
 
     Args:
         schedules: For 'lr' and 'weight_decay', a factor on the optimizer's value.
-        lr_factor: What the batch size makes of the optimizer's `lr`.
+        scaling: What `batch_size` makes of the optimizer's `lr`.
         scale_loss: Whether gradients pass through fp16.
         param_rules: The options of each `ParamRule`.
         max_grad_norm: Clip the joint norm of the groups that take part.
+        clip_each: Clip each tensor's own norm instead, as DINO does.
     """
 
     def __init__(
         self,
         model: nn.Module,
         schedules: Mapping[str, ScheduleLike],
-        lr_factor: float,
+        scaling: LrScaling,
+        batch_size: int,
         scale_loss: bool,
         optimizer: Mapping[str, Any],
         param_rules: Sequence[Mapping[str, Any]] = (),
         max_grad_norm: float | None = None,
+        clip_each: bool = False,
     ) -> None:
         if 'type' not in optimizer:
             raise UserError("The optimizer needs a 'type'.")
@@ -76,10 +81,14 @@ class ScheduledOptimWrapper(OptimWrapper):
             for key in _MULTIPLIERS
         }
         self.base = {key: self.defaults.get(key, 0.0) for key in _MULTIPLIERS}
-        self.base['lr'] *= lr_factor
+        self.base['lr'] *= scaling.factor(batch_size)
+        if batch_size < scaling.warmup_from_batch_size:
+            self.schedules['lr'] = replace(
+                self.schedules['lr'], warmup_epochs=0, warmup_share=0
+            )
         if max_grad_norm is not None:
             check_positive('max_grad_norm', max_grad_norm)
-        self.max_grad_norm = max_grad_norm
+        self.max_grad_norm, self.clip_each = max_grad_norm, clip_each
         self.loss_scale = LossScale(scale_loss)
 
     def set_progress(self, progress: Progress) -> dict[str, float]:
@@ -88,6 +97,11 @@ class ScheduledOptimWrapper(OptimWrapper):
         for group in self.param_groups:
             for key, multiplier in _MULTIPLIERS.items():
                 group[key] = values[key] * group[multiplier]
+            if group['fixed_lr']:
+                group['lr'] = self.base['lr'] * group['lr_mult']
+            group['frozen'] = progress.updates < progress.opening(
+                group['frozen_epochs']
+            )
         return values
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
@@ -107,9 +121,20 @@ class ScheduledOptimWrapper(OptimWrapper):
         if self.loss_scale.enabled:
             torch._foreach_div_([p.grad for p in clipped + free], self.loss_scale.value)
         norms = [get_total_norm([p.grad for p in part]) for part in (clipped, free)]
-        if self.max_grad_norm is not None:
+        if self.max_grad_norm and self.clip_each:
+            gradients = [p.grad for p in clipped]
+            each = torch.stack(torch._foreach_norm(gradients))
+            factors = (self.max_grad_norm / (each + 1e-6)).clamp(max=1)
+            torch._foreach_mul_(gradients, factors.unbind())
+        elif self.max_grad_norm:
             clip_grads_with_norm_(clipped, self.max_grad_norm, norms[0])
         return (norms[0].square() + norms[1].square()).sqrt()
+
+    def step(self, **kwargs: Any) -> None:
+        for group in self.param_groups:
+            for parameter in group['params'] if group['frozen'] else ():
+                parameter.grad = None  # so that it does not decay or gather momentum
+        self.optimizer.step(**kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         state = self.optimizer.state_dict()

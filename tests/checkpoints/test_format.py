@@ -72,6 +72,13 @@ def load_edited(trained, tmp_path):
         dict(arch=dict(type='wave.open')),
         dict(_scope_='wave'),
         dict(type='MSN'),
+        dict(type='timm.local-dir:wave'),
+        dict(type='mmpretrain.HuggingFaceClassifier'),
+        dict(type='mmpretrain.TIMMBackbone', model_name='local-dir:wave'),
+        dict(type='mmpretrain.ResNet', norm_cfg=dict(type='wave.open')),
+        dict(
+            type='mmpretrain.VisionTransformer', patch_cfg=dict(conv_type='wave.open')
+        ),
     ],
 )
 def test_nothing_that_a_checkpoint_names_is_imported(load_edited, monkeypatch, change):

@@ -30,7 +30,9 @@ def stream(root, seed=0, crop=True, **options):
     views = MultiView(dict(a=dict(transforms=steps), b=dict(transforms=steps, count=3)))
     dataset = dict(type='ImageFolder', root=root)
     options = dict(batch_size=6, num_workers=0) | options
-    return TrainStream(partial(views, value_range=(0, 255)), seed, dataset, **options)
+    return TrainStream(
+        partial(views, value_range=(0, 255)), seed, 1, dataset, **options
+    )
 
 
 def assert_equal(one, other):
@@ -39,7 +41,7 @@ def assert_equal(one, other):
 
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(0, 5))
 def test_an_epoch_draws_no_image_twice(size, batch_size, epoch):
-    sampler = EpochSampler(size + batch_size - 1, batch_size, seed=1)
+    sampler = EpochSampler(size + batch_size - 1, batch_size, seed=1, epochs=1)
     steps = range(
         epoch * sampler.steps_per_epoch, (epoch + 1) * sampler.steps_per_epoch
     )

@@ -6,7 +6,8 @@ from torch import nn
 
 from selfsup import UserError
 from selfsup.ops.schedules import Progress
-from selfsup.optim import ScheduledOptimWrapper
+from selfsup.optim import LARS, ScheduledOptimWrapper
+from selfsup.optim.scaling import LrScaling
 
 
 def network():
@@ -22,7 +23,8 @@ def test_it_equals_plain_adamw_with_groups_schedules_and_partial_clipping(scale_
         schedules=dict(
             lr=dict(end=0, curve='linear'), weight_decay=dict(end=3, curve='linear')
         ),
-        lr_factor=0.5,
+        scaling=LrScaling('sqrt', 256),
+        batch_size=64,
         scale_loss=scale_loss,
         optimizer=dict(type='AdamW', lr=0.2, weight_decay=0.1, eps=0.1),
         param_rules=[
@@ -57,7 +59,7 @@ def test_it_equals_plain_adamw_with_groups_schedules_and_partial_clipping(scale_
 
 def test_the_loss_scale_halves_grows_and_is_saved():
     first, second = (
-        ScheduledOptimWrapper(network(), {}, 1, True, dict(type='SGD'))
+        ScheduledOptimWrapper(network(), {}, LrScaling(), 1, True, dict(type='SGD'))
         for _ in range(2)
     )
     for finite in [False, False, *[True] * 1999]:
@@ -71,5 +73,59 @@ def test_the_loss_scale_halves_grows_and_is_saved():
 def test_a_rule_that_matches_nothing_is_refused():
     with pytest.raises(UserError, match='matches no trained parameter'):
         ScheduledOptimWrapper(
-            network(), {}, 1, False, dict(type='SGD'), [dict(name='2.w')]
+            network(), {}, LrScaling(), 1, False, dict(type='SGD'), [dict(name='2.w')]
         )
+
+
+@pytest.mark.parametrize('lr_in_momentum', [False, True])
+def test_lars_follows_its_formula(lr_in_momentum):
+    model = network().double()
+    nn.init.zeros_(model[2].weight)  # a norm of 0 leaves the step unadapted
+    wrapper = ScheduledOptimWrapper(
+        model,
+        dict(lr=dict(end=0, curve='linear')),
+        LrScaling(),
+        batch_size=1,
+        scale_loss=False,
+        optimizer=dict(
+            type='LARS', lr=2, weight_decay=0.3, lr_in_momentum=lr_in_momentum
+        ),
+        param_rules=[dict(max_ndim=1, decay_mult=0, adapt=False)],
+    )
+    assert isinstance(wrapper.optimizer, LARS)
+    weights = [p.detach().clone() for p in model.parameters()]
+    velocities = [torch.zeros_like(w) for w in weights]
+    for step in range(4):
+        lr = 2 * (1 - step / 4)
+        for parameter, w, v in zip(
+            model.parameters(), weights, velocities, strict=True
+        ):
+            d = torch.randn_like(w)
+            parameter.grad = d.clone()
+            if w.ndim > 1:
+                d += 0.3 * w
+                d *= 0.001 * w.norm() / d.norm() if w.any() else 1
+            v.copy_(0.9 * v + (lr * d if lr_in_momentum else d))
+            w -= v if lr_in_momentum else lr * v
+        wrapper.set_progress(Progress(step, 4, 1))
+        wrapper.step()
+    torch.testing.assert_close(list(model.parameters()), weights)
+
+
+def test_tensors_are_clipped_one_by_one_and_frozen_ones_do_not_even_decay():
+    model = network()
+    rules = [dict(name='2', frozen_epochs=1)]
+    optimizer = dict(type='SGD', lr=1, weight_decay=0.5)
+    wrapper = ScheduledOptimWrapper(
+        model, {}, LrScaling(), 1, False, optimizer, rules, 3, True
+    )
+    for updates, frozen in ((4, True), (5, False)):
+        before = model[2].weight.clone()
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        wrapper.set_progress(Progress(updates, 100, 5))
+        wrapper.prepare_gradients()
+        norms = [p.grad.norm().item() for p in model.parameters()]
+        assert norms == pytest.approx([3, 2, 8**0.5, 2**0.5])
+        wrapper.step()
+        assert torch.equal(model[2].weight, before) == frozen

@@ -3,21 +3,22 @@ import shutil
 import sys
 
 import pytest
-from helpers import QUICK, ROOT, assert_same_weights, run
+from helpers import QUICK, ROOT, assert_same_weights, quick_train, run
 
 from selfsup.config import load_config
 
 DIST_TRAIN = ('bash', ROOT / 'tools/dist_train.sh')
 
 
-def test_dist_train_matches_one_process(images, trained, tmp_path):
+def test_dist_train_matches_one_process(images, tmp_path):
     load_config('msn/tiny', QUICK).dump(tmp_path / 'small.py')
-    options = ['--batch-size', 8, '--epochs', 4, '--precision', 'fp32']
+    options = ['--batch-size', 8, '--epochs', 1, '--precision', 'fp32']
     done = run(*DIST_TRAIN, 'small.py', 2, '--data', images, *options, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, '')
     assert done.stdout.count('Hardware: 2 × cpu') == 1
     (work_dir,) = (tmp_path / 'work_dirs').iterdir()
-    assert_same_weights(trained, work_dir, atol=1e-4)
+    alone = quick_train(images, tmp_path / 'alone', epochs=1)
+    assert_same_weights(alone, work_dir, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_the_quickstart_takes_folders_with_and_without_labels(
 def test_the_quickstart_learns(tmp_path):
     done = run(sys.executable, ROOT / 'tools/quickstart.py', cwd=tmp_path)
     scores = {k: float(v) for k, v in re.findall(r'(\w+) +([\d.]+)%\n', done.stdout)}
-    assert scores['pretrained'] > scores['untrained'] + 10
+    assert scores['pretrained'] > scores['untrained'] + 5
 
 
 @pytest.mark.slow

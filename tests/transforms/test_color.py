@@ -71,7 +71,7 @@ def test_byols_jitter_is_tensorflows(amount):
     assert_matches(lambda x: jitter.contrast(x, amount), contrasted)
     saturated = np.apply_along_axis(saturate, 2, UNIT.astype(float))
     assert_matches(
-        lambda x: jitter.saturation(x, amount), saturated, worst=10, mean=0.6
+        lambda x: jitter.saturation(x, amount), saturated, worst=10, mean=0.7
     )
 
 

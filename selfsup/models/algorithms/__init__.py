@@ -1,6 +1,22 @@
 """One method in each file."""
 
 from selfsup.models.algorithms.base import Algorithm, Update
+from selfsup.models.algorithms.byol import BYOL
+from selfsup.models.algorithms.dino import DINO
+from selfsup.models.algorithms.moco import MoCo
 from selfsup.models.algorithms.msn import MSN
+from selfsup.models.algorithms.pic import PIC
+from selfsup.models.algorithms.simclr import SimCLR
+from selfsup.models.algorithms.simsiam import SimSiam
 
-__all__ = ['MSN', 'Algorithm', 'Update']
+__all__ = [
+    'BYOL',
+    'DINO',
+    'MSN',
+    'PIC',
+    'Algorithm',
+    'MoCo',
+    'SimCLR',
+    'SimSiam',
+    'Update',
+]

@@ -1,13 +1,13 @@
 """All that the engine knows of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from selfsup.errors import UserError
+from selfsup.errors import UserError, check_choice
 from selfsup.models.backbones import Backbone, build_backbone
 from selfsup.models.layers import Branch, Teacher
 from selfsup.ops.schedules import Progress
@@ -33,19 +33,30 @@ class Algorithm(nn.Module, ABC):
 
     Attributes:
         encoder_branch: The attribute whose backbone is the method's result.
+        required_views: The views that `loss` takes exactly one crop of. If there are
+            any, other names are refused, except the `optional_views`.
+        norm_groups: Set by a method that itself cuts the global batch into this many
+            forward passes for BN. Otherwise the engine synchronises BN over ranks.
         progress: Where the run stands, for schedules. The engine sets it.
+        pending: Where `loss` leaves what `after_update` is to store, since a step may
+            have several parts or be skipped. The engine empties it before each step.
     """
 
     encoder_branch = 'online'
+    required_views: tuple[str, ...] = ()
+    optional_views: tuple[str, ...] = ()
+    norm_groups: int | None = None
 
     def __init__(self, backbone: Any, neck: Any, head: Any = None) -> None:
         super().__init__()
         backbone = build_backbone(backbone)
         neck = build_after(backbone, neck)
         self.online = Branch(backbone, neck)
+        self.embed_channels = _width(neck)
         if head is not None:
             self.head = build_after(neck, head)
         self.progress = Progress(updates=0, total=1, per_epoch=1)
+        self.pending: list[Any] = []
 
     @abstractmethod
     def loss(self, batch: Batch) -> dict[str, Tensor]:
@@ -59,9 +70,18 @@ class Algorithm(nn.Module, ABC):
 
     def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
         """Check the config's views and size any tables, once, before training."""
+        for name in views if self.required_views else ():
+            check_choice('view', name, self.required_views + self.optional_views)
+        for name in self.required_views:
+            if name not in views or views[name].crops != 1:
+                raise UserError(f'{type(self).__name__} needs one {name!r} view.')
+
+    def describe(self) -> Iterator[str]:
+        """Yield lines for the log about what was derived."""
+        yield from ()
 
     def before_step(self, index: Tensor) -> None:
-        """Get ready for a step, given the indices of this rank's images."""
+        """Get ready for a step, given the whole global batch's indices on the host."""
 
     def after_update(self, update: Update) -> None:
         """Change any state that moves with the optimizer. A skipped step has none."""
@@ -71,16 +91,22 @@ class Algorithm(nn.Module, ABC):
 
     def backbones(self) -> dict[str, Backbone]:
         """Return the backbones that can be exported, by the name of their branch."""
-        branches = {n: m for n, m in self.named_children() if isinstance(m, Branch)}
-        branches |= {name: teacher.branch for name, teacher in self.teachers().items()}
-        return {name: branch.backbone for name, branch in branches.items()}
+        parts = dict(self.named_children())
+        parts |= {name: teacher.branch for name, teacher in self.teachers().items()}
+        return {
+            n: part.backbone for n, part in parts.items() if isinstance(part, Branch)
+        }
 
 
 def build_after(previous: Any, cfg: Any) -> Any:
     """Build the part that takes the output of `previous`."""
-    if not hasattr(previous, 'out_channels'):
-        raise UserError(f'{type(previous).__name__} must set self.out_channels.')
-    return MODELS.build(cfg, default_args=dict(in_channels=previous.out_channels))
+    return MODELS.build(cfg, default_args=dict(in_channels=_width(previous)))
+
+
+def _width(part: Any) -> int:
+    if not hasattr(part, 'out_channels'):
+        raise UserError(f'{type(part).__name__} must set self.out_channels.')
+    return part.out_channels
 
 
 def build_algorithm(cfg: Any) -> Algorithm:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfsup.errors import UserError, check_choice, check_range
+from selfsup.errors import UserError, check_range
 from selfsup.models.algorithms.base import Algorithm
 from selfsup.models.layers import Teacher
 from selfsup.ops.objectives import spread
@@ -28,6 +28,8 @@ class MSN(Algorithm):
     """
 
     encoder_branch = 'teacher'
+    required_views = ('target',)
+    optional_views = ('anchor', 'focal')
 
     def __init__(
         self,
@@ -41,17 +43,16 @@ class MSN(Algorithm):
         check_range('mask_ratio', mask_ratio, 0, 0.99)
         if mask_ratio and not self.online.backbone.maskable:
             raise UserError(
-                'This backbone cannot drop patches. Use MaskedViT, or set '
+                'This backbone cannot drop patches. Use a plain ViT, or set '
                 'model.mask_ratio=0 to keep only the focal masks.'
             )
         self.mask_ratios = {'anchor': mask_ratio, 'focal': 0.0}
         self.teacher = Teacher(self.online, momentum)
 
     def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
-        for name in views:
-            check_choice('MSN view', name, ['target', *self.mask_ratios])
-        if 'target' not in views or views['target'].crops > 1 or len(views) < 2:
-            raise UserError("MSN needs one 'target' view, and an 'anchor' or 'focal'.")
+        super().prepare(views, num_images)
+        if len(views) < 2:
+            raise UserError("MSN needs an 'anchor' or a 'focal' view.")
         if 'anchor' in views and (ratio := self.mask_ratios['anchor']):
             patches = self.online.backbone.count_patches(*views['anchor'][1:])
             if patches * (1 - ratio) < 1:

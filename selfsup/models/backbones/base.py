@@ -1,12 +1,11 @@
 """What every backbone gives."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from selfsup.errors import UserError
-from selfsup.registry import MODELS
 
 
 class Backbone(nn.Module, ABC):
@@ -36,16 +35,9 @@ class Backbone(nn.Module, ABC):
         """Return the pooled feature from only the (N, K) patches, numbered by rows."""
         raise NotImplementedError
 
+    def prepare(self, sizes: Iterable[tuple[int, int]]) -> None:
+        """Refuse heights and widths that it cannot take, once, before training."""
+
     def blocks(self) -> list[nn.Module]:
         """List the repeated parts, which the engine compiles one by one."""
         return []
-
-
-def build_backbone(cfg: Any) -> Backbone:
-    backbone = MODELS.build(cfg)
-    if not isinstance(backbone, Backbone):
-        raise UserError(
-            f'{type(backbone).__name__} is not a backbone. Derive it from '
-            'selfsup.models.backbones.Backbone.'
-        )
-    return backbone

@@ -1,7 +1,6 @@
 """A vision transformer that spends nothing on dropped patches."""
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from selfsup.errors import UserError, check_choice, check_count, check_range, construct
 from selfsup.models.backbones.base import Backbone
 from selfsup.models.layers import DropPath
+from selfsup.models.layers.conv_stack import conv_stack
 from selfsup.ops.attention import attention
 from selfsup.registry import MODELS
 
@@ -79,10 +79,7 @@ class ConvStem(nn.Module):
                 'With stem_channels, patch_size must be a power of two, and at most '
                 f'{2 ** (len(channels) - 1)} for this many convolutions.'
             )
-        self.convs = nn.Sequential()
-        for i, (before, after) in enumerate(pairwise(channels)):
-            conv = nn.Conv2d(before, after, 3, 1 if i < plain else 2, 1, bias=False)
-            self.convs.extend([conv, nn.BatchNorm2d(after), nn.ReLU(inplace=True)])
+        self.convs = conv_stack(channels, [1] * plain + [2] * halvings)
         self.projection = nn.Linear(channels[-1], width)
 
     def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
@@ -214,6 +211,10 @@ class MaskedViT(Backbone):
                 f'A {height}×{width} view is smaller than a patch of {self.patch_size}.'
             )
         return height // self.patch_size, width // self.patch_size
+
+    def prepare(self, sizes: Iterable[tuple[int, int]]) -> None:
+        for size in sizes:
+            self._grid(*size)
 
     def count_patches(self, height: int, width: int) -> int:
         rows, columns = self._grid(height, width)

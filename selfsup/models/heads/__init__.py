@@ -1,5 +1,9 @@
 """Mapping embeddings to losses."""
 
+from selfsup.models.heads.byol import BYOLHead
+from selfsup.models.heads.dino import DINOHead
 from selfsup.models.heads.msn import MSNHead
+from selfsup.models.heads.pic import PICHead
+from selfsup.models.heads.simsiam import SimSiamHead
 
-__all__ = ['MSNHead']
+__all__ = ['BYOLHead', 'DINOHead', 'MSNHead', 'PICHead', 'SimSiamHead']

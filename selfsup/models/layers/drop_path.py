@@ -21,7 +21,10 @@ class DropPath(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.scale is None:
             return x
-        return x * self.scale.view(-1, *[1] * (x.ndim - 1))
+        scale = self.scale
+        if len(x) != len(scale):  # A network may fold its windows into the batch.
+            scale = scale.repeat_interleave(len(x) // len(scale))
+        return x * scale.view(-1, *[1] * (x.ndim - 1))
 
 
 def draw_drop_paths(layers: Sequence[DropPath], seeds: Tensor) -> None:

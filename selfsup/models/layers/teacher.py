@@ -2,14 +2,14 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from selfsup.errors import check_range
+from selfsup.errors import check_count, check_range
 from selfsup.models.layers.branch import Branch
 from selfsup.ops.schedules import MAX_SHARE_OF_RUN, Progress, ScheduleLike, as_schedule
-from selfsup.structures import View
 
 
 class Teacher(nn.Module):
@@ -20,15 +20,22 @@ class Teacher(nn.Module):
 
     Args:
         momentum: τ, as a number or a schedule.
+        interval: Move only after every so many updates, or after each 'epoch'.
     """
 
-    def __init__(self, student: Branch, momentum: ScheduleLike) -> None:
+    def __init__(
+        self, student: nn.Module, momentum: ScheduleLike, interval: int | str = 1
+    ) -> None:
         super().__init__()
+        if interval != 'epoch':
+            check_count("interval, unless it is 'epoch',", interval)
+        self.interval = interval
         self.schedule = as_schedule('momentum', momentum)
         check_range('momentum', self.schedule.start, 0, 1)
         check_range('momentum', self.schedule.final, 0, 1)
         self.branch = copy.deepcopy(student).requires_grad_(False)
-        self.branch.drop_paths = []
+        if isinstance(self.branch, Branch):
+            self.branch.drop_paths = []
         self._student = (student,)  # In a tuple, so that it is not a submodule.
 
     def momentum(self, progress: Progress) -> float:
@@ -47,11 +54,14 @@ class Teacher(nn.Module):
         return schedule(progress)
 
     @torch.no_grad()
-    def forward(self, view: View) -> Tensor:
-        return self.branch(view)
+    def forward(self, inputs: Any) -> Tensor:
+        return self.branch(inputs)
 
     @torch.no_grad()
     def update(self, progress: Progress) -> None:
+        interval = progress.per_epoch if self.interval == 'epoch' else self.interval
+        if (progress.updates + 1) % int(interval):
+            return
         own: list[Tensor] = list(self.branch.parameters())
         students: list[Tensor] = list(self._student[0].parameters())
         torch._foreach_lerp_(own, students, 1 - self.momentum(progress))

@@ -5,7 +5,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from selfsup.errors import check_choice, check_count
+from selfsup.errors import check_choice, check_count, check_positive
+from selfsup.models.layers.init import fan_in_normal_
 from selfsup.registry import MODELS
 
 _ACTIVATIONS = {'ReLU': nn.ReLU, 'GELU': nn.GELU}
@@ -17,36 +18,58 @@ class MLPNeck(nn.Module):
 
     Args:
         hidden_channels: The width of each hidden layer.
-        init_std: Draw weights from N(0, init_std²) and zero the biases. None keeps
-            torch's default.
+        out_channels: By default `in_channels`, as a predictor needs.
+        out_norm: BN on the output: 'plain' learns nothing, 'scale' only γ, and
+            'affine' γ and β.
+        init: None keeps torch's default. A number is the deviation of normal weights,
+            and 'fan_in' makes it 1/√fan_in; both zero the biases.
     """
 
     def __init__(
         self,
         in_channels: int,
         hidden_channels: Sequence[int],
-        out_channels: int,
+        out_channels: int | None = None,
         activation: str = 'ReLU',
         hidden_norm: bool = True,
-        init_std: float | None = None,
+        hidden_bias: bool = True,
+        out_norm: str | None = None,
+        out_bias: bool = True,
+        init: float | str | None = None,
     ) -> None:
         super().__init__()
         check_choice('activation', activation, _ACTIVATIONS)
+        self.out_channels = in_channels if out_channels is None else out_channels
         widths = [in_channels, *hidden_channels]
-        for width in (*widths, out_channels):
+        for width in (*widths, self.out_channels):
             check_count('a width', width)
-        self.out_channels = out_channels
         self.layers = nn.Sequential()
         for before, after in pairwise(widths):
-            self.layers.append(nn.Linear(before, after))
+            self.layers.append(_linear(before, after, hidden_bias, init))
             if hidden_norm:
                 self.layers.append(nn.BatchNorm1d(after))
             self.layers.append(_ACTIVATIONS[activation]())
-        self.layers.append(nn.Linear(widths[-1], out_channels))
-        for layer in self.layers:
-            if init_std is not None and isinstance(layer, nn.Linear):
-                nn.init.normal_(layer.weight, std=init_std)
-                nn.init.zeros_(layer.bias)
+        self.layers.append(_linear(widths[-1], self.out_channels, out_bias, init))
+        if out_norm is not None:
+            check_choice('out_norm', out_norm, ['plain', 'scale', 'affine'])
+            norm = nn.BatchNorm1d(self.out_channels, affine=out_norm != 'plain')
+            if out_norm == 'scale':
+                norm.bias.requires_grad_(False)
+            self.layers.append(norm)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.layers(features)
+
+
+def _linear(before: int, after: int, bias: bool, init: float | str | None) -> nn.Linear:
+    layer = nn.Linear(before, after, bias)
+    if init is None:
+        return layer
+    if init == 'fan_in':
+        fan_in_normal_(layer.weight)
+    else:
+        check_positive("init, unless it is 'fan_in',", init)
+        nn.init.normal_(layer.weight, std=float(init))
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer

@@ -20,6 +20,7 @@ def views(trial: Trial) -> Result:
     stream = TrainStream(
         partial(MultiView(cfg.views), value_range=(0, 255)),
         seed=0,
+        epochs=1,
         dataset={**cfg.train_dataloader.dataset, 'root': trial.data},
         batch_size=trial.batch_size,
         num_workers=0,

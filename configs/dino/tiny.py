@@ -1,0 +1,11 @@
+# DINO at 32 px. It learns in minutes on a CPU.
+_base_ = ['../_base_/small_images.py', '../_base_/tiny.py']
+
+model = dict(
+    type='DINO',
+    neck=dict(
+        type='MLPNeck', hidden_channels=[512], out_channels=64, activation='GELU'
+    ),
+    head=dict(type='DINOHead', num_prototypes=512),
+    momentum=dict(start=0.95, end=1.0),
+)

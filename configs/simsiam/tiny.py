@@ -1,0 +1,19 @@
+# SimSiam at 32 px. It learns in minutes on a CPU.
+_base_ = ['../_base_/small_images.py', '../_base_/tiny.py']
+
+model = dict(
+    type='SimSiam',
+    neck=dict(
+        type='MLPNeck',
+        hidden_channels=[512],
+        out_channels=512,
+        hidden_bias=False,
+        out_bias=False,
+        out_norm='plain',
+    ),
+    head=dict(
+        type='SimSiamHead',
+        predictor=dict(type='MLPNeck', hidden_channels=[128], hidden_bias=False),
+    ),
+)
+optim_wrapper = dict(param_rules=[dict(name='head.predictor', fixed_lr=True)])

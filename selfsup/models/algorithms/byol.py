@@ -1,0 +1,52 @@
+"""Bootstrap Your Own Latent (Grill et al., 2020, arXiv:2006.07733)."""
+
+from typing import Any
+
+from torch import Tensor
+
+from selfsup.errors import check_choice
+from selfsup.models.algorithms.base import Algorithm
+from selfsup.models.layers import Teacher
+from selfsup.ops.objectives import spread
+from selfsup.ops.schedules import ScheduleLike
+from selfsup.registry import MODELS
+from selfsup.structures import Batch
+
+
+@MODELS.register_module()
+class BYOL(Algorithm):
+    """From each of two views, predict the target network's projection of the other.
+
+    Args:
+        momentum: The target's τ, as a number or a schedule.
+        target: 'teacher' is the moving average. The ablations use the online network,
+            with ('stop_gradient') or without ('online') a stop to the gradient.
+    """
+
+    required_views = ('view1', 'view2')
+
+    def __init__(
+        self,
+        backbone: Any,
+        neck: Any,
+        head: Any,
+        momentum: ScheduleLike,
+        target: str = 'teacher',
+    ) -> None:
+        super().__init__(backbone, neck, head)
+        check_choice('target', target, ['teacher', 'stop_gradient', 'online'])
+        self.target = target
+        if target == 'teacher':
+            # The paper initialises it independently; a copy does as well.
+            self.teacher = Teacher(self.online, momentum)
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        v1, v2 = batch['views']['view1'], batch['views']['view2']
+        z1, z2 = self.online(v1), self.online(v2)
+        if self.target == 'teacher':
+            t1, t2 = self.teacher(v1), self.teacher(v2)
+        else:
+            t1, t2 = (z if self.target == 'online' else z.detach() for z in (z1, z2))
+        # A sum, not a mean: LARS leaves biases and BN unadapted, so the scale matters.
+        loss = self.head(z1, t2, t1) + self.head(z2, t1, t2)
+        return {'loss': loss, 'spread': spread(z1)}

@@ -1,0 +1,49 @@
+"""Self-distillation with no labels (Caron et al., 2021, arXiv:2104.14294)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfsup.models.algorithms.base import Algorithm, Update
+from selfsup.models.layers import Teacher
+from selfsup.ops.objectives import spread
+from selfsup.ops.schedules import ScheduleLike
+from selfsup.registry import MODELS
+from selfsup.structures import Batch
+
+
+@MODELS.register_module()
+class DINO(Algorithm):
+    """Every crop must match the teacher's scores for the other global views.
+
+    Args:
+        momentum: The teacher's τ, as a number or a schedule.
+    """
+
+    encoder_branch = 'teacher'
+    required_views = ('view1', 'view2')
+    optional_views = ('local',)
+
+    def __init__(
+        self, backbone: Any, neck: Any, head: Any, momentum: ScheduleLike
+    ) -> None:
+        super().__init__(backbone, neck, head)
+        self.teacher = Teacher(self.online, momentum)
+        self.teacher_prototypes = Teacher(self.head.prototypes, momentum)
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        views, by_crop = batch['views'], (-1, len(batch['index']))
+        both = views['view1'].join(views['view2'])
+        target = self.teacher(both)
+        scores = self.teacher_prototypes(target)
+        self.pending.append(scores.mean(0))
+        student = [self.online(both)]
+        if 'local' in views:
+            student.append(self.online(views['local']))
+        crops = torch.cat(student).unflatten(0, by_crop)
+        loss = self.head(crops, scores.unflatten(0, by_crop), self.progress)
+        return {'loss': loss, 'spread': spread(target)}
+
+    def after_update(self, update: Update) -> None:
+        self.head.move_center(torch.stack(self.pending).mean(0))

@@ -1,0 +1,95 @@
+"""Momentum Contrast, version 2 (Chen et al., 2020, arXiv:2003.04297)."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from selfsup.errors import check_count, check_positive
+from selfsup.models.algorithms.base import Algorithm, Update
+from selfsup.models.layers import Teacher
+from selfsup.models.layers.batch_norm import batch_norms, statistics_kept
+from selfsup.ops.collectives import gather_batch, own_rows, rank, world_size
+from selfsup.ops.objectives import spread
+from selfsup.ops.schedules import ScheduleLike
+from selfsup.registry import MODELS
+from selfsup.structures import Batch, View, ViewShape
+
+
+@MODELS.register_module()
+class MoCo(Algorithm):
+    """A query (view 1) must pick its key (view 2) from a queue of earlier keys.
+
+    If a query and its key shared BN statistics, these would give the answer away. So
+    BN sees groups: of every G-th image for queries, and of adjacent images for keys.
+    The groups are those of the global batch, on any number of ranks that divides G.
+
+    Args:
+        queue_size: At most the number of images, or keys would be their own negatives.
+        norm_groups: G, the paper's number of GPUs.
+    """
+
+    required_views = ('view1', 'view2')
+
+    def __init__(
+        self,
+        backbone: Any,
+        neck: Any,
+        momentum: ScheduleLike = 0.999,
+        temperature: float = 0.2,
+        queue_size: int = 65536,
+        norm_groups: int = 8,
+    ) -> None:
+        super().__init__(backbone, neck)
+        check_positive('temperature', temperature)
+        check_count('queue_size', queue_size)
+        check_count('norm_groups', norm_groups, least=2)
+        self.temperature, self.queue_size = temperature, queue_size
+        self.norm_groups = norm_groups if batch_norms(self) else None
+        self.teacher = Teacher(self.online, momentum)
+
+    def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
+        super().prepare(views, num_images)
+        noise = torch.randn(min(self.queue_size, num_images), self.embed_channels)
+        self.queue = nn.Buffer(F.normalize(noise, dim=1))  # newest first
+
+    def describe(self) -> Iterator[str]:
+        yield f'Queue: {len(self.queue):,} keys'
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        q = F.normalize(self._queries(batch['views']['view1']), dim=1)
+        keys = F.normalize(self._keys(batch['views']['view2']), dim=1)
+        self.pending.append(keys)
+        positive = (q * own_rows(keys)).sum(1, keepdim=True)
+        logits = torch.cat([positive, q @ self.queue.T], dim=1) / self.temperature
+        return {'loss': -logits.log_softmax(1)[:, 0].mean(), 'spread': spread(q)}
+
+    def _queries(self, view: View) -> Tensor:
+        count = (self.norm_groups or world_size()) // world_size()
+        groups = [view.part(slice(first, None, count)) for first in range(count)]
+        return _each(self.online, groups).transpose(0, 1).flatten(0, 1)
+
+    def _keys(self, view: View) -> Tensor:
+        """Return the keys of the whole global batch."""
+        if not self.norm_groups:
+            return gather_batch(self.teacher(view))
+        whole = View(*(gather_batch(tensor[0])[None] for tensor in view))
+        size = whole.seeds.shape[1] // self.norm_groups
+        mine = range(rank(), self.norm_groups, world_size())
+        groups = [whole.part(slice(g * size, (g + 1) * size)) for g in mine]
+        return gather_batch(_each(self.teacher, groups)).flatten(0, 1)
+
+    def after_update(self, update: Update) -> None:
+        self.queue.copy_(torch.cat([*self.pending, self.queue])[: len(self.queue)])
+
+
+def _each(network: nn.Module, groups: Sequence[View]) -> Tensor:
+    """Stack the groups' outputs. BN tracks only the first, like the first GPU."""
+    outputs = []
+    for number, group in enumerate(groups):
+        with statistics_kept(network) if number else nullcontext():
+            outputs.append(network(group))
+    return torch.stack(outputs)

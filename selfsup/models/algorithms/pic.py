@@ -1,0 +1,50 @@
+"""Parametric Instance Classification (Cao et al., 2020, arXiv:2006.14618)."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from selfsup.models.algorithms.base import Algorithm, Update
+from selfsup.ops.objectives import spread
+from selfsup.registry import MODELS
+from selfsup.structures import Batch, ViewShape
+
+
+@MODELS.register_module()
+class PIC(Algorithm):
+    """Every image is a class of its own, which each of its crops must pick.
+
+    Only the 'large' crop trains the classifier; the 'small' ones see it detached.
+    Use it with `SlidingWindowSampler`, which shows an image again before its class
+    has been forgotten.
+    """
+
+    required_views = ('large',)
+    optional_views = ('small',)
+
+    def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
+        super().prepare(views, num_images)
+        self.head.set_classes(num_images)
+
+    def describe(self) -> Iterator[str]:
+        draws = self.head.negatives
+        yield f'Negatives: {f"the last {draws:,} draws" if draws else "all images"}'
+
+    def before_step(self, index: Tensor) -> None:
+        self.head.choose_classes(index)
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        views, index = batch['views'], batch['index']
+        z = self.online(views['large'])
+        loss = self.head(z, index)
+        if 'small' in views:
+            small = [self.online(crop) for crop in views['small'].crops()]
+            loss = loss + len(small) * self.head(
+                torch.cat(small), index, train_classes=False
+            )
+            loss = loss / (1 + len(small))
+        return {'loss': loss, 'spread': spread(z)}
+
+    def after_update(self, update: Update) -> None:
+        self.head.update(update.lr, update.loss_scale)

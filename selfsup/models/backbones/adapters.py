@@ -1,0 +1,165 @@
+"""timm's and mmpretrain's networks, in the shape of our backbones."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import timm
+import torch
+from mmcv.cnn.bricks import DropPath as MMCVDropPath
+from torch import Tensor, nn
+
+from selfsup.errors import UserError, check_choice
+from selfsup.models.backbones.base import Backbone
+from selfsup.models.layers import DropPath
+from selfsup.registry import MODELS
+
+
+class Adapter(Backbone):
+    """Wraps `network`, whose own parameter names follow 'network.'.
+
+    A plain ViT can drop patches: they are taken out once the positions are added.
+    """
+
+    def __init__(self, network: nn.Module, in_channels: int) -> None:
+        super().__init__()
+        self.network: Any = network
+        self.in_channels = in_channels
+        # Theirs draw from the global generator, so ranks and chunks would change a run.
+        for parent in list(network.modules()):
+            for name, layer in parent.named_children():
+                if isinstance(layer, MMCVDropPath | timm.layers.DropPath):
+                    setattr(parent, name, DropPath(float(layer.drop_prob)))
+
+    @abstractmethod
+    def _masking_point(self) -> tuple[nn.Module, int]:
+        """Return the layer that gives positioned tokens, and how many are CLS."""
+
+    def _probe(self, function: Any, height: int, width: int) -> Any:
+        """Call `function` on blank images, with no effect on BN statistics."""
+        like = next(self.parameters())
+        was_training = self.training
+        self.eval()
+        try:
+            return function(like.new_zeros(2, self.in_channels, height, width))
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f'{type(self.network).__name__} cannot take a {height}×{width} view: '
+                f"{error}. Set its img_size, or dynamic_img_size=True for timm's ViTs."
+            ) from error
+        finally:
+            self.train(was_training)
+
+    def prepare(self, sizes: Iterable[tuple[int, int]]) -> None:
+        # DDP waits for ever for parameters that the pooled feature does not use.
+        trained = [p for p in self.parameters() if p.requires_grad]
+        total = sum(self._probe(self, *size).sum() for size in set(sizes))
+        gradients = torch.autograd.grad(total, trained, allow_unused=True)
+        for parameter, gradient in zip(trained, gradients, strict=True):
+            parameter.requires_grad_(gradient is not None)
+
+    def forward_kept(self, images: Tensor, keep: Tensor) -> Tensor:
+        layer, leading = self._masking_point()
+
+        def drop(module: nn.Module, inputs: Any, tokens: Tensor) -> Tensor:
+            kept = tokens[:, leading:].take_along_dim(keep[..., None], dim=1)
+            return torch.cat([tokens[:, :leading], kept], dim=1)
+
+        with layer.register_forward_hook(drop):
+            return self(images)
+
+    def blocks(self) -> list[nn.Module]:
+        lists = nn.Sequential | nn.ModuleList
+        stages = (m for m in self.network.children() if isinstance(m, lists))
+        return [block for stage in stages for block in stage if any(block.children())]
+
+
+class TimmBackbone(Adapter):
+    """`dict(type='timm.NAME', **options)`, with the options of `timm.create_model`."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        check_choice('timm model', name.split('.')[0], timm.list_models())
+        network = timm.create_model(name, num_classes=0, **options)
+        super().__init__(network, options.get('in_chans', 3))
+        self.out_channels = self.network.head_hidden_size
+        plain = timm.models.VisionTransformer.forward_features
+        self.maskable = type(self.network).forward_features is plain
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)
+
+    def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
+        if not hasattr(self.network, 'forward_intermediates'):
+            return super().feature_maps(images)
+        maps = self.network.forward_intermediates(
+            images, norm=True, intermediates_only=True
+        )
+        return _by_stride(images, maps)
+
+    def count_patches(self, height: int, width: int) -> int:
+        rows, columns = self.network.patch_embed.dynamic_feat_size((height, width))
+        return rows * columns
+
+    def _masking_point(self) -> tuple[nn.Module, int]:
+        return self.network.patch_drop, self.network.num_prefix_tokens
+
+
+class MMPretrainBackbone(Adapter):
+    """`dict(type='mmpretrain.NAME', **options)`. Its last output is pooled."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        from mmpretrain.models import VisionTransformer
+
+        if 'Pretrained' in str(options.get('init_cfg')):
+            raise UserError(
+                "MMEngine's Pretrained init passes over weights that do not fit, and "
+                'can run code from the file. Leave init_cfg out.'
+            )
+        network = MODELS.build(dict(options, type=f'mmpretrain.{name}'))
+        logging.disable(logging.INFO)  # It prints two lines for each parameter.
+        try:
+            network.init_weights()
+        finally:
+            logging.disable(logging.NOTSET)
+        super().__init__(network, options.get('in_channels', 3))
+        size = options.get('img_size', 224)
+        size = (size, size) if isinstance(size, int) else size
+        with torch.no_grad():
+            self.out_channels = self._probe(self, *size).shape[1]
+        plain = type(network).forward is VisionTransformer.forward
+        self.maskable = plain and network.out_type != 'featmap'
+        self._patch_counts: dict[tuple[int, int], int] = {}
+
+    def _pool(self, output: Any) -> Tensor:
+        if not isinstance(output, Tensor):  # networks with two tokens or two paths
+            return torch.cat([self._pool(part) for part in output], dim=1)
+        if output.ndim == 3 and hasattr(self.network, 'out_type'):  # (N, tokens, C)
+            return output.mean(1)
+        return output.flatten(2).mean(2) if output.ndim > 2 else output
+
+    def forward(self, images: Tensor) -> Tensor:
+        outputs = self.network(images)
+        return self._pool(outputs if isinstance(outputs, Tensor) else outputs[-1])
+
+    def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
+        outputs = self.network(images)
+        if not all(isinstance(x, Tensor) and x.ndim == 4 for x in outputs):
+            return super().feature_maps(images)
+        return _by_stride(images, outputs)
+
+    def count_patches(self, height: int, width: int) -> int:
+        if (height, width) not in self._patch_counts:
+            tokens, _ = self._probe(self.network.patch_embed, height, width)
+            self._patch_counts[height, width] = tokens.shape[1]
+        return self._patch_counts[height, width]
+
+    def _masking_point(self) -> tuple[nn.Module, int]:
+        return self.network.drop_after_pos, self.network.num_extra_tokens
+
+
+def _by_stride(images: Tensor, maps: Sequence[Tensor]) -> dict[int, Tensor]:
+    return {round(images.shape[-1] / x.shape[-1]): x for x in maps}
+
+
+ADAPTERS = {'timm': TimmBackbone, 'mmpretrain': MMPretrainBackbone}

@@ -1,0 +1,34 @@
+"""A plain convolutional network, for recipes that must learn in minutes."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from selfsup.errors import UserError
+from selfsup.models.backbones.base import Backbone
+from selfsup.models.layers.conv_stack import conv_stack
+from selfsup.registry import MODELS
+
+
+@MODELS.register_module()
+class ConvNet(Backbone):
+    """One [3×3 convolution, BN, ReLU] for each width and stride, then the mean."""
+
+    def __init__(
+        self, channels: Sequence[int], strides: Sequence[int], in_channels: int = 3
+    ) -> None:
+        super().__init__()
+        if len(channels) != len(strides) or not channels:
+            raise UserError('channels and strides need one value for each layer.')
+        self.layers = conv_stack([in_channels, *channels], strides)
+        self.out_channels = channels[-1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images).mean((2, 3))
+
+    def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
+        maps, stride = {}, 1
+        for layer in self.layers:
+            stride *= getattr(layer, 'stride', (1,))[0]
+            maps[stride] = images = layer(images)
+        return maps

@@ -1,0 +1,103 @@
+"""ResNets of any of the papers' depths and widths, from torchvision's blocks."""
+
+from torch import Tensor, nn
+
+from selfsup.errors import check_choice, check_count, check_positive
+from selfsup.models.backbones.base import Backbone
+from selfsup.models.layers.init import fan_in_normal_
+from selfsup.registry import MODELS
+
+_BLOCKS_PER_STAGE = {
+    10: (1, 1, 1, 1),
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+    200: (3, 24, 36, 3),
+}
+_INITS = {
+    'fan_out': lambda weight: nn.init.kaiming_normal_(weight, mode='fan_out'),
+    'fan_in': fan_in_normal_,
+}
+
+
+@MODELS.register_module()
+class ResNet(Backbone):
+    """ResNet v1 with the stride on the 3×3 convolution, and torchvision's names.
+
+    Args:
+        width: A factor on all channels.
+        cifar_stem: A 3×3 stem with no stride and no pooling, for 32 px images.
+        zero_init_residual: Start each block's last BN at γ = 0.
+        init: 'fan_out' draws convolutions from N(0, 2/fan_out), as torchvision does;
+            'fan_in' from a truncated N(0, 1/fan_in), as BYOL does.
+    """
+
+    def __init__(
+        self,
+        depth: int = 50,
+        width: float = 1,
+        in_channels: int = 3,
+        cifar_stem: bool = False,
+        zero_init_residual: bool = True,
+        init: str = 'fan_out',
+    ) -> None:
+        # Importing torchvision takes a second, which other backbones need not wait.
+        from torchvision.models.resnet import BasicBlock, Bottleneck
+
+        super().__init__()
+        check_count('depth', depth)
+        check_choice('depth', str(depth), [str(known) for known in _BLOCKS_PER_STAGE])
+        check_choice('init', init, _INITS)
+        check_positive('width', width)
+        block_type = Bottleneck if depth >= 50 else BasicBlock
+        base = channels = round(64 * width)
+        kernel, stride = (3, 1) if cifar_stem else (7, 2)
+        self.conv1 = nn.Conv2d(
+            in_channels, base, kernel, stride, kernel // 2, bias=False
+        )
+        self.bn1 = nn.BatchNorm2d(base)
+        self.maxpool = nn.Identity() if cifar_stem else nn.MaxPool2d(3, 2, 1)
+        self.stem_stride = 1 if cifar_stem else 4
+
+        for number, count in enumerate(_BLOCKS_PER_STAGE[depth]):
+            stage, inner = nn.Sequential(), base * 2**number
+            for place in range(count):
+                stride = 2 if number and not place else 1
+                after, shortcut = inner * block_type.expansion, None
+                if stride > 1 or after != channels:
+                    conv = nn.Conv2d(channels, after, 1, stride, bias=False)
+                    shortcut = nn.Sequential(conv, nn.BatchNorm2d(after))
+                block = block_type(channels, inner, stride, shortcut)
+                if zero_init_residual:
+                    nn.init.zeros_(getattr(block, 'bn3', block.bn2).weight)
+                stage.append(block)
+                channels = after
+            self.add_module(f'layer{number + 1}', stage)
+        self.out_channels = channels
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                _INITS[init](layer.weight)
+
+    def _stages(self) -> list[nn.Module]:
+        return [self.get_submodule(f'layer{number}') for number in (1, 2, 3, 4)]
+
+    def _stem(self, images: Tensor) -> Tensor:
+        # ReLU commutes with the pooling, and has a quarter of the work after it.
+        return self.maxpool(self.bn1(self.conv1(images))).relu_()
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self._stem(images)
+        for stage in self._stages():
+            x = stage(x)
+        return x.mean((2, 3))
+
+    def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
+        x, maps = self._stem(images), {}
+        for number, stage in enumerate(self._stages()):
+            maps[self.stem_stride * 2**number] = x = stage(x)
+        return maps
+
+    def blocks(self) -> list[nn.Module]:
+        return [block for stage in self._stages() for block in stage.children()]

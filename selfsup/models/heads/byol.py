@@ -1,0 +1,67 @@
+"""BYOL's predictor and loss, with the variants of its ablations."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from selfsup.errors import check_choice, check_positive, check_range
+from selfsup.models.heads.predictor import build_predictor
+from selfsup.ops.objectives import batch_standardize, best_linear_map, log_partition
+from selfsup.registry import MODELS
+
+_NORMALIZATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    'l2': lambda z: F.normalize(z, dim=1),
+    'layer': lambda z: F.layer_norm(z, z.shape[1:]) / z.shape[1] ** 0.5,
+    'batch': lambda z: batch_standardize(z) / z.shape[1] ** 0.5,
+    'plain': lambda z: z,
+}
+
+
+@MODELS.register_module()
+class BYOLHead(nn.Module):
+    """One direction of the loss: ‖p̄ − z̄′‖², which is 2 − 2·cos(p, z′).
+
+    Args:
+        predictor: A neck; None; or 'closed_form', the best linear map for the batch.
+        normalization: What the bars do: 'l2', 'layer', 'batch' or 'plain' (nothing).
+        negatives_weight: β, the weight of InfoNCE's repulsion from the other images.
+        temperature: α, the temperature of that repulsion.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        predictor: Any,
+        normalization: str = 'l2',
+        negatives_weight: float = 0.0,
+        temperature: float = 0.1,
+    ) -> None:
+        super().__init__()
+        check_choice('normalization', normalization, _NORMALIZATIONS)
+        check_range('negatives_weight', negatives_weight, 0, math.inf)
+        check_positive('temperature', temperature)
+        self.closed_form = predictor == 'closed_form'
+        self.predictor = build_predictor(
+            None if self.closed_form else predictor, in_channels
+        )
+        self.normalize = _NORMALIZATIONS[normalization]
+        self.negatives_weight = negatives_weight
+        self.temperature = temperature
+
+    def forward(self, z: Tensor, other_target: Tensor, same_target: Tensor) -> Tensor:
+        """Take (B, D) projections, and the targets of the other view and of theirs."""
+        p = (
+            z @ best_linear_map(z, other_target)
+            if self.closed_form
+            else self.predictor(z)
+        )
+        p, target = self.normalize(p), self.normalize(other_target)
+        loss = (p - target).square().sum(1).mean()
+        if self.negatives_weight:
+            alpha, beta = self.temperature, self.negatives_weight
+            repulsion = log_partition(p, self.normalize(same_target), target, alpha)
+            loss = loss + 2 * alpha * beta * repulsion.mean()
+        return loss

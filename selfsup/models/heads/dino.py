@@ -1,0 +1,64 @@
+"""DINO's prototypes, centring and loss."""
+
+import torch
+from torch import Tensor, nn
+
+from selfsup.errors import check_count, check_positive, check_range
+from selfsup.ops.collectives import mean_over_ranks
+from selfsup.ops.objectives import cosine_logits
+from selfsup.ops.schedules import Progress, ScheduleLike, as_schedule
+from selfsup.registry import MODELS
+
+
+class Prototypes(nn.Linear):
+    """Gives cosines with its rows: a weight-normalised layer whose gain stays 1."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return cosine_logits(input, self.weight, 1.0)
+
+
+@MODELS.register_module()
+class DINOHead(nn.Module):
+    """Cross-entropy from the teacher's centred, sharp scores to the student's.
+
+    Args:
+        teacher_temperature: A number or a schedule.
+        center_momentum: That of the running mean of the teacher's scores.
+    """
+
+    center: Tensor
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_prototypes: int = 65536,
+        temperature: float = 0.1,
+        teacher_temperature: ScheduleLike = 0.04,
+        center_momentum: float = 0.9,
+    ) -> None:
+        super().__init__()
+        check_count('num_prototypes', num_prototypes, least=2)
+        check_positive('temperature', temperature)
+        check_range('center_momentum', center_momentum, 0, 1)
+        self.prototypes = Prototypes(in_channels, num_prototypes, bias=False)
+        self.temperature = temperature
+        self.teacher_temperature = as_schedule(
+            'teacher_temperature', teacher_temperature
+        )
+        self.center_momentum = center_momentum
+        self.register_buffer('center', torch.zeros(num_prototypes))
+
+    def forward(self, student: Tensor, scores: Tensor, progress: Progress) -> Tensor:
+        """Take (V, B, D) embeddings, and (G, B, K) teacher's scores of the first G."""
+        target = ((scores - self.center) / self.teacher_temperature(progress)).softmax(
+            -1
+        )
+        log_p = (self.prototypes(student) / self.temperature).log_softmax(-1)
+        # All pairs of crops, less those where both networks see the same one.
+        every = (target.sum(0) * log_p.sum(0)).sum()
+        same = (target * log_p[: len(target)]).sum()
+        pairs = len(target) * (len(student) - 1) * student.shape[1]
+        return (same - every) / pairs
+
+    def move_center(self, mean_scores: Tensor) -> None:
+        self.center.lerp_(mean_over_ranks(mean_scores), 1 - self.center_momentum)

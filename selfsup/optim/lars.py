@@ -1,0 +1,56 @@
+"""Layer-wise adaptive rate scaling, in the form that BYOL uses."""
+
+from typing import Any
+
+import torch
+
+from selfsup.registry import OPTIMIZERS
+
+
+@OPTIMIZERS.register_module()
+class LARS(torch.optim.Optimizer):
+    """d = g + λw;  d ← d·trust·‖w‖/‖d‖;  v ← m·v + d;  w ← w − lr·v.
+
+    The factor on d is 1 if either norm is 0, and in groups with `adapt=False`.
+
+    Args:
+        lr_in_momentum: Use v ← m·v + lr·d and w ← w − v, as SimCLR does.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        trust: float = 0.001,
+        lr_in_momentum: bool = False,
+    ) -> None:
+        defaults = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, adapt=True)
+        super().__init__(
+            params, dict(defaults, trust=trust, lr_in_momentum=lr_in_momentum)
+        )
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if weights := [p for p in group['params'] if p.grad is not None]:
+                self._update(group, weights)
+
+    def _update(self, group: dict[str, Any], weights: list[Any]) -> None:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]['velocity'] = torch.zeros_like(weight)
+        velocities = [self.state[weight]['velocity'] for weight in weights]
+        directions = [weight.grad for weight in weights]  # changed in place
+        if group['weight_decay']:
+            torch._foreach_add_(directions, weights, alpha=group['weight_decay'])
+        inner, outer = (group['lr'], 1) if group['lr_in_momentum'] else (1, group['lr'])
+        torch._foreach_mul_(velocities, group['momentum'])
+        if group['adapt']:
+            w, d = (torch.stack(torch._foreach_norm(x)) for x in (weights, directions))
+            factors = torch.where((w > 0) & (d > 0), group['trust'] * w / d, 1)
+            torch._foreach_addcmul_(velocities, directions, factors.unbind(), inner)
+        else:
+            torch._foreach_add_(velocities, directions, alpha=inner)
+        torch._foreach_sub_(weights, velocities, alpha=outer)

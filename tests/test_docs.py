@@ -1,0 +1,106 @@
+"""The manual's examples, run as they are written."""
+
+import re
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, assert_same_weights, last_checkpoint, on_ranks, train_small
+
+import selfsup
+from selfsup.cli import _parse_options, main
+
+
+def test_the_example_of_own_components(images, tmp_path, monkeypatch, capsys):
+    (tmp_path / 'docs').symlink_to(ROOT / 'docs')
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(
+        '^selfsup (.*)', (ROOT / 'docs/extending.md').read_text(), re.M
+    )
+    assert [command.split()[0] for command in commands] == ['train', 'embed', 'eval']
+    for command in commands:
+        main(re.sub('TRAIN|VAL', str(images), command).split())
+    output = capsys.readouterr().out
+    assert f'Lowest loss: {last_checkpoint("run")["lowest_loss"]:.3f}' in output
+    assert 'knn: top1' in output
+    assert np.load('features.npz')['features'].shape == (24, 128)
+
+
+def test_the_example_is_the_same_on_two_ranks(images, tmp_path, float64):
+    def train(name):
+        config, options = (
+            ROOT / 'docs/example/my_config.py',
+            dict(batch_size=8, epochs=1),
+        )
+        return selfsup.train(
+            config, data=images, work_dir=tmp_path / name, precision='fp32', **options
+        )
+
+    on_ranks(2, tmp_path, train, 'two')
+    assert_same_weights(train('one'), tmp_path / 'two', atol=1e-7)
+
+
+def test_a_backbone_of_ones_own_is_asked_for_by_module(images, tmp_path, monkeypatch):
+    (tmp_path / 'own_net.py').write_text(
+        'from selfsup.models.backbones import ConvNet\n'
+        'from selfsup.registry import MODELS\n'
+        "MODELS.register_module('OwnNet', module=type('OwnNet', (ConvNet,), {}))\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    options = {'model.backbone': dict(type='OwnNet', channels=[4], strides=[2])}
+
+    def train_elsewhere():
+        train_small('byol/tiny', images, 'run', options, imports=['own_net'])
+
+    on_ranks(1, tmp_path, train_elsewhere)
+    with pytest.raises(selfsup.UserError, match=r"--import.*'own_net'"):
+        selfsup.load('run')
+    assert selfsup.load('run', imports=['own_net']).out_channels == 4
+
+
+PAPER_CONFIGS = dict(
+    BYOL='byol/resnet50_300e',
+    SimSiam='simsiam/resnet50',
+    PIC='pic/resnet50',
+    MSN='msn/vit_b',
+)
+
+
+def ablations():
+    for section in (ROOT / 'docs/ablations.md').read_text().split('\n## ')[1:]:
+        for options in re.findall(r'^\|[^|]+\| `([^`]+)` \|', section, re.M):
+            yield PAPER_CONFIGS[section.split()[0]], options
+
+
+@pytest.fixture(scope='module')
+def weights_after(images, tmp_path_factory):
+    """Run a paper config with small views, and give its online backbone's weights."""
+    runs = {}
+
+    def run(config, options):
+        if (config, options) not in runs:
+            views = selfsup.config.load_config(config).views
+            changes = {f'views.{name}.transforms.0.size': 32 for name in views}
+            changes['auto_scale_lr.rule'] = 'none'
+            changes |= _parse_options(shlex.split(options))
+            work_dir = train_small(
+                config, images, tmp_path_factory.mktemp('run'), changes
+            )
+            state = last_checkpoint(work_dir)['state_dict']
+            own = [
+                v.flatten() for k, v in state.items() if k.startswith('online.backbone')
+            ]
+            runs[config, options] = torch.cat(own)
+        return runs[config, options]
+
+    return run
+
+
+@pytest.mark.parametrize(('config', 'options'), list(ablations()))
+def test_each_ablation_runs_and_changes_the_result(config, options, weights_after):
+    # Six steps cap a teacher's momentum at 0, so its ablations start from a frozen one.
+    frozen = 'model.momentum=1' if re.search(r'momentum(\.start|=0$)', options) else ''
+    *earlier, _ = shlex.split(options)
+    base = frozen or (shlex.join(earlier) if 'correct' in options else '')
+    assert not torch.equal(weights_after(config, options), weights_after(config, base))
