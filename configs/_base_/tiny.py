@@ -1,6 +1,7 @@
-# What the `tiny` recipes share: a small network, short crops' worth of detail, AdamW.
+# What the `tiny` recipes share. They were tuned on a split of CIFAR-10's training set.
+# Crops of 24 px cost about half as much as 32 px ones, and teach more per second.
 _view = [
-    dict(type='RandomResizedCrop', size=32, scale=(0.3, 1.0)),
+    dict(type='RandomResizedCrop', size=24, scale=(0.3, 1.0)),
     dict(
         type='ColorJitter',
         brightness=0.4,
@@ -14,9 +15,9 @@ _view = [
 ]
 views = dict(view1=dict(transforms=_view), view2=dict(transforms=_view))
 model = dict(
-    backbone=dict(type='ConvNet', channels=[32, 64, 128, 256], strides=[2, 1, 2, 2])
+    backbone=dict(type='ConvNet', channels=[32, 64, 128, 256], strides=[2, 2, 1, 2])
 )
-optim_wrapper = dict(optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.05))
+optim_wrapper = dict(optimizer=dict(type='Muon', lr=0.012, weight_decay=0.05))
 auto_scale_lr = dict(rule='sqrt', base_batch_size=128)
 param_scheduler = dict(lr=dict(warmup_epochs=0.2, end=0))
-train_cfg = dict(max_epochs=10)
+train_cfg = dict(max_epochs=5)

@@ -1,10 +1,12 @@
-# BYOL at 32 px. It learns in minutes on a CPU.
+# BYOL for 32 px images. It learns in minutes on a CPU.
 _base_ = ['../_base_/small_images.py', '../_base_/tiny.py']
 
 _mlp = dict(type='MLPNeck', hidden_channels=[512], out_bias=False)
 model = dict(
     type='BYOL',
-    neck=dict(_mlp, out_channels=128),
+    neck=dict(_mlp, out_channels=256, out_norm='plain'),
     head=dict(type='BYOLHead', predictor=_mlp),
-    momentum=dict(start=0.95, end=1.0),
+    momentum=dict(start=0.9, end=1.0),
 )
+preprocess = dict(resize=28, crop=28)  # near the scale of the crops
+train_cfg = dict(max_epochs=7)

@@ -1,4 +1,4 @@
-# DINO at 32 px. It learns in minutes on a CPU.
+# DINO for 32 px images. It learns in minutes on a CPU.
 _base_ = ['../_base_/small_images.py', '../_base_/tiny.py']
 
 model = dict(
@@ -9,3 +9,4 @@ model = dict(
     head=dict(type='DINOHead', num_prototypes=512),
     momentum=dict(start=0.95, end=1.0),
 )
+preprocess = dict(resize=28, crop=28)  # near the scale of the crops

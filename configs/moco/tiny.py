@@ -1,4 +1,4 @@
-# MoCo v2 at 32 px. It learns in minutes on a CPU.
+# MoCo v2 for 32 px images. It learns in minutes on a CPU.
 _base_ = ['../_base_/small_images.py', '../_base_/tiny.py']
 
 model = dict(
@@ -8,3 +8,4 @@ model = dict(
     queue_size=1024,
     norm_groups=2,
 )
+preprocess = dict(resize=28, crop=28)  # near the scale of the crops

@@ -16,7 +16,7 @@ model = dict(
     ),
     head=dict(type='MSNHead', num_prototypes=512),
     mask_ratio=0.15,
-    momentum=dict(start=0.99, end=1.0, curve='linear', stretch=1.25),
+    momentum=dict(start=0.95, end=1.0, curve='linear', stretch=1.25),
 )
 
 _after_crop = [
@@ -39,11 +39,10 @@ views = dict(
     focal=dict(transforms=_small, count=2),
 )
 
-train_dataloader = dict(batch_size=128)
-train_cfg = dict(max_epochs=20)
+train_cfg = dict(max_epochs=6)
 
 optim_wrapper = dict(
-    optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.04),
+    optimizer=dict(type='Muon', lr=8e-3, weight_decay=0.04),
     param_rules=[
         dict(max_ndim=1, decay_mult=0),
         dict(name='head.prototypes', decay_mult=0, clip=False),
@@ -51,4 +50,4 @@ optim_wrapper = dict(
     max_grad_norm=3.0,
 )
 auto_scale_lr = dict(rule='sqrt', base_batch_size=128)
-param_scheduler = dict(lr=dict(warmup_start=0.1, warmup_epochs=1, end=0.01))
+param_scheduler = dict(lr=dict(warmup_start=0.1, warmup_epochs=0.2, end=0.01))

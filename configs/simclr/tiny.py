@@ -1,4 +1,4 @@
-# SimCLR at 32 px. It learns in minutes on a CPU.
+# SimCLR for 32 px images. It learns in minutes on a CPU.
 _base_ = ['../_base_/small_images.py', '../_base_/tiny.py']
 
 model = dict(
@@ -6,3 +6,4 @@ model = dict(
     neck=dict(type='MLPNeck', hidden_channels=[512], out_channels=128),
     temperature=0.2,
 )
+preprocess = dict(resize=28, crop=28)  # near the scale of the crops

@@ -1,4 +1,4 @@
-# SimSiam at 32 px. It learns in minutes on a CPU.
+# SimSiam for 32 px images. It learns in minutes on a CPU.
 _base_ = ['../_base_/small_images.py', '../_base_/tiny.py']
 
 model = dict(
@@ -6,14 +6,16 @@ model = dict(
     neck=dict(
         type='MLPNeck',
         hidden_channels=[512],
-        out_channels=512,
+        out_channels=256,
         hidden_bias=False,
         out_bias=False,
         out_norm='plain',
     ),
     head=dict(
         type='SimSiamHead',
-        predictor=dict(type='MLPNeck', hidden_channels=[128], hidden_bias=False),
+        predictor=dict(type='MLPNeck', hidden_channels=[512], hidden_bias=False),
     ),
 )
 optim_wrapper = dict(param_rules=[dict(name='head.predictor', fixed_lr=True)])
+preprocess = dict(resize=28, crop=28)  # near the scale of the crops
+train_cfg = dict(max_epochs=10)

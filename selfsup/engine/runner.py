@@ -82,7 +82,7 @@ class SelfSupRunner(Runner):
                 cfg.param_scheduler or {},
                 self.plan.lr_scaling,
                 self.stream.batch_size,
-                self.plan.precision == 'fp16',
+                self.plan.precision,
             ),
             cfg.optim_wrapper,
             'optim_wrapper',

@@ -47,7 +47,7 @@ class ScheduledOptimWrapper(OptimWrapper):
     Args:
         schedules: For 'lr' and 'weight_decay', a factor on the optimizer's value.
         scaling: What `batch_size` makes of the optimizer's `lr`.
-        scale_loss: Whether gradients pass through fp16.
+        precision: The run's. In fp16 the loss is scaled.
         param_rules: The options of each `ParamRule`.
         max_grad_norm: Clip the joint norm of the groups that take part.
         clip_each: Clip each tensor's own norm instead, as DINO does.
@@ -59,7 +59,7 @@ class ScheduledOptimWrapper(OptimWrapper):
         schedules: Mapping[str, ScheduleLike],
         scaling: LrScaling,
         batch_size: int,
-        scale_loss: bool,
+        precision: str,
         optimizer: Mapping[str, Any],
         param_rules: Sequence[Mapping[str, Any]] = (),
         max_grad_norm: float | None = None,
@@ -69,8 +69,9 @@ class ScheduledOptimWrapper(OptimWrapper):
             raise UserError("The optimizer needs a 'type'.")
         defaults: dict[str, Any] = dict(params=param_groups(model, param_rules))
         factory = find_component(OPTIMIZERS, optimizer['type'])
-        if 'fused' in inspect.signature(factory).parameters:
-            defaults['fused'] = True
+        offered = dict(fused=True, precision=precision)
+        taken = inspect.signature(factory).parameters
+        defaults |= {key: value for key, value in offered.items() if key in taken}
         super().__init__(OPTIMIZERS.build(optimizer, default_args=defaults))
         self.base_param_settings = None  # MMEngine's extra group for its schedulers
 
@@ -89,7 +90,7 @@ class ScheduledOptimWrapper(OptimWrapper):
         if max_grad_norm is not None:
             check_positive('max_grad_norm', max_grad_norm)
         self.max_grad_norm, self.clip_each = max_grad_norm, clip_each
-        self.loss_scale = LossScale(scale_loss)
+        self.loss_scale = LossScale(precision == 'fp16')
 
     def set_progress(self, progress: Progress) -> dict[str, float]:
         """Set the groups for the next update, and return the common values."""

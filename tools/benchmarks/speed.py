@@ -12,12 +12,15 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+import cv2
 from contestants.trial import Trial
 
+from selfsup.datasets import ImageFolder
 from selfsup.datasets.workers import resolve_workers
 from selfsup.environment import pick_device, usable_cores
 
@@ -39,6 +42,12 @@ class Case:
 
 CASES = {
     'views-msn': Case('views', 'msn/vit_s', 16, 16),
+    'views-byol': Case('views', 'byol/resnet50', 16, 16),
+    'views-32px': Case('views', 'byol/resnet18_cifar', 128, 128),
+    'train-byol': Case('train', 'byol/resnet50', 16, 256),
+    'train-byol-32px': Case('train', 'byol/resnet18_cifar', 128, 512),
+    'train-simsiam': Case('train', 'simsiam/resnet50', 16, 256),
+    'train-simsiam-32px': Case('train', 'simsiam/resnet18_cifar', 128, 512),
     'train-msn': Case('train', 'msn/vit_s', 16, 128, peers=('lightly',)),
 }
 
@@ -54,6 +63,17 @@ def install_peers() -> None:
     if not is_installed('mmpretrain'):
         apart = ['--no-deps', '--target', PEERS, '-r', requirements / 'peers.txt']
         subprocess.run([*pip, *apart], check=True)
+
+
+def write_small_images(photographs: str, folder: Path, count: int = 4096) -> Path:
+    """Cut 32 px JPEG files out of shrunken photographs."""
+    source = ImageFolder(photographs, short_side=128)
+    for number in range(count // 16):
+        image = cv2.resize(source.read(number % len(source)), (128, 128))
+        tiles = image.reshape(4, 32, 4, 32, 3).swapaxes(1, 2).reshape(16, 32, 32, 3)
+        for place, tile in enumerate(tiles):
+            cv2.imwrite(str(folder / f'{number}_{place}.jpg'), tile)
+    return folder
 
 
 def entrants(case: Case, ours: Trial) -> dict[str, Trial]:
@@ -111,6 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add('--data', required=True, help='photographs, at least one batch of them')
+    add('--small-data', help='32 px files; by default the photographs, cut up')
     add('--cases', nargs='+', choices=CASES, default=list(CASES))
     add('--rounds', type=int, default=3)
     add('--seconds', type=float, default=10, help='how long a training trial is timed')
@@ -122,6 +143,8 @@ def main() -> None:
     if args.install_peers:
         install_peers()
 
+    scratch = tempfile.TemporaryDirectory()
+    small_data = args.small_data or write_small_images(args.data, Path(scratch.name))
     on_gpu = pick_device().type == 'cuda'
     print(f'{usable_cores()} cores, training on the {"GPU" if on_gpu else "CPU"}')
     for name in args.cases:
@@ -132,12 +155,12 @@ def main() -> None:
             module='ours',
             job=case.job,
             recipe=case.recipe,
-            data=args.data,
+            data=str(small_data) if case.recipe.endswith('cifar') else args.data,
             batch_size=args.batch_size
             or (case.gpu_batch if on_gpu else case.cpu_batch),
             workers=workers,
             # A GPU must first use up what the workers prefetched while it compiled.
-            warmup_steps=4 * workers + 2 if on_gpu else 2,
+            warmup_steps=4 * workers + 2 if on_gpu else 1,
             seconds=args.seconds if training else args.seconds / 4,
         )
         trials = entrants(case, ours)

@@ -1,21 +1,38 @@
-"""mmpretrain's pipelines. It has no MSN, so those views are made of its transforms."""
+"""mmpretrain's own configs. It has no MSN and no CIFAR recipes, so those are made of
+its parts, with the views and layers of ours."""
 
+from pathlib import Path
 from typing import Any
 
+import mmpretrain
+from mmengine.config import Config
 from mmengine.dataset import default_collate
+from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 from mmpretrain.datasets import CustomDataset
+from mmpretrain.registry import MODELS, OPTIMIZERS
+from torch import Tensor
 from torch.utils.data import DataLoader
 
-from contestants.loop import endless_loader
+from contestants.loop import DEVICE, endless_loader, time_training, trained_parameters
 from contestants.trial import Result, Stopwatch, Trial
 
+_CONFIGS = {
+    'byol': 'byol/byol_resnet50_16xb256-coslr-200e_in1k.py',
+    'simsiam': 'simsiam/simsiam_resnet50_8xb32-coslr-100e_in1k.py',
+}
 
-def _msn_view(size: int, scale: tuple[float, float]) -> list[dict[str, Any]]:
+
+def _config(recipe: str) -> Config:
+    folder = Path(mmpretrain.__file__).parent / '.mim/configs'
+    return Config.fromfile(folder / _CONFIGS[recipe.split('/')[0]])
+
+
+def _view(size: int, scale: tuple[float, float], blur: bool) -> list[dict[str, Any]]:
     jitter = dict(
         type='ColorJitter', brightness=0.4, contrast=0.4, saturation=0.4, hue=0.1
     )
-    return [
+    steps = [
         dict(
             type='RandomResizedCrop',
             scale=size,
@@ -29,13 +46,22 @@ def _msn_view(size: int, scale: tuple[float, float]) -> list[dict[str, Any]]:
             type='GaussianBlur', magnitude_range=(0.1, 2), magnitude_std='inf', prob=0.5
         ),
     ]
+    return steps if blur else steps[:-1]
 
 
 def _pipeline(recipe: str) -> list[dict[str, Any]]:
-    crops = [_msn_view(224, (0.3, 1.0)), _msn_view(96, (0.05, 0.3))]
+    if recipe.startswith('msn'):
+        counts, crops = (
+            [2, 10],
+            [_view(224, (0.3, 1), True), _view(96, (0.05, 0.3), True)],
+        )
+    elif recipe.endswith('cifar'):
+        counts, crops = [2], [_view(32, (0.2, 1), False)]
+    else:
+        return _config(recipe).train_pipeline
     return [
         dict(type='LoadImageFromFile'),
-        dict(type='MultiView', num_views=[2, 10], transforms=crops),
+        dict(type='MultiView', num_views=counts, transforms=crops),
         dict(type='PackInputs'),
     ]
 
@@ -50,3 +76,21 @@ def _loader(trial: Trial) -> DataLoader:
 
 def views(trial: Trial) -> Result:
     return Stopwatch(trial).time(_loader(trial))
+
+
+def train(trial: Trial) -> Result:
+    loader, cfg = _loader(trial), _config(trial.recipe)
+    if trial.recipe.endswith('cifar'):
+        cfg.model.backbone.update(type='ResNet_CIFAR', depth=18)
+        cfg.model.neck.update(in_channels=512, num_layers=2)
+    model = MODELS.build(dict(cfg.model, data_preprocessor=cfg.data_preprocessor))
+    model = revert_sync_batchnorm(model).to(DEVICE)  # as its Runner does on one rank
+    options = dict(cfg.optim_wrapper.optimizer, lr=0.01)
+    optimizer = OPTIMIZERS.get(options.pop('type'))(
+        trained_parameters(model), **options
+    )
+
+    def loss(batch: dict) -> Tensor:
+        return model(**model.data_preprocessor(batch, True), mode='loss')['loss']
+
+    return time_training(trial, loader, loss, optimizer)

@@ -1,0 +1,84 @@
+"""Train the `tiny` recipes and the papers' headline ablations, and table kNN top-1.
+
+    python tools/benchmarks/learning.py --data cifar10/train --val-data cifar10/test
+
+Each run is the `selfsup` command, timed from start to exit. Finished runs in the work
+dir are not repeated.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from selfsup.environment import usable_cores
+
+RUNS = {
+    'byol': [],
+    'simsiam': [],
+    'pic': [],
+    'msn': [],
+    'simsiam-no-stop-gradient': ['model.stop_gradient=False'],
+    'byol-no-predictor': ['model.head.predictor=None'],
+    'pic-plain-softmax': ['model.head.cosine=False'],
+    'pic-no-correction': ['model.head.correct=False'],
+    'pic-no-window': ["train_dataloader.sampler={'type':'EpochSampler'}"],
+    'msn-no-regularisers': [
+        'model.head.me_max_weight=0',
+        'model.head.sinkhorn_rounds=0',
+    ],
+    'simclr': [],
+    'moco': [],
+    'dino': [],
+}
+
+
+def run(name: str, args: argparse.Namespace) -> str:
+    """Train and score one run, and return its row of the table."""
+    folder = args.work_dir / name
+    result_file = folder / 'knn.json'
+    cores = max(1, usable_cores() // args.jobs)
+
+    def selfsup(*arguments: object) -> None:
+        command = [sys.executable, '-m', 'selfsup', *map(str, arguments)]
+        env = {**os.environ, 'OMP_NUM_THREADS': str(cores)}
+        subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
+
+    if not result_file.exists():
+        options = [*RUNS[name], *(['train_dataloader.num_workers=0'] * (cores == 1))]
+        flags = ['--cfg-options', *options] if options else []
+        start = time.perf_counter()
+        config = f'{name.split("-")[0]}/tiny'
+        selfsup('train', config, '--data', args.data, '--work-dir', folder, *flags)
+        cost = dict(seconds=time.perf_counter() - start, cores=cores)
+        sets = ['--data', args.data, '--val-data', args.val_data]
+        selfsup('eval', 'knn', folder, *sets, '--out', result_file)
+        result_file.write_text(json.dumps(json.loads(result_file.read_text()) | cost))
+    result = json.loads(result_file.read_text())
+    (log,) = folder.glob('*/vis_data/scalars.json')
+    spread = json.loads(log.read_text().splitlines()[-1])['spread']
+    minutes = f'{result["seconds"] / 60:.1f} on {result["cores"]} core(s)'
+    return f'| {name} | {result["top1"]:.1f} | {spread:.2f} | {minutes} |'
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add('--data', required=True)
+    add('--val-data', required=True)
+    add('--work-dir', type=Path, default=Path('work_dirs/learning'))
+    add('--runs', nargs='+', choices=RUNS, default=list(RUNS))
+    add('--jobs', type=int, default=1, help='runs at a time, which share the cores')
+    args = parser.parse_args()
+    print('| Run | kNN top-1 | Spread | Minutes |\n|-|-|-|-|')
+    with ThreadPoolExecutor(args.jobs) as pool:
+        for row in pool.map(lambda name: run(name, args), args.runs):
+            print(row, flush=True)
+
+
+if __name__ == '__main__':
+    main()
