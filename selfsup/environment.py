@@ -1,6 +1,8 @@
 """What this machine offers, and the faults of an installation that have a mend."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -68,3 +70,14 @@ def pick_device() -> 'torch.device':
             'CUDA_VISIBLE_DEVICES= to use the CPU.'
         )
     return torch.device('cpu')
+
+
+@contextmanager
+def out_of_memory_means(mend: str) -> Iterator[None]:
+    """Turn a device's running out of memory into advice to pass `mend`."""
+    import torch
+
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(f'The device ran out of memory. Try {mend}.') from error

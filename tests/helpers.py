@@ -18,13 +18,13 @@ from selfsup.structures import View, ViewShape
 
 ROOT = Path(__file__).parents[1]
 SMALL_VIT = dict(embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=32)
-# msn/tiny, made smaller still. Adam's default eps would turn the rounding noise in
-# gradients that are truly zero (a bias before BN) into full-size steps.
+# msn/tiny, made smaller still, with the paper's optimizer. Its default eps would turn
+# the rounding noise in gradients that are truly zero (a bias before BN) into steps.
 QUICK = {
     'model.backbone.arch': SMALL_VIT,
     'model.backbone.stem_channels': [4, 8, 8],
     'model.neck.hidden_channels': [32],
-    'optim_wrapper.optimizer.eps': 1e-3,
+    'optim_wrapper.optimizer': dict(type='AdamW', lr=2e-3, weight_decay=0.04, eps=1e-3),
     'train_dataloader.num_workers': 0,
     'visualizer.vis_backends': [dict(type='LocalVisBackend')],
 }

@@ -72,7 +72,7 @@ def recipe(name, batch_size=None):
     scaling = LrScaling(**cfg.auto_scale_lr)
     batch_size = batch_size or cfg.train_dataloader.batch_size
     return method, ScheduledOptimWrapper(
-        method, cfg.param_scheduler, scaling, batch_size, False, **cfg.optim_wrapper
+        method, cfg.param_scheduler, scaling, batch_size, 'fp32', **cfg.optim_wrapper
     )
 
 
@@ -188,7 +188,7 @@ def test_a_dict_option_merges_unless_it_names_another_type():
         options = {'optim_wrapper.optimizer': value}
         return load_config('msn/tiny', options).optim_wrapper.optimizer
 
-    assert optimizer(dict(lr=1)) == dict(type='AdamW', lr=1, weight_decay=0.04)
+    assert optimizer(dict(lr=1)) == dict(type='Muon', lr=1, weight_decay=0.04)
     assert optimizer(dict(type='SGD', lr=1)) == dict(type='SGD', lr=1)
 
 

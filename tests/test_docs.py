@@ -67,6 +67,9 @@ PAPER_CONFIGS = dict(
 )
 
 
+TOY = {'16': 2, '4096': 4, '8192': 8, '65536': 16}  # the manual's sizes, for 24 images
+
+
 def ablations():
     for section in (ROOT / 'docs/ablations.md').read_text().split('\n## ')[1:]:
         for options in re.findall(r'^\|[^|]+\| `([^`]+)` \|', section, re.M):
@@ -83,7 +86,8 @@ def weights_after(images, tmp_path_factory):
             views = selfsup.config.load_config(config).views
             changes = {f'views.{name}.transforms.0.size': 32 for name in views}
             changes['auto_scale_lr.rule'] = 'none'
-            changes |= _parse_options(shlex.split(options))
+            smaller = re.sub(r'=(\d+)\b', lambda m: f'={TOY.get(m[1], m[1])}', options)
+            changes |= _parse_options(shlex.split(smaller))
             work_dir = train_small(
                 config, images, tmp_path_factory.mktemp('run'), changes
             )

@@ -22,7 +22,7 @@ from selfsup.evaluation.rank import effective_rank
 from selfsup.models.backbones import Backbone
 from selfsup.ops.objectives import spread
 
-RECIPE, DIGITS_RECIPE = 'msn/tiny', 'msn/digits'
+RECIPE, DIGITS_RECIPE = 'simclr/tiny', 'simclr/digits'
 BATCH_SIZE = 128
 MAX_SCORED = 10_000  # images of each set, which keeps scoring to seconds
 

@@ -17,9 +17,9 @@ from selfsup.datasets.workers import (
     map_in_workers,
     resolve_workers,
 )
-from selfsup.environment import pick_device
+from selfsup.environment import out_of_memory_means, pick_device
 from selfsup.errors import UserError, check_choice, check_count, construct
-from selfsup.ops.precision import autocast, resolve_precision
+from selfsup.ops.precision import autocast, full_fp32, resolve_precision
 from selfsup.transforms import Preprocess
 
 EXTRACTION_OPTIONS = (
@@ -49,6 +49,7 @@ class FeatureExtractor:
             if key.startswith('preprocess.'):
                 fields[key.removeprefix('preprocess.')] = value
         self.preprocess = construct(Preprocess, fields, 'preprocess')
+        encoder.backbone.check_size(self.preprocess.crop, self.preprocess.crop)
         self.device = pick_device()
         self.precision = resolve_precision(precision, self.device)
         self.encoder = encoder.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -93,7 +94,11 @@ class FeatureExtractor:
             disable=not console.is_terminal,
         ):
             inputs = self.preprocess.normalize(raw.to(self.device, non_blocking=True))
-            with autocast(self.device, self.precision):
+            with (
+                out_of_memory_means(f'--cfg-options batch_size={-(-len(job) // 2)}'),
+                full_fp32(self.precision),
+                autocast(self.device, self.precision),
+            ):
                 features[job.start : job.stop] = self.encoder(inputs)
             if not (finite := features[job.start : job.stop].isfinite().all(1)).all():
                 path = images.path(job[int(finite.byte().argmin())])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from selfsup.checkpoints.encoder import restore_backbone
 from selfsup.checkpoints.format import read_checkpoint
-from selfsup.checkpoints.work_dir import list_checkpoints
+from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.config import import_modules, load_config
 from selfsup.datasets.decode import read_image
 from selfsup.errors import UserError, construct
@@ -95,7 +95,7 @@ def find_checkpoint(path: Path) -> Path:
     """Return `path` if it is a file, or else its run's last checkpoint."""
     if path.is_file():
         return path
-    if checkpoints := list_checkpoints(path):
-        return checkpoints[-1]
+    if newest := newest_checkpoint(path):
+        return newest
     fault = 'holds no checkpoint' if path.is_dir() else 'does not exist'
     raise UserError(f'{path} {fault}. Pass a work dir, a checkpoint or random:CONFIG.')

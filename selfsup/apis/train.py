@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from selfsup.checkpoints.work_dir import list_checkpoints
+from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.config import custom_imports, find_config, import_modules, load_config
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.process import is_restart, joined_ranks
@@ -59,7 +59,7 @@ def train(
         )
 
     with joined_ranks() as device:
-        last = next(reversed(list_checkpoints(folder)), None)
+        last = newest_checkpoint(folder)
         if len(set(gather_objects(last and last.name))) > 1:
             raise UserError(
                 f'The nodes see different checkpoints in {folder}. Put the work dir on '

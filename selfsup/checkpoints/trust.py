@@ -31,7 +31,8 @@ def vet_backbone(cfg: Mapping[str, Any], imports: Sequence[str]) -> dict[str, An
     elif library == 'mmpretrain':
         theirs = _mmpretrain_parts('backbones')
         _find(model, theirs, imports)
-        parts |= theirs | _mmpretrain_parts('utils')
+        # That import has also registered mmcv's norms and activations.
+        parts |= MODELS.parent.module_dict | theirs | _mmpretrain_parts('utils')
         if 'model_name' in cfg:  # its wrapper of timm
             _check_timm_name(cfg['model_name'])
     else:

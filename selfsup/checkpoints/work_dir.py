@@ -1,8 +1,11 @@
 """The checkpoints of a run. Their names alone say which is the last."""
 
+import fcntl
 import re
 from pathlib import Path
+from typing import IO
 
+from selfsup.errors import UserError
 from selfsup.files import PARTIAL_SUFFIX
 
 
@@ -15,6 +18,29 @@ def list_checkpoints(work_dir: Path) -> list[Path]:
     matches = (re.fullmatch(r'step_(\d+)\.pth', p.name) for p in work_dir.glob('*.pth'))
     steps = sorted((int(match[1]), match[0]) for match in matches if match)
     return [work_dir / name for _, name in steps]
+
+
+def newest_checkpoint(work_dir: Path) -> Path | None:
+    return next(reversed(list_checkpoints(work_dir)), None)
+
+
+def lock(work_dir: Path, last: Path | None) -> IO[str]:
+    """Keep other runs out until the returned file is closed, or this process dies.
+
+    Args:
+        last: The newest checkpoint when this run was set up. It must still be.
+    """
+    work_dir.mkdir(parents=True, exist_ok=True)
+    file = (work_dir / '.lock').open('a')
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        taken = newest_checkpoint(work_dir) != last
+    except (BlockingIOError, PermissionError):
+        taken = True
+    if taken:
+        file.close()
+        raise UserError(f'Another run is using {work_dir}. Pass another --work-dir.')
+    return file
 
 
 def prune(work_dir: Path, keep: int | None) -> None:

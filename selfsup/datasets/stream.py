@@ -97,6 +97,9 @@ class TrainStream:
         # One image now shows a faulty transform before anything is written.
         example = self.load((np.zeros(world_size(), int), 0))['images']
         self.views = {n: ViewShape(len(v), *v.shape[2:4]) for n, v in example.items()}
+        if not example:
+            raise UserError('The config has no view with a count above 0.')
+        self.channels = next(iter(example.values())).shape[-1]
         image_bytes = sum(view.nbytes for view in example.values())
         check_shared_memory(self.workers, image_bytes * batch_size // world_size())
 
@@ -136,6 +139,11 @@ class TrainStream:
 
 
 def _survey(dataset: ImageSource) -> tuple[ImageSource, str, int]:
+    if not isinstance(dataset, ImageSource):
+        raise UserError(
+            f'{type(dataset).__name__} is not a source of images. Use ImageFolder, or '
+            'derive from selfsup.datasets.ImageSource.'
+        )
     return dataset, dataset.fingerprint(), estimate_decoded_bytes(dataset)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from selfsup.datasets.stream import RawBatch, TrainStream
 from selfsup.errors import UserError
 from selfsup.models.algorithms import Update
-from selfsup.models.layers.batch_norm import batch_norms
+from selfsup.models.layers.batch_norm import StatisticsBackup
 from selfsup.ops import seeds
 from selfsup.ops.collectives import mean_over_ranks, rank
 from selfsup.structures import Batch, View
@@ -44,7 +44,7 @@ class StepLoop(BaseLoop):
         self.updates = 0
         self._skips_in_a_row = 0
         self._teachers = runner.algorithm.teachers()
-        self._norms = batch_norms(runner.algorithm)
+        self._statistics = StatisticsBackup(runner.algorithm)
 
     @property
     def epoch(self) -> int:
@@ -97,10 +97,7 @@ class StepLoop(BaseLoop):
         progress = algorithm.progress = self.plan.progress(self.updates)
         settings = optimizer.set_progress(progress)
         self._seed_dropout()
-        statistics = [
-            buffer for layer in self._norms for buffer in layer.buffers(False)
-        ]
-        backup = [buffer.clone() for buffer in statistics]
+        self._statistics.save()
 
         algorithm.pending.clear()
         algorithm.before_step(global_index)
@@ -122,8 +119,7 @@ class StepLoop(BaseLoop):
             self.updates += 1
             self._skips_in_a_row = 0
         else:
-            for buffer, value in zip(statistics, backup, strict=True):
-                buffer.copy_(value)
+            self._statistics.restore()
             self._skip()
         optimizer.loss_scale.update(finite)
         optimizer.zero_grad()

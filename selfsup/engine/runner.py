@@ -3,9 +3,11 @@
 import copy
 import inspect
 import logging
+import os
 import sys
 import time
 import uuid
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -20,17 +22,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 from selfsup.checkpoints.encoder import describe_branches
 from selfsup.checkpoints.format import load_whole, read_checkpoint, write_checkpoint
+from selfsup.checkpoints.work_dir import lock
 from selfsup.config import custom_imports
 from selfsup.datasets.stream import TrainStream
 from selfsup.engine.loop import StepLoop
 from selfsup.engine.plan import Randomness, TrainCfg, make_plan
 from selfsup.engine.recipe import check_same_recipe
 from selfsup.engine.summary import describe_run
-from selfsup.errors import construct
+from selfsup.environment import out_of_memory_means
+from selfsup.errors import UserError, construct
 from selfsup.models.algorithms.base import build_algorithm
 from selfsup.models.layers import Branch
 from selfsup.models.layers.batch_norm import synchronize_batch_norms
 from selfsup.ops.collectives import gather_objects, rank, world_size
+from selfsup.ops.precision import full_fp32
 from selfsup.optim import ScheduledOptimWrapper
 from selfsup.registry import HOOKS, VISBACKENDS, find_component
 from selfsup.transforms import MultiView, Preprocess
@@ -59,6 +64,8 @@ class SelfSupRunner(Runner):
         self.device = device
         self._config = cfg.to_dict()
         randomness = construct(Randomness, cfg.randomness, 'randomness')
+        if randomness.deterministic:  # cuBLAS reads this before its first product
+            os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')
         self.preprocess = construct(Preprocess, cfg.preprocess, 'preprocess')
         views = partial(MultiView(cfg.views), value_range=self.preprocess.value_range)
         epochs = construct(TrainCfg, cfg.train_cfg, 'train_cfg').max_epochs
@@ -69,9 +76,7 @@ class SelfSupRunner(Runner):
         )
         set_random_seed(randomness.seed)
         self.algorithm = build_algorithm(cfg.to_dict()['model'])
-        self.algorithm.online.backbone.prepare(
-            v[1:] for v in self.stream.views.values()
-        )
+        self._prepare_backbone()
         self.algorithm.prepare(self.stream.views, len(self.stream.dataset))
         self.plan = make_plan(cfg, self.stream, self.algorithm, device)
         self._place_algorithm()
@@ -95,6 +100,9 @@ class SelfSupRunner(Runner):
         if resume_from:
             check_same_recipe(read_checkpoint(resume_from), self._run(), resume_from)
 
+        self._lock = lock(Path(cfg.work_dir), resume_from) if rank() == 0 else None
+        gather_objects(None)  # No rank writes before the lock is held.
+
         super().__init__(
             model=self.algorithm,
             work_dir=cfg.work_dir,
@@ -114,6 +122,17 @@ class SelfSupRunner(Runner):
         self._train_loop = StepLoop(self, self.stream)
         self.logger.setLevel(logging.INFO)
 
+    def _prepare_backbone(self) -> None:
+        backbone, channels = self.algorithm.online.backbone, self.stream.channels
+        if {len(self.preprocess.mean), backbone.in_channels or channels} != {channels}:
+            raise UserError(
+                f'The views have {channels} channels (grey files are read as RGB), and '
+                "so must preprocess.mean, preprocess.std and the backbone's input."
+            )
+        # The test view too, or the run would end in an encoder that cannot embed.
+        backbone.check_size(self.preprocess.crop, self.preprocess.crop)
+        backbone.prepare({view[1:] for view in self.stream.views.values()})
+
     def _place_algorithm(self) -> None:
         if world_size() > 1 and not self.algorithm.norm_groups:
             synchronize_batch_norms(self.algorithm, self.device)
@@ -123,9 +142,7 @@ class SelfSupRunner(Runner):
                 branch.precision = self.plan.precision
                 branch.micro_batch = self.plan.micro_batch
                 if self.plan.compile:
-                    torch._dynamo.config.cache_size_limit = _COMPILED_VARIANTS
-                    for block in branch.backbone.blocks():
-                        block.compile(dynamic=False)
+                    _compile(branch.backbone.blocks())
 
     def setup_env(self, env_cfg: dict) -> None:
         """Leave out MMEngine's changes to threads and to the process start method."""
@@ -164,8 +181,9 @@ class SelfSupRunner(Runner):
         """Register none of MMEngine's: they read the device for every scalar."""
 
     def dump_config(self) -> None:
+        """Write into this start's folder: the work dir may hold the user's config."""
         if self.rank == 0:
-            self.cfg.dump(Path(self.work_dir) / 'config.py')
+            self.cfg.dump(Path(self.log_dir) / 'config.py')
 
     def train(self) -> nn.Module:
         try:
@@ -174,11 +192,21 @@ class SelfSupRunner(Runner):
             self.call_hook('before_run')
             if self._resume_from:
                 self.resume(self._resume_from)
-            self.train_loop.run()
+            with full_fp32(self.plan.precision), self._explain_out_of_memory():
+                self.train_loop.run()
         finally:
             self.call_hook('after_run')
             self.visualizer.close()
+            if self._lock:
+                self._lock.close()
         return self.algorithm
+
+    def _explain_out_of_memory(self) -> AbstractContextManager:
+        images = self.stream.batch_size // self.world_size // self.plan.accumulate
+        half = max(1, (self.plan.micro_batch or images) // 2)
+        return out_of_memory_means(
+            f'--cfg-options micro_batch={half}, and keep the batch'
+        )
 
     def _run(self) -> dict[str, Any]:
         """Describe the run, as `check_same_recipe` compares it."""
@@ -214,6 +242,15 @@ class SelfSupRunner(Runner):
         self.train_loop.updates = checkpoint['updates']
         self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
         self.logger.info(f'Resumed at step {self.iter:,} of {self.max_iters:,}')
+
+
+def _compile(blocks: list[nn.Module]) -> None:
+    torch._dynamo.config.cache_size_limit = _COMPILED_VARIANTS
+    # Blocks already overlap with DDP's reduction. Splitting them further would give a
+    # chunk's recomputation, which runs outside DDP, another graph than its first pass.
+    torch._dynamo.config.optimize_ddp = False
+    for block in blocks:
+        block.compile(dynamic=False)
 
 
 def _build_hook(cfg: Any) -> Any:

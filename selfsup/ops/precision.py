@@ -1,5 +1,8 @@
 """Choosing the type in which networks multiply."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -26,6 +29,17 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(
         device.type, DTYPES[precision] if reduced else None, reduced, False
     )
+
+
+@contextmanager
+def full_fp32(precision: str) -> Iterator[None]:
+    """For 'fp32', keep cuDNN from rounding convolutions to TF32, as it does unasked."""
+    allowed = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = allowed and precision != 'fp32'
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed
 
 
 def at_least_fp32(value: Tensor) -> Tensor:

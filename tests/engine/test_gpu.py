@@ -10,6 +10,7 @@ from helpers import (
     last_checkpoint,
     quick_train,
     run,
+    train_small,
     write_classes,
 )
 
@@ -20,10 +21,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
+def needs_gpu():
     assert torch.cuda.is_available(), 'These tests need a GPU.'
-    monkeypatch.setenv('NVIDIA_TF32_OVERRIDE', '0')
-    monkeypatch.setattr(torch.backends.cudnn, 'allow_tf32', False)
 
 
 def launch(images, work_dir, ranks, env=None):
@@ -74,3 +73,23 @@ def test_a_full_micro_batch_fits_in_80_gb(tmp_path, name):
         f'msn/{name}', data=data, work_dir=tmp_path, batch_size=batch, epochs=1
     )
     assert torch.cuda.max_memory_allocated() < 76e9
+
+
+@pytest.mark.parametrize(
+    'method', ['byol', 'simsiam', 'pic', 'msn', 'simclr', 'moco', 'dino']
+)
+def test_each_method_repeats_exactly_when_asked(method, images, tmp_path, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    options = {'randomness.deterministic': True, 'compile': False}
+    runs = (train_small(f'{method}/tiny', images, tmp_path / n, options) for n in 'ab')
+    assert_same_weights(*runs, atol=0)
+
+
+def test_pics_table_may_stay_on_the_host(images, tmp_path):
+    runs = (
+        train_small(
+            'pic/tiny', images, tmp_path / str(on), {'model.head.in_host_memory': on}
+        )
+        for on in (True, False)
+    )
+    assert_same_weights(*runs, atol=1e-3)

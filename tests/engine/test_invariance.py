@@ -7,6 +7,7 @@ import torch
 from helpers import assert_same_weights, last_checkpoint, on_ranks, quick_train
 
 from selfsup import UserError
+from selfsup.checkpoints.work_dir import lock
 
 NO_STEM = {'model.backbone.stem_channels': [], 'model.backbone.drop_path_rate': 0.3}
 
@@ -71,3 +72,19 @@ def test_a_restarted_job_resumes_unasked(
     monkeypatch.setenv('TORCHELASTIC_RESTART_COUNT', '1')
     quick_train(images, tmp_path, epochs=4)
     assert 'Resumed at step 9 of 12' in capsys.readouterr().out
+
+
+def test_a_live_run_keeps_others_out_and_the_users_config_is_safe(images, tmp_path):
+    mine = tmp_path / 'config.py'
+    mine.write_text('# my notes')
+
+    def intrude():
+        with pytest.raises(UserError, match='Another run'):
+            quick_train(images, tmp_path, resume=True)
+
+    with lock(tmp_path, None):
+        on_ranks(1, tmp_path, intrude)
+    on_ranks(1, tmp_path, quick_train, images, tmp_path)
+    assert mine.read_text() == '# my notes'
+    with pytest.raises(UserError, match='Another run'):
+        lock(tmp_path, None)  # set up before that run saved

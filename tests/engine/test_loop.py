@@ -155,3 +155,12 @@ def test_a_terminal_gets_a_bar_in_place_of_lines(images, tmp_path, capsys, monke
     assert all(part in output for part in ('━', 'img/s', 'data wait', 'left 0:00'))
     assert 'step 6/6' not in output
     assert 'step 6/6' in next(tmp_path.glob('*/*.log')).read_text()
+
+
+def test_running_out_of_memory_names_the_option_to_lower(train_with):
+    def exhaust(*hook, **step):
+        assert not torch.backends.cudnn.allow_tf32  # and fp32 means fp32
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(UserError, match='micro_batch=4, and keep the batch'):
+        train_with(before_train_iter=exhaust)

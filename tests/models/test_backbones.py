@@ -1,7 +1,9 @@
+import sys
+
 import pytest
 import torch
 import torchvision
-from helpers import SMALL_VIT, assert_same_weights, on_ranks, train_small
+from helpers import SMALL_VIT, assert_same_weights, on_ranks, run, train_small
 
 import selfsup
 from selfsup import UserError
@@ -113,6 +115,8 @@ def test_a_foreign_vit_sees_only_the_kept_patches(cfg):
     [
         (FOREIGN[2], 'cannot drop patches'),
         (dict(TIMM_VIT, dynamic_img_size=False), 'cannot take a 16×16 view'),
+        (dict(FOREIGN[2], with_cp=True), 'Use micro_batch'),
+        (dict(TIMM_VIT, img_size=16, dynamic_img_size=False), 'cannot take a 32×32'),
         (dict(type='timm.resnet_18'), "Did you mean 'resnet18'"),
         (
             dict(FOREIGN[2], init_cfg=dict(type='Pretrained', checkpoint='x')),
@@ -136,3 +140,11 @@ def test_loading_downloads_nothing(images, tmp_path):
         selfsup.load(tmp_path / name).state_dict() for name in ('edited.pth', '.')
     )
     torch.testing.assert_close(*states)
+
+
+def test_mmpretrains_parts_are_found_by_a_fresh_process(images, tmp_path):
+    options = {'model.backbone': dict(FOREIGN[2], norm_cfg=dict(type='BN'))}
+    train_small('byol/tiny', images, tmp_path, options, epochs=1)
+    out = tmp_path / 'features.npz'
+    done = run(sys.executable, '-m', 'selfsup', 'embed', tmp_path, images, '--out', out)
+    assert out.exists(), done.stderr

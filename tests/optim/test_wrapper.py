@@ -6,7 +6,7 @@ from torch import nn
 
 from selfsup import UserError
 from selfsup.ops.schedules import Progress
-from selfsup.optim import LARS, ScheduledOptimWrapper
+from selfsup.optim import LARS, Muon, ScheduledOptimWrapper
 from selfsup.optim.scaling import LrScaling
 
 
@@ -14,8 +14,8 @@ def network():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(4, 2))
 
 
-@pytest.mark.parametrize('scale_loss', [False, True])
-def test_it_equals_plain_adamw_with_groups_schedules_and_partial_clipping(scale_loss):
+@pytest.mark.parametrize('precision', ['fp32', 'fp16'])
+def test_it_equals_plain_adamw_with_groups_schedules_and_partial_clipping(precision):
     theirs = network()
     ours = copy.deepcopy(theirs).to(memory_format=torch.channels_last)
     wrapper = ScheduledOptimWrapper(
@@ -25,7 +25,7 @@ def test_it_equals_plain_adamw_with_groups_schedules_and_partial_clipping(scale_
         ),
         scaling=LrScaling('sqrt', 256),
         batch_size=64,
-        scale_loss=scale_loss,
+        precision=precision,
         optimizer=dict(type='AdamW', lr=0.2, weight_decay=0.1, eps=0.1),
         param_rules=[
             dict(max_ndim=1, decay_mult=0),
@@ -59,7 +59,7 @@ def test_it_equals_plain_adamw_with_groups_schedules_and_partial_clipping(scale_
 
 def test_the_loss_scale_halves_grows_and_is_saved():
     first, second = (
-        ScheduledOptimWrapper(network(), {}, LrScaling(), 1, True, dict(type='SGD'))
+        ScheduledOptimWrapper(network(), {}, LrScaling(), 1, 'fp16', dict(type='SGD'))
         for _ in range(2)
     )
     for finite in [False, False, *[True] * 1999]:
@@ -73,7 +73,7 @@ def test_the_loss_scale_halves_grows_and_is_saved():
 def test_a_rule_that_matches_nothing_is_refused():
     with pytest.raises(UserError, match='matches no trained parameter'):
         ScheduledOptimWrapper(
-            network(), {}, LrScaling(), 1, False, dict(type='SGD'), [dict(name='2.w')]
+            network(), {}, LrScaling(), 1, 'fp32', dict(type='SGD'), [dict(name='2.w')]
         )
 
 
@@ -86,7 +86,7 @@ def test_lars_follows_its_formula(lr_in_momentum):
         dict(lr=dict(end=0, curve='linear')),
         LrScaling(),
         batch_size=1,
-        scale_loss=False,
+        precision='fp32',
         optimizer=dict(
             type='LARS', lr=2, weight_decay=0.3, lr_in_momentum=lr_in_momentum
         ),
@@ -117,7 +117,7 @@ def test_tensors_are_clipped_one_by_one_and_frozen_ones_do_not_even_decay():
     rules = [dict(name='2', frozen_epochs=1)]
     optimizer = dict(type='SGD', lr=1, weight_decay=0.5)
     wrapper = ScheduledOptimWrapper(
-        model, {}, LrScaling(), 1, False, optimizer, rules, 3, True
+        model, {}, LrScaling(), 1, 'fp32', optimizer, rules, 3, True
     )
     for updates, frozen in ((4, True), (5, False)):
         before = model[2].weight.clone()
@@ -129,3 +129,25 @@ def test_tensors_are_clipped_one_by_one_and_frozen_ones_do_not_even_decay():
         assert norms == pytest.approx([3, 2, 8**0.5, 2**0.5])
         wrapper.step()
         assert torch.equal(model[2].weight, before) == frozen
+
+
+def test_muon_steps_along_the_polar_factor_and_leaves_vectors_to_adamw(float64):
+    ours = nn.Conv2d(4, 6, 3).to(memory_format=torch.channels_last)
+    bias, velocity = ours.bias.detach().clone(), 0
+    muon = Muon(ours.parameters(), lr=0.1, weight_decay=0.5)
+    adamw = torch.optim.AdamW([bias], 0.1, (0.9, 0.95), weight_decay=0.5)
+    for _ in range(3):
+        gradient, before = torch.randn(6, 4, 3, 3), ours.weight.detach().clone()
+        ours.weight.grad, bias.grad = gradient.clone(), torch.randn(6)
+        ours.bias.grad = bias.grad.clone()
+        muon.step()
+        adamw.step()
+        velocity = 0.9 * velocity + gradient
+        u, s, v = torch.linalg.svd((gradient + 0.9 * velocity).flatten(1), False)
+        s = s / s.norm()
+        for _ in range(5):
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        assert ((s - 1).abs() < 0.35).all()
+        step = 0.1 * 0.2 * 6 * (u * s @ v).view_as(before)
+        torch.testing.assert_close(ours.weight.detach(), 0.95 * before - step)
+    torch.testing.assert_close(ours.bias.detach(), bias)

@@ -2,8 +2,7 @@
 
     python tools/benchmarks/learning.py --data cifar10/train --val-data cifar10/test
 
-Each run is the `selfsup` command, timed from start to exit. Finished runs in the work
-dir are not repeated.
+Each run is the `selfsup` command, timed from start to exit.
 """
 
 import argparse
@@ -40,7 +39,6 @@ RUNS = {
 def run(name: str, args: argparse.Namespace) -> str:
     """Train and score one run, and return its row of the table."""
     folder = args.work_dir / name
-    result_file = folder / 'knn.json'
     cores = max(1, usable_cores() // args.jobs)
 
     def selfsup(*arguments: object) -> None:
@@ -48,21 +46,18 @@ def run(name: str, args: argparse.Namespace) -> str:
         env = {**os.environ, 'OMP_NUM_THREADS': str(cores)}
         subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
 
-    if not result_file.exists():
-        options = [*RUNS[name], *(['train_dataloader.num_workers=0'] * (cores == 1))]
-        flags = ['--cfg-options', *options] if options else []
-        start = time.perf_counter()
-        config = f'{name.split("-")[0]}/tiny'
-        selfsup('train', config, '--data', args.data, '--work-dir', folder, *flags)
-        cost = dict(seconds=time.perf_counter() - start, cores=cores)
-        sets = ['--data', args.data, '--val-data', args.val_data]
-        selfsup('eval', 'knn', folder, *sets, '--out', result_file)
-        result_file.write_text(json.dumps(json.loads(result_file.read_text()) | cost))
-    result = json.loads(result_file.read_text())
+    options = [*RUNS[name], *(['train_dataloader.num_workers=0'] * (cores == 1))]
+    flags = ['--cfg-options', *options] if options else []
+    config = f'{name.split("-")[0]}/tiny'
+    start = time.perf_counter()
+    selfsup('train', config, '--data', args.data, '--work-dir', folder, *flags)
+    minutes = (time.perf_counter() - start) / 60
+    sets = ['--data', args.data, '--val-data', args.val_data]
+    selfsup('eval', 'knn', folder, *sets, '--out', folder / 'knn.json')
+    top1 = json.loads((folder / 'knn.json').read_text())['top1']
     (log,) = folder.glob('*/vis_data/scalars.json')
     spread = json.loads(log.read_text().splitlines()[-1])['spread']
-    minutes = f'{result["seconds"] / 60:.1f} on {result["cores"]} core(s)'
-    return f'| {name} | {result["top1"]:.1f} | {spread:.2f} | {minutes} |'
+    return f'| {name} | {top1:.1f} | {spread:.2f} | {minutes:.1f} on {cores} core(s) |'
 
 
 def main() -> None:
@@ -70,7 +65,9 @@ def main() -> None:
     add = parser.add_argument
     add('--data', required=True)
     add('--val-data', required=True)
-    add('--work-dir', type=Path, default=Path('work_dirs/learning'))
+    add(
+        '--work-dir', type=Path, default=time.strftime('work_dirs/learning_%m%d_%H%M%S')
+    )
     add('--runs', nargs='+', choices=RUNS, default=list(RUNS))
     add('--jobs', type=int, default=1, help='runs at a time, which share the cores')
     args = parser.parse_args()

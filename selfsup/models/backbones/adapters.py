@@ -25,7 +25,7 @@ class Adapter(Backbone):
     def __init__(self, network: nn.Module, in_channels: int) -> None:
         super().__init__()
         self.network: Any = network
-        self.in_channels = in_channels
+        self.in_channels: int = in_channels
         # Theirs draw from the global generator, so ranks and chunks would change a run.
         for parent in list(network.modules()):
             for name, layer in parent.named_children():
@@ -51,11 +51,15 @@ class Adapter(Backbone):
         finally:
             self.train(was_training)
 
+    @torch.no_grad()
+    def check_size(self, height: int, width: int) -> None:
+        self._probe(self, height, width)
+
     def prepare(self, sizes: Iterable[tuple[int, int]]) -> None:
         # DDP waits for ever for parameters that the pooled feature does not use.
         trained = [p for p in self.parameters() if p.requires_grad]
-        total = sum(self._probe(self, *size).sum() for size in set(sizes))
-        gradients = torch.autograd.grad(total, trained, allow_unused=True)
+        totals = [self._probe(self, *size).sum() for size in sizes]
+        gradients = torch.autograd.grad(totals, trained, allow_unused=True)
         for parameter, gradient in zip(trained, gradients, strict=True):
             parameter.requires_grad_(gradient is not None)
 
@@ -115,6 +119,10 @@ class MMPretrainBackbone(Adapter):
             raise UserError(
                 "MMEngine's Pretrained init passes over weights that do not fit, and "
                 'can run code from the file. Leave init_cfg out.'
+            )
+        if options.get('with_cp'):
+            raise UserError(
+                'with_cp would update BN twice. Use micro_batch in its place.'
             )
         network = MODELS.build(dict(options, type=f'mmpretrain.{name}'))
         logging.disable(logging.INFO)  # It prints two lines for each parameter.

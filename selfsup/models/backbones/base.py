@@ -12,10 +12,12 @@ class Backbone(nn.Module, ABC):
     """Maps normalised (N, C, H, W) images to features. It initialises itself.
 
     Attributes:
+        in_channels: If it is set, the data is checked against it.
         out_channels: The width of the pooled feature.
         maskable: Whether it has `count_patches` and `forward_kept`.
     """
 
+    in_channels: int | None = None
     out_channels: int
     maskable = False
 
@@ -35,8 +37,13 @@ class Backbone(nn.Module, ABC):
         """Return the pooled feature from only the (N, K) patches, numbered by rows."""
         raise NotImplementedError
 
+    def check_size(self, height: int, width: int) -> None:
+        """Refuse images of a size that it cannot take."""
+
     def prepare(self, sizes: Iterable[tuple[int, int]]) -> None:
-        """Refuse heights and widths that it cannot take, once, before training."""
+        """Get ready for training on views of these sizes."""
+        for size in sizes:
+            self.check_size(*size)
 
     def blocks(self) -> list[nn.Module]:
         """List the repeated parts, which the engine compiles one by one."""

@@ -21,7 +21,7 @@ class ConvNet(Backbone):
         if len(channels) != len(strides) or not channels:
             raise UserError('channels and strides need one value for each layer.')
         self.layers = conv_stack([in_channels, *channels], strides)
-        self.out_channels = channels[-1]
+        self.in_channels, self.out_channels = in_channels, channels[-1]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images).mean((2, 3))

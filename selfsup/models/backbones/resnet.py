@@ -75,7 +75,7 @@ class ResNet(Backbone):
                 stage.append(block)
                 channels = after
             self.add_module(f'layer{number + 1}', stage)
-        self.out_channels = channels
+        self.in_channels, self.out_channels = in_channels, channels
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 _INITS[init](layer.weight)

@@ -1,6 +1,6 @@
 """A vision transformer that spends nothing on dropped patches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from selfsup.models.backbones.base import Backbone
 from selfsup.models.layers import DropPath
 from selfsup.models.layers.conv_stack import conv_stack
 from selfsup.ops.attention import attention
+from selfsup.ops.positions import resize_positions
 from selfsup.registry import MODELS
 
 
@@ -183,6 +184,7 @@ class MaskedViT(Backbone):
         check_count('img_size', img_size, least=patch_size)
         check_range('drop_path_rate', drop_path_rate, 0, 0.99)
         width = self.out_channels = shape.embed_dims
+        self.in_channels = in_channels
         self.patch_size = patch_size
         self.pool = pool
         self.grid = self._grid(img_size, img_size)
@@ -212,9 +214,8 @@ class MaskedViT(Backbone):
             )
         return height // self.patch_size, width // self.patch_size
 
-    def prepare(self, sizes: Iterable[tuple[int, int]]) -> None:
-        for size in sizes:
-            self._grid(*size)
+    def check_size(self, height: int, width: int) -> None:
+        self._grid(height, width)
 
     def count_patches(self, height: int, width: int) -> int:
         rows, columns = self._grid(height, width)
@@ -223,9 +224,7 @@ class MaskedViT(Backbone):
     def _tokens(self, images: Tensor, keep: Tensor | None) -> Tensor:
         positions = self.pos_embed[0, 1:]
         if (grid := self._grid(*images.shape[-2:])) != self.grid:
-            planes = positions.T.unflatten(1, self.grid)[None]
-            # By size: a scale factor comes out one short for some grids.
-            positions = F.interpolate(planes, grid, mode='bicubic')[0].flatten(1).T
+            positions = resize_positions(positions, self.grid, grid)
         if keep is not None:
             positions = F.embedding(keep, positions)
         patches = self.patch_embed(images, keep) + positions

@@ -36,6 +36,25 @@ def statistics_kept(module: nn.Module) -> Iterator[None]:
             setattr(layer, name, value)
 
 
+class StatisticsBackup:
+    """A copy of a module's running statistics, for undoing a step that went wrong."""
+
+    def __init__(self, module: nn.Module) -> None:
+        buffers = [b for layer in batch_norms(module) for b in layer.buffers(False)]
+        # One list for each type, so that each is copied by one kernel.
+        types = {buffer.dtype for buffer in buffers}
+        self._live = [[b for b in buffers if b.dtype == dtype] for dtype in types]
+        self._copies = [[buffer.clone() for buffer in part] for part in self._live]
+
+    def save(self) -> None:
+        for copies, live in zip(self._copies, self._live, strict=True):
+            torch._foreach_copy_(copies, live)
+
+    def restore(self) -> None:
+        for copies, live in zip(self._copies, self._live, strict=True):
+            torch._foreach_copy_(live, copies)
+
+
 class GlooBatchNorm(_BatchNorm):
     """Takes over a layer's tensors and normalises over all ranks, on any device.
 
