@@ -31,7 +31,7 @@ class ViewRecipe:
     Args:
         transforms: Applied in order, afresh for each crop.
         count: Crops of this kind from each image. Zero turns the view off.
-        follow: The name of an earlier view to start from, for view-sharing ablations.
+        follow: The name of another view to start from, for view-sharing ablations.
         shared: How many leading transforms to take from that view's first crop in
             place of this view's own. By default all.
     """
@@ -58,11 +58,14 @@ class MultiView:
 
     def __init__(self, views: Mapping[str, Mapping[str, Any]]) -> None:
         self.recipes: dict[str, ViewRecipe] = {}
-        for name, options in views.items():
-            recipe = construct(ViewRecipe, options, f'views.{name}')
+        built = {n: construct(ViewRecipe, views[n], f'views.{n}') for n in views}
+        # Not in the config's order, which decides who gets which random draws: writing
+        # a config to a file sorts its keys.
+        for name in sorted(built, key=lambda n: (built[n].follow is not None, n)):
+            recipe = built[name]
             if recipe.follow is not None:
                 leaders = [n for n, r in self.recipes.items() if r.follow is None]
-                check_choice('earlier view to follow', recipe.follow, leaders)
+                check_choice('view to follow', recipe.follow, leaders)
                 if recipe.shared > len(self.recipes[recipe.follow].transforms):
                     raise UserError(
                         f'views.{name} shares {recipe.shared} transforms, more than '

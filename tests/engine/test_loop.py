@@ -38,7 +38,11 @@ def test_teacher_and_schedules_move_once_for_each_update(train_with):
         ]
         seen.append((*tokens, step.get('outputs')))
 
-    options = {'accumulate': 2, 'model.momentum.start': 0.5}
+    options = {
+        'accumulate': 2,
+        'model.momentum.start': 0.5,
+        'param_scheduler.lr.warmup_epochs': 1,
+    }
     train_with(options, dict(epochs=10), before_train=note, after_train_iter=note)
     assert len(seen) == 31
     for k, (online, teacher, scalars) in enumerate(seen[1:]):

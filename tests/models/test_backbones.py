@@ -85,7 +85,9 @@ def test_a_foreign_backbone_trains_alike_on_two_ranks_and_loads(
     backbone, images, tmp_path, float64
 ):
     config = 'msn/tiny' if backbone in (TIMM_VIT, MMPRETRAIN_VIT) else 'byol/tiny'
-    options = {'model.backbone': backbone}
+    sizes = {f'views.{name}.transforms.0.size': 32 for name in ('view1', 'view2')}
+    options = {'model.backbone': backbone, 'preprocess': dict(resize=32, crop=32)}
+    options |= sizes if config == 'byol/tiny' else {}
     one = train_small(config, images, tmp_path / 'one', options, epochs=1)
     two = tmp_path / 'two'
     on_ranks(2, tmp_path, lambda: train_small(config, images, two, options, epochs=1))

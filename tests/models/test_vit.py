@@ -73,7 +73,7 @@ def test_dropped_patches_cost_nothing():
         return counter.get_total_flops()
 
     masked = flops(vit.forward_kept, torch.randn(1, 3, 64, 64), torch.arange(16)[None])
-    assert masked == flops(vit, torch.randn(1, 3, 32, 32))
+    assert masked == flops(MaskedViT(SMALL_VIT, 32, 8), torch.randn(1, 3, 32, 32))
 
 
 @pytest.mark.parametrize('name', ARCHS)

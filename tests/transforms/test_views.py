@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 from helpers import picture
@@ -77,3 +79,16 @@ def test_mmpretrains_randaugment_finds_its_own_parts():
 def test_mistakes_are_named(view, message):
     with pytest.raises(UserError, match=message):
         make(a=view)
+
+
+def test_the_order_of_a_configs_keys_does_not_matter():
+    views = dict(
+        b=dict(transforms=STEPS),
+        c=dict(transforms=STEPS),
+        a=dict(transforms=STEPS, follow='c'),
+    )
+    made = []
+    for order in (views, dict(sorted(views.items()))):
+        random.seed(0)
+        made.append(make(**order))
+    np.testing.assert_equal(*made)

@@ -1,0 +1,39 @@
+"""What earlier versions stored: loss curves that catch drift, and a checkpoint."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import ROOT, last_checkpoint, train_small
+from mmengine.config import Config
+
+import selfsup
+
+ASSETS = ROOT / 'tests/assets'
+CURVES = json.loads((ASSETS / 'loss_curves.json').read_text())
+
+
+def loss_curve(config, images, work_dir):
+    train_small(config, images, work_dir, {'default_hooks.logger.interval': 1})
+    (log,) = work_dir.glob('*/vis_data/scalars.json')
+    return [json.loads(line)['loss'] for line in log.read_text().splitlines()]
+
+
+@pytest.mark.parametrize('config', CURVES)
+def test_losses_have_not_drifted(config, images, tmp_path, float64):
+    # Releases of OpenCV may round a pixel differently.
+    np.testing.assert_allclose(
+        loss_curve(config, images, tmp_path), CURVES[config], atol=0.02
+    )
+
+
+def test_a_version_1_checkpoint_embeds_and_resumes(images, tmp_path):
+    stored = ASSETS / 'version_1'
+    features = selfsup.embed(stored, images / 'red/0.png', precision='fp32')['features']
+    np.testing.assert_allclose(features, np.load(stored / 'features.npy'), atol=1e-3)
+    work_dir = shutil.copytree(stored, tmp_path / 'run')
+    config = Config(last_checkpoint(work_dir)['config'])
+    config.dump(tmp_path / 'config.py')
+    selfsup.train(tmp_path / 'config.py', data=images, work_dir=work_dir, resume=True)
+    assert last_checkpoint(work_dir)['updates'] == 6
