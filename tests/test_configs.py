@@ -188,7 +188,7 @@ def test_a_dict_option_merges_unless_it_names_another_type():
         options = {'optim_wrapper.optimizer': value}
         return load_config('msn/tiny', options).optim_wrapper.optimizer
 
-    assert optimizer(dict(lr=1)) == dict(type='Muon', lr=1, weight_decay=0.04)
+    assert optimizer(dict(lr=1)) == dict(type='Muon', lr=1, weight_decay=0.04, eps=1e-4)
     assert optimizer(dict(type='SGD', lr=1)) == dict(type='SGD', lr=1)
 
 

@@ -42,7 +42,8 @@ views = dict(
 train_cfg = dict(max_epochs=6)
 
 optim_wrapper = dict(
-    optimizer=dict(type='Muon', lr=8e-3, weight_decay=0.04),
+    # A large eps keeps rounding noise from moving the biases that BN cancels.
+    optimizer=dict(type='Muon', lr=8e-3, weight_decay=0.04, eps=1e-4),
     param_rules=[
         dict(max_ndim=1, decay_mult=0),
         dict(name='head.prototypes', decay_mult=0, clip=False),
