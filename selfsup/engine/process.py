@@ -1,5 +1,6 @@
 """Setting this process up as a rank. MMEngine's `init_dist` assumes CUDA."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from selfsup.environment import pick_device
 
 # One rank scans the data or saves while the others wait.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 @contextmanager
@@ -35,6 +37,27 @@ def joined_ranks() -> Iterator[torch.device]:
     if starts_group:
         dist.barrier()
         dist.destroy_process_group()
+
+
+@contextmanager
+def memory_reused(device: torch.device) -> Iterator[None]:
+    """On a CPU, have glibc keep freed memory for the next step.
+
+    It otherwise returns each large activation to the kernel, and faulting the pages in
+    again takes a tenth of a step or more.
+    """
+    if device.type != 'cpu':
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_MAX, 65536)  # glibc's defaults
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 * 1024)
+        libc.malloc_trim(0)
 
 
 def is_restart() -> bool:

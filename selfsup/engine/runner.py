@@ -27,6 +27,7 @@ from selfsup.config import custom_imports
 from selfsup.datasets.stream import TrainStream
 from selfsup.engine.loop import StepLoop
 from selfsup.engine.plan import Randomness, TrainCfg, make_plan
+from selfsup.engine.process import memory_reused
 from selfsup.engine.recipe import check_same_recipe
 from selfsup.engine.summary import describe_run
 from selfsup.environment import out_of_memory_means
@@ -192,7 +193,11 @@ class SelfSupRunner(Runner):
             self.call_hook('before_run')
             if self._resume_from:
                 self.resume(self._resume_from)
-            with full_fp32(self.plan.precision), self._explain_out_of_memory():
+            with (
+                full_fp32(self.plan.precision),
+                memory_reused(self.device),
+                self._explain_out_of_memory(),
+            ):
                 self.train_loop.run()
         finally:
             self.call_hook('after_run')

@@ -7,6 +7,7 @@ from typing import Any
 import mmpretrain
 from mmengine.config import Config
 from mmengine.dataset import default_collate
+from mmengine.logging import MessageHub
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 from mmpretrain.datasets import CustomDataset
@@ -85,6 +86,7 @@ def train(trial: Trial) -> Result:
         cfg.model.neck.update(in_channels=512, num_layers=2)
     model = MODELS.build(dict(cfg.model, data_preprocessor=cfg.data_preprocessor))
     model = revert_sync_batchnorm(model).to(DEVICE)  # as its Runner does on one rank
+    MessageHub.get_current_instance().update_info('max_iters', 10**6)  # for BYOL's EMA
     options = dict(cfg.optim_wrapper.optimizer, lr=0.01)
     optimizer = OPTIMIZERS.get(options.pop('type'))(
         trained_parameters(model), **options
