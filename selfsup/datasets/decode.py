@@ -16,7 +16,8 @@ IMAGE_SUFFIXES = tuple(
 def read_image(path: str | Path) -> np.ndarray:
     """Return H×W×3 uint8 RGB, turned as the file's EXIF orientation says."""
     try:
-        data = np.frombuffer(Path(path).read_bytes(), np.uint8)
+        with open(path, 'rb', buffering=0) as file:  # noqa: PTH123 (a Path costs time)
+            data = np.frombuffer(file.read(), np.uint8)
         image = cv2.imdecode(data, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
     except OSError as error:
         raise UserError(f'Cannot read {path}: {error.strerror}.') from error

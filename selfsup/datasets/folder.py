@@ -32,6 +32,7 @@ class ImageFolder(ImageSource):
         if not root.exists():
             raise UserError(f'{root} does not exist. Pass a folder of images.')
         self.root = root if root.is_dir() else root.parent
+        self._prefix = str(self.root / 'x')[:-1]  # Joining Paths is slow.
         names = sorted(_walk(root)) if root.is_dir() else [root.name]
         if not names:
             raise UserError(
@@ -51,7 +52,7 @@ class ImageFolder(ImageSource):
 
     def path(self, index: int) -> str:
         name = self._names[self._starts[index] : self._starts[index + 1] - 1]
-        return str(self.root / os.fsdecode(name.tobytes()))
+        return self._prefix + os.fsdecode(name.tobytes())
 
     def read(self, index: int) -> np.ndarray:
         image = read_image(self.path(index))

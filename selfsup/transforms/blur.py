@@ -52,5 +52,5 @@ class BYOLBlur(GaussianBlur):
 
     def kernel(self, sigma: float, height: int) -> np.ndarray:
         # The taps beyond 4σ weigh under 1e-4 together, and would double the time.
-        radius = min(height // 20, math.ceil(4 * sigma))
+        radius = min(height // 20, round(4 * sigma))
         return cv2.getGaussianKernel(2 * radius + 1, sigma)

@@ -55,9 +55,13 @@ def blend_with_grey(image: np.ndarray, factor: float) -> np.ndarray:
 
 def scale_hsv_saturation(image: np.ndarray, factor: float) -> np.ndarray:
     """Multiply (max − min) / max by `factor`, up to 1, and keep hue and maximum."""
+    if image.dtype == np.uint8 and factor <= 1:  # a blend, since nothing can clip
+        red, green, blue = cv2.split(image)
+        white = cv2.cvtColor(cv2.max(cv2.max(red, green), blue), cv2.COLOR_GRAY2RGB)
+        return cv2.addWeighted(image, factor, white, 1 - factor, 0)
     if image.dtype == np.uint8:
         hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
-        hsv[..., 1] = cv2.convertScaleAbs(cv2.extractChannel(hsv, 1), alpha=factor)
+        hsv = cv2.transform(hsv, np.diag([1, factor, 1]))
         return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
     top = image.max(2, keepdims=True)
     chroma = np.maximum(top - image.min(2, keepdims=True), 1e-12)
@@ -70,7 +74,10 @@ def shift_hue(image: np.ndarray, turns: float) -> np.ndarray:
         return image
     hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
     if image.dtype == np.uint8:
-        hsv[..., 0] += np.uint8(round(turns * 256) % 256)  # wraps around
+        # The sum wraps around. Whole rows vectorise; one channel in three does not.
+        row = bytes([round(turns * 256) % 256, 0, 0]) * image.shape[1]
+        rows = hsv.reshape(len(hsv), -1)
+        rows += np.frombuffer(row, np.uint8)
     else:
         hsv[..., 0] = (hsv[..., 0] + turns * 360) % 360
     return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
