@@ -4,6 +4,7 @@ import argparse
 import ast
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -135,16 +136,25 @@ def _first_to_fail() -> bool:
     return True
 
 
+def _leave(status: int) -> NoReturn:
+    if 'TORCHELASTIC_ERROR_FILE' not in os.environ:
+        sys.exit(status)
+    # The process group is still up, and its threads may abort an orderly shutdown.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     try:
         _run(argv)
     except KeyboardInterrupt:
-        sys.exit(130)
+        _leave(130)
     except Exception as error:
-        if not _first_to_fail():
-            sys.exit(1)
-        mendable = isinstance(error, UserError | OSError)
-        if not mendable or os.environ.get('SELFSUP_TRACEBACK'):
-            raise
-        print(f'selfsup: error: {error}', file=sys.stderr, flush=True)
-        sys.exit(1)
+        if _first_to_fail():
+            mendable = isinstance(error, UserError | OSError)
+            if mendable and not os.environ.get('SELFSUP_TRACEBACK'):
+                print(f'selfsup: error: {error}', file=sys.stderr)
+            else:
+                traceback.print_exc()
+        _leave(1)
