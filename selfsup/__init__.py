@@ -10,10 +10,19 @@ if TYPE_CHECKING:
     from selfsup.apis.embed import embed
     from selfsup.apis.evaluate import evaluate
     from selfsup.apis.load import load
+    from selfsup.apis.report import write_report
     from selfsup.apis.train import train
 
 __version__ = '0.1.0'
-__all__ = ['UserError', 'embed', 'evaluate', 'load', 'train', 'write_config']
+__all__ = [
+    'UserError',
+    'embed',
+    'evaluate',
+    'load',
+    'train',
+    'write_config',
+    'write_report',
+]
 
 _VERB_MODULES = {
     'embed': 'embed',
@@ -21,6 +30,7 @@ _VERB_MODULES = {
     'load': 'load',
     'train': 'train',
     'write_config': 'config',
+    'write_report': 'report',
 }
 
 

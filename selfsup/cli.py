@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 import selfsup
 from selfsup.errors import UserError
 
-_WEIGHTS = 'a work dir, a checkpoint, or random:CONFIG'
+_WEIGHTS = 'a work dir, a checkpoint, timm:NAME or random:CONFIG'
+_PROTOCOLS = 'knn, linear, logistic, lowshot, finetune, saliency or masking'
 _CONFIG = "a config file, or a shipped config's name such as msn/vit_b"
 
 
@@ -27,10 +28,8 @@ def _add_train(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     add = verb.add_argument
     add('config', metavar='CONFIG', help=_CONFIG)
     add('--data', metavar='PATH', help='a folder of images; labels are not needed')
-    add('--work-dir', metavar='DIR', help='where checkpoints and logs go')
-    add('--epochs', type=float, metavar='N', help='schedules follow this length')
-    add('--batch-size', type=int, metavar='N', help='the global batch, over all ranks')
-    add('--resume', action='store_true', help="continue the work dir's run, if any")
+    add('--val-data', metavar='PATH', help='labelled images, for a kNN curve')
+    add('--init', metavar='WEIGHTS', help=f'start from these: {_WEIGHTS}')
 
 
 def _add_config(verbs: Any) -> None:
@@ -53,11 +52,25 @@ def _add_eval(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     verb = verbs.add_parser('eval', parents=shared, help='score an encoder')
     verb.set_defaults(function='evaluate')
     add = verb.add_argument
-    add('protocol', metavar='PROTOCOL', help='knn')
+    add('protocol', metavar='PROTOCOL', help=_PROTOCOLS)
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
-    add('--data', required=True, metavar='PATH', help='labelled images to learn from')
-    add('--val-data', required=True, metavar='PATH', help='labelled images to score')
+    add('--data', metavar='PATH', help='labelled images to learn from')
+    add('--val-data', metavar='PATH', help='labelled images to score')
     add('--out', metavar='F.json', help='gets the scores and how they were made')
+    add('--recipe', metavar='NAME', help="a paper's settings, such as byol, or a file")
+    add('--dataset', metavar='NAME', help='a published set in --data, such as food101')
+    add('--compare', metavar='WEIGHTS', help='for saliency, the other encoder')
+
+
+def _add_report(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
+    verb = verbs.add_parser('report', parents=shared, help='show if pretraining helped')
+    verb.set_defaults(function='write_report')
+    add = verb.add_argument
+    add('work_dirs', nargs='+', metavar='WORK_DIR', help='the runs to show')
+    add('--out', metavar='F.html', help='by default report.html in the first work dir')
+    add('--data', metavar='PATH', help="images to learn from; by default the run's")
+    add('--val-data', metavar='PATH', help="images to score; by default the run's")
+    add('--compare', nargs='+', action='extend', metavar='WEIGHTS', help='score too')
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -73,6 +86,12 @@ def build_parser() -> argparse.ArgumentParser:
         metavar='MODULE',
         help='a module that registers components of your own',
     )
+    training = _Parser(add_help=False)
+    add = training.add_argument
+    add('--work-dir', metavar='DIR', help='where checkpoints and logs go')
+    add('--epochs', type=float, metavar='N', help='schedules follow this length')
+    add('--batch-size', type=int, metavar='N', help='the global batch, over all ranks')
+    add('--resume', action='store_true', help="continue the work dir's run, if any")
     reading = _Parser(add_help=False)
     reading.add_argument(
         '--branch', help="'online' or 'teacher'; by default the method's own choice"
@@ -81,10 +100,11 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog='selfsup', description=selfsup.__doc__)
     parser.add_argument('--version', action='version', version=selfsup.__version__)
     verbs = parser.add_subparsers(required=True, metavar='VERB')
-    _add_train(verbs, [computing])
+    _add_train(verbs, [computing, training])
     _add_config(verbs)
     _add_embed(verbs, [computing, reading])
-    _add_eval(verbs, [computing, reading])
+    _add_eval(verbs, [computing, reading, training])
+    _add_report(verbs, [computing, reading])
     return parser
 
 

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Iterable, Mapping
 from importlib import import_module, resources
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ _OPTIONAL_KEYS = (
     'default_hooks',
     'default_scope',
     'find_unused_parameters',
+    'init',
     'micro_batch',
     'param_scheduler',
     'precision',
@@ -59,21 +61,19 @@ def find_config(config: str | Path) -> Path:
     return SHIPPED / f'{name}.py'
 
 
-def load_config(config: str | Path, options: Mapping[str, Any] | None = None) -> Config:
-    """Read a config, apply dotted `options`, and import its `custom_imports`."""
+def load_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
+    """Read a config, apply dotted `options` in turn, and import `custom_imports`."""
     path = find_config(config)
-    written = _read(path)
+    written = read_config(path)
     for key in written:
         if key not in _KEYS:
             raise UserError(
                 f'{path} sets {key!r}, which nothing reads. {suggest(key, _KEYS)} '
                 'Start the name of a helper variable with an underscore.'
             )
-    values = _merged(_read(SHIPPED / '_base_' / 'runtime.py'), written)
-    for key, value in (options or {}).items():
+    for key in chain(*options):
         check_choice('config key', key.split('.')[0], _KEYS)
-        _set_option(values, key, value)
-    cfg = Config(values)
+    cfg = with_defaults(written, *options)
     if missing := [key for key in _REQUIRED_KEYS if key not in cfg]:
         raise UserError(
             f'{path} lacks {", ".join(missing)}. '
@@ -88,6 +88,31 @@ def load_config(config: str | Path, options: Mapping[str, Any] | None = None) ->
         ) from error
     import_modules(custom_imports(cfg), path.parent)
     return cfg
+
+
+def with_defaults(values: Mapping[str, Any], *options: Mapping[str, Any]) -> Config:
+    """Complete a run's config with the defaults that every run gets."""
+    runtime = read_config(SHIPPED / '_base_' / 'runtime.py')
+    return Config(overridden(runtime, values, *options))
+
+
+def overridden(
+    defaults: Mapping[str, Any], values: Mapping[str, Any], *options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Merge `values` into `defaults`, then apply dotted `options`."""
+    merged = _merged(copy.deepcopy(defaults), values)
+    for key, value in chain(*(each.items() for each in options)):
+        _set_option(merged, key, value)
+    return merged
+
+
+def read_benchmark(folder: str, name: str | Path, what: str) -> dict[str, Any]:
+    """Read a file, or the shipped `configs/benchmarks/<folder>/<name>.py`."""
+    if Path(name).is_file():
+        return read_config(Path(name))
+    shipped = {p.stem: p for p in (SHIPPED / 'benchmarks' / folder).glob('*.py')}
+    check_choice(what, str(name), shipped)
+    return read_config(shipped[str(name)])
 
 
 def custom_imports(cfg: Mapping[str, Any]) -> list[str]:
@@ -146,7 +171,8 @@ def _set_option(values: dict[str, Any], key: str, value: Any) -> None:
         raise UserError(f'Cannot set {key}: the config has no such place.') from error
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
+    """Return a config file's values, without its helper variables."""
     try:
         cfg = Config.fromfile(path, import_custom_modules=False, lazy_import=False)
     except Exception as error:  # A config is the user's program: anything can fail.

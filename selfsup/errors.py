@@ -12,6 +12,10 @@ class UserError(Exception):
     """Names the cause and the mend. The command line prints it without a traceback."""
 
 
+class Diverged(UserError):
+    """A run's loss stayed non-finite. All ranks raise it in the same step."""
+
+
 def suggest(word: object, known: Collection[str], usual: Collection[str] = ()) -> str:
     """Return a sentence that offers the nearest known word, or else the usual ones."""
     by_lower = {name.lower(): name for name in known}

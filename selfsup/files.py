@@ -10,9 +10,11 @@ from selfsup.errors import UserError
 PARTIAL_SUFFIX = '.partial'
 
 
-def prepare_output(path: str | Path) -> Path:
+def prepare_output(path: str | Path, suffix: str) -> Path:
     """Make the folder for `path` now, so that a bad path fails before the work."""
-    path = Path(path)
+    path = Path(path).expanduser()
+    if path.suffix != suffix:  # It also keeps a slip from overwriting a checkpoint.
+        raise UserError(f'--out must end with {suffix}, unlike {path}.')
     if path.is_dir():
         raise UserError(f'{path} is a folder. Name a file to write.')
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -32,6 +34,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
         _flush(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, contents: bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(contents)
 
 
 def _flush(path: Path) -> None:

@@ -42,6 +42,16 @@ def images(tmp_path_factory):
 
 
 @pytest.fixture(scope='session')
+def hard(tmp_path_factory):
+    """45 and 35 images whose classes overlap, so that scores tell classifiers apart."""
+    train, val = (tmp_path_factory.mktemp(name) for name in ('train', 'val'))
+    write_classes(train, per_class=15, seed=2, lean=16)
+    write_classes(val, per_class=12, seed=3, lean=16)
+    (val / 'red' / '0.png').unlink()
+    return dict(data=train, val_data=val)
+
+
+@pytest.fixture(scope='session')
 def trained(images, tmp_path_factory):
     """A finished run, whose teacher and online network differ. Do not change it."""
     options = {'default_hooks.checkpoint.max_keep_ckpts': None}

@@ -75,13 +75,13 @@ def save(path, image):
     return path
 
 
-def write_classes(root, per_class, seed=0, names=('blue', 'green', 'red')):
+def write_classes(root, per_class, seed=0, names=('blue', 'green', 'red'), lean=40):
     """Class folders whose images lean to the colour that names them."""
     for name in names:
         channel = ['red', 'green', 'blue'].index(name)
         for number in range(per_class):
             image = picture([seed, channel, number]) // 2
-            image[..., channel] += 40
+            image[..., channel] += lean
             save(root / name / f'{number}.png', image)
     return root
 

@@ -11,7 +11,7 @@ from selfsup.cli import main
 @pytest.mark.parametrize(
     ('arguments', 'message'),
     [
-        ('--data nowhere', "no data at 'nowhere'. Pass --data"),
+        ('--data nowhere', "nowhere'. Pass --data"),
         ('--batch-size 25', 'Pass --batch-size 24 or less'),
         ('--batch-size 1', 'Raise --batch-size'),
         ('--epochs 0', 'max_epochs must be'),

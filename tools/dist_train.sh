@@ -6,22 +6,4 @@ if [ $# -lt 2 ]; then
     echo "usage: bash tools/dist_train.sh CONFIG N [train options]" >&2
     exit 2
 fi
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-
-# An activated environment comes first, then the one that the quickstart made.
-if [ -z "${PYTHON:-}" ]; then
-    PYTHON=python3
-    if [ -z "${VIRTUAL_ENV:-}" ] && [ -x "$root/.venv/bin/python" ]; then
-        PYTHON=$root/.venv/bin/python
-    fi
-fi
-
-# One node picks a free port, so that several runs can share a machine.
-rendezvous=(--standalone --local-addr 127.0.0.1)
-if [ "${NNODES:-1}" != 1 ] || [ -n "${PORT:-}" ]; then
-    rendezvous=(--nnodes "${NNODES:-1}" --node-rank "${NODE_RANK:-0}"
-        --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${PORT:-29500}")
-fi
-
-PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -m selfsup.launch \
-    "${rendezvous[@]}" --nproc-per-node "$2" -- train "$1" "${@:3}"
+exec bash "$(dirname "${BASH_SOURCE[0]}")/launch.sh" "$2" train "$1" "${@:3}"

@@ -1,6 +1,7 @@
 """Pretrain a small encoder for a minute or two, and show whether that helped."""
 
 import argparse
+import math
 import sys
 import time
 from dataclasses import replace
@@ -12,11 +13,12 @@ import torch
 from torch import Tensor
 
 import selfsup
-from selfsup.apis.evaluate import match_labels
-from selfsup.apis.features import FeatureExtractor
-from selfsup.apis.load import Encoder
+from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageFolder, ImageSource
-from selfsup.datasets.subset import Subset
+from selfsup.datasets.labelled import renumbered
+from selfsup.datasets.splits import sample
+from selfsup.engine.features import Extraction
+from selfsup.environment import pick_device
 from selfsup.evaluation.knn import KNN, nearest
 from selfsup.evaluation.rank import effective_rank
 from selfsup.models.backbones import Backbone
@@ -24,6 +26,7 @@ from selfsup.ops.objectives import spread
 
 RECIPE, DIGITS_RECIPE = 'simclr/tiny', 'simclr/digits'
 BATCH_SIZE = 128
+CURVE_POINTS = 6
 MAX_SCORED = 10_000  # images of each set, which keeps scoring to seconds
 
 
@@ -61,17 +64,17 @@ def find_splits(folder: Path) -> tuple[ImageFolder, ImageFolder | None]:
 
 
 def features(encoder: Encoder, images: ImageSource) -> Tensor:
-    return FeatureExtractor(encoder, 'auto', {})(images)
+    return Extraction().extractor(encoder, pick_device(), 'auto')(images)
 
 
 def show_accuracy(
     encoders: dict[str, Encoder], train: ImageFolder, held_out: ImageFolder | None
 ) -> None:
-    bank = Subset(train, MAX_SCORED)
+    bank = sample(train, MAX_SCORED)
     knn = KNN(k=min(KNN.k, len(bank) - 1))
     if held_out:
-        queries = Subset(held_out, MAX_SCORED)
-        labels = match_labels(held_out, train)[queries.indices]
+        queries = sample(renumbered(held_out, train, train.root), MAX_SCORED)
+        labels = torch.from_numpy(queries.labels)
         how = f'{len(queries):,} held-out images'
     else:
         how = f'{len(bank):,} images, each left out of its own neighbours'
@@ -85,7 +88,7 @@ def show_accuracy(
     # Pixels get the better of two scalings, so that they are no straw man.
     normalised = encoders['pretrained'].preprocessing
     scores['raw pixels'] = max(
-        top1(Encoder(RawPixels(scaling.crop), scaling, 'pixels', 'none'))
+        top1(Encoder(RawPixels(scaling.crop), {}, scaling, 'pixels', 'none'))
         for scaling in (normalised, replace(normalised, mean=[0] * 3, std=[1] * 3))
     )
     print(f'\nkNN top-1 (k={knn.k}) over {len(train.classes)} classes, on {how}:')
@@ -94,7 +97,7 @@ def show_accuracy(
 
 
 def show_structure(encoders: dict[str, Encoder], train: ImageFolder) -> None:
-    images = Subset(train, MAX_SCORED)
+    images = sample(train, MAX_SCORED)
     embedded = {name: features(encoder, images) for name, encoder in encoders.items()}
     print('\nThe images are not in class folders, so accuracy was not measured.')
     print('A collapsed encoder has a spread near 0 and a rank near 1.')
@@ -121,14 +124,20 @@ def main() -> None:
         )
     recipe = RECIPE if args.folder else DIGITS_RECIPE
     batch_size = min(BATCH_SIZE, len(train))
+    epochs = args.steps / (len(train) // batch_size)
     start = time.perf_counter()
     work_dir = selfsup.train(
         recipe,
         data=train.root,
+        val_data=held_out and held_out.root,
         work_dir=home / time.strftime('%Y%m%d_%H%M%S'),
         batch_size=batch_size,
-        epochs=args.steps / (len(train) // batch_size),
-        cfg_options={'default_hooks.checkpoint.interval': args.steps},
+        epochs=epochs,
+        cfg_options={
+            'default_hooks.checkpoint.interval': args.steps,
+            'default_hooks.monitor.interval': math.ceil(epochs / CURVE_POINTS),
+            'default_hooks.monitor.max_images': MAX_SCORED,
+        },
     )
     print(f'Pretraining took {time.perf_counter() - start:.0f} s.')
     encoders = {
@@ -139,7 +148,8 @@ def main() -> None:
         show_accuracy(encoders, train, held_out)
     else:
         show_structure(encoders, train)
-    print(f'\nNext: selfsup embed {work_dir} {train.root} --out features.npz')
+    print(f'\nNext: selfsup embed {work_dir} {train.root} --out features.npz\n')
+    selfsup.write_report(work_dir)
 
 
 if __name__ == '__main__':

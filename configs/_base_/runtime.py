@@ -14,6 +14,8 @@ param_scheduler = dict()
 default_hooks = dict(
     logger=dict(type='LoggerHook', interval=50),
     checkpoint=dict(type='CheckpointHook', interval=1, max_keep_ckpts=2),
+    monitor=dict(type='MonitorHook', val_data=None, interval='auto', probe=False),
+    sample_views=dict(type='SampleViewsHook'),
 )
 custom_hooks = []
 visualizer = dict(

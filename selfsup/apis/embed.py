@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.apis.features import FeatureExtractor
 from selfsup.apis.load import load
-from selfsup.datasets import ImageFolder
-from selfsup.errors import UserError
+from selfsup.config import overridden
+from selfsup.datasets.build import open_dataset
+from selfsup.engine.features import Extraction
+from selfsup.engine.process import joined_ranks
+from selfsup.errors import construct
 from selfsup.files import atomic_path, prepare_output
+from selfsup.ops.collectives import rank
 
 
 def embed(
@@ -26,19 +29,24 @@ def embed(
 ) -> dict[str, np.ndarray]:
     """Return the (N, D) float32 `features` and the `paths` of the images at `path`.
 
+    Under torchrun the ranks share the work, and only rank 0's arrays have rows.
+
     Args:
         out: An .npz file that gets the same two arrays.
         cfg_options: `batch_size`, `num_workers`, `preprocess.crop` and the like.
     """
-    if out is not None and Path(out).suffix != '.npz':
-        raise UserError(f'--out must end with .npz, unlike {out}.')
-    images = ImageFolder(path)
-    encoder = load(weights, branch=branch, seed=seed, imports=imports)
-    extract = FeatureExtractor(encoder, precision, cfg_options or {})
-    target = None if out is None else prepare_output(out)
-    features = extract(images).numpy()
-    paths = np.array([images.path(index) for index in range(len(images))])
-    if target:
+    target = None if out is None else prepare_output(out, '.npz')
+    options = construct(Extraction, overridden({}, {}, cfg_options or {}), 'embed')
+    with joined_ranks() as device:
+        images = open_dataset(path)
+        encoder = load(weights, branch=branch, seed=seed, imports=imports)
+        features = options.extractor(encoder, device, precision)(images).numpy()
+        writes = rank() == 0
+    # Two passes, since a list of the paths would be larger than the array.
+    rows = range(len(features))
+    longest = max((len(images.path(index)) for index in rows), default=1)
+    paths = np.fromiter(map(images.path, rows), f'U{longest}', len(rows))
+    if target and writes:
         with atomic_path(target) as partial, partial.open('wb') as file:
             np.savez(file, features=features, paths=paths)
         print(

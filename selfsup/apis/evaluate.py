@@ -2,102 +2,146 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from selfsup.apis.features import EXTRACTION_OPTIONS, FeatureExtractor
+import selfsup
 from selfsup.apis.load import load
-from selfsup.datasets import ImageFolder
+from selfsup.config import import_modules, overridden, read_benchmark
+from selfsup.datasets import ImageSource
+from selfsup.engine.plan import Randomness
+from selfsup.engine.process import joined_ranks
 from selfsup.errors import UserError, check_choice, construct
-from selfsup.evaluation.knn import KNN
-from selfsup.files import atomic_path, prepare_output
-
-PROTOCOLS = {'knn': KNN}
+from selfsup.files import prepare_output, write_whole
+from selfsup.ops.collectives import rank
+from selfsup.ops.precision import resolve_precision
+from selfsup.protocols import PROTOCOLS, Protocol, Task
+from selfsup.protocols.sets import Layout
+from selfsup.protocols.training import Training
 
 
 def evaluate(
     protocol: str,
     weights: str | Path,
     *,
-    data: str | Path,
-    val_data: str | Path,
+    data: str | Path | None = None,
+    val_data: str | Path | None = None,
+    recipe: str | Path | None = None,
+    dataset: str | Path | None = None,
     out: str | Path | None = None,
+    compare: str | Path | None = None,
+    work_dir: str | Path | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    resume: bool = False,
     branch: str | None = None,
     precision: str = 'auto',
     seed: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Score an encoder, and return `top1` and `top5` in percent with their settings.
+    """Score an encoder, on all of torchrun's ranks if there are any.
+
+    The result holds the scores in percent, and the settings, weights and data.
 
     Args:
-        data: Class-per-folder images to learn from.
-        val_data: Those to score. If it is `data` itself, each image is left out of
-            its own neighbours.
+        data: Class-per-folder images to learn from, or the folder of `dataset`.
+        val_data: Those to score.
+        recipe: A file of the protocol's settings, or a shipped one's name.
+        dataset: A file that describes a published data set, or a shipped one's name.
         out: A JSON file that gets the result.
-        cfg_options: The protocol's settings, and those of `embed`.
+        compare: For `saliency`, the other encoder's WEIGHTS.
+        work_dir: For `linear` and `finetune`, where checkpoints and logs go.
+        cfg_options: Changes to the recipe. The named arguments override these.
     """
     check_choice('protocol', protocol, PROTOCOLS)
-    if out is not None and Path(out).suffix != '.json':
-        raise UserError(f'--out must end with .json, unlike {out}.')
-    options = dict(cfg_options or {})
-    own = [field.name for field in fields(PROTOCOLS[protocol])]
-    for key in options:
-        check_choice('option', key, [*own, *EXTRACTION_OPTIONS])
-    chosen = {key: options.pop(key) for key in own if key in options}
-    scorer = construct(PROTOCOLS[protocol], chosen, protocol)
+    import_modules(imports)
+    named = dict(epochs=epochs, batch_size=batch_size, compare=compare and str(compare))
+    given = {key: value for key, value in named.items() if value is not None}
+    chosen = _read_recipe(protocol, recipe, {**(cfg_options or {}), **given})
+    if work_dir and not isinstance(chosen, Training):
+        raise UserError(f'{protocol} trains nothing, so it takes no --work-dir.')
+    described = read_benchmark('datasets', dataset, 'data set') if dataset else {}
+    layout = construct(Layout, described, 'dataset')
+    target = None if out is None else prepare_output(out, '.json')
 
-    bank, queries = labelled_folder(data), labelled_folder(val_data)
-    leave_one_out = bank.root.samefile(queries.root)
-    query_labels = match_labels(queries, bank)
-    encoder = load(weights, branch=branch, seed=seed, imports=imports)
-    extract = FeatureExtractor(encoder, precision, options)
-    target = None if out is None else prepare_output(out)
-    sets = [extract(bank), torch.from_numpy(bank.labels)]
-    if not leave_one_out:
-        sets += [extract(queries), query_labels]
-    scores = scorer.score(*(tensor.to(extract.device) for tensor in sets))
-
-    result = dict(
-        protocol=protocol,
-        **scores,
-        settings=dict(asdict(scorer), leave_one_out=leave_one_out),
-        **extract.settings(),
-        data=dict(path=str(data), images=len(bank), classes=len(bank.classes)),
-        val_data=dict(path=str(val_data), images=len(queries)),
-    )
-    print(
-        f'{protocol}: top1 {scores["top1"]:.2f}  top5 {scores["top5"]:.2f}  '
-        f'({len(queries):,} images{", leave-one-out" if leave_one_out else ""}; '
-        f'{encoder.branch} weights of {encoder.source})'
-    )
-    if target:
-        with atomic_path(target) as partial:
-            partial.write_text(json.dumps(result, indent=2) + '\n')
-    return result
-
-
-def labelled_folder(path: str | Path) -> ImageFolder:
-    images = ImageFolder(path)
-    if not images.classes:
-        raise UserError(
-            f'{path} has no labels. Put every image in the folder of its class, as in '
-            f'{Path(path, "cat", "1.jpg")}, with two classes or more.'
+    with joined_ranks() as device:
+        task = Task(
+            seed=Randomness(seed or 0).seed,
+            **layout.open(chosen, data, val_data),
+            encoder=load(weights, branch=branch, seed=seed),
+            device=device,
+            precision=resolve_precision(precision, device),
+            weights=str(weights),
+            out=target,
+            work_dir=Path(work_dir).expanduser() if work_dir else None,
+            resume=resume,
         )
-    return images
-
-
-def match_labels(queries: ImageFolder, bank: ImageFolder) -> Tensor:
-    """Return the queries' labels in the bank's numbering, matched by class name."""
-    numbers = {name: number for number, name in enumerate(bank.classes)}
-    if missing := [name for name in queries.classes if name not in numbers]:
-        raise UserError(
-            f'{bank.root} has no images of {len(missing)} class(es) in '
-            f'{queries.root}: {", ".join(missing[:5])}. Name the folders alike in both.'
+        result = dict(
+            protocol=protocol,
+            **chosen.run(task),
+            recipe=str(recipe or 'default'),
+            settings=asdict(chosen),
+            **_describe(chosen, task),
+            dataset=dataset and str(dataset),
+            data=_describe_set(task.train, data or val_data),
+            val_data=_describe_set(task.test, val_data or data),
         )
-    renumbered = torch.tensor([numbers[name] for name in queries.classes])
-    return renumbered[torch.from_numpy(queries.labels)]
+        text = json.dumps(result, indent=2) + '\n'
+        if rank() == 0:
+            print(f'{protocol}: {chosen.summary(result)}\n{_provenance(result)}')
+            if target:
+                write_whole(target, text.encode())
+    return json.loads(text)
+
+
+def _read_recipe(
+    protocol: str, recipe: str | Path | None, options: Mapping[str, Any]
+) -> Protocol:
+    kind = PROTOCOLS[protocol]
+    named = recipe not in (None, 'default')
+    written = (
+        read_benchmark(protocol, str(recipe), f'{protocol} recipe') if named else {}
+    )
+    # A recipe's value replaces the default whole; only options merge into dicts.
+    return construct(kind, overridden(asdict(kind()) | written, {}, options), protocol)
+
+
+def _describe(protocol: Protocol, task: Task) -> dict[str, Any]:
+    encoder = task.encoder
+    skipped = getattr(protocol, 'before_norm', False) and encoder.backbone.final_norm
+    return dict(
+        metric=task.metric,
+        weights=encoder.source,
+        weights_fingerprint=encoder.fingerprint(),
+        picked_on_val_data=encoder.was_picked_on(task.test),
+        branch=encoder.branch,
+        feature=f'{"before" if skipped else "after"} the final norm',
+        preprocess=asdict(protocol.test_view(encoder)),
+        precision=task.precision,
+        seed=task.seed,
+        selfsup=selfsup.__version__,
+    )
+
+
+def _describe_set(images: ImageSource, path: str | Path | None) -> dict[str, Any]:
+    return dict(
+        path=str(path),
+        images=len(images),
+        classes=len(images.classes),
+        identity=images.identity(),
+    )
+
+
+def _provenance(result: Mapping[str, Any]) -> str:
+    line = (
+        f'{result["val_data"]["images"]:,} images of {result["val_data"]["path"]}; '
+        f'{result["branch"]} weights of {result["weights"]}'
+    )
+    if result['picked_on_val_data']:
+        line += (
+            "\nThese images picked this checkpoint as its run's best, so the score is "
+            'optimistic.'
+        )
+    return line

@@ -1,14 +1,88 @@
 """The part of a checkpoint that goes downstream: a backbone and its preprocessing."""
 
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
-from selfsup.checkpoints.format import load_whole
+from selfsup.checkpoints.format import load_whole, write_checkpoint
 from selfsup.checkpoints.trust import vet_backbone
-from selfsup.errors import check_choice
+from selfsup.datasets import ImageSource
+from selfsup.datasets.decode import read_image
+from selfsup.errors import UserError, check_choice, construct
 from selfsup.models.backbones import Backbone, build_backbone
+from selfsup.transforms import Preprocess
+
+
+class Encoder(nn.Module):
+    """Maps normalised (N, C, H, W) images to (N, D) features, after the final norm.
+
+    Attributes:
+        config: What builds the backbone again.
+        preprocessing: The sizes and statistics that `preprocess` applies.
+        source: The file or the name that the weights came from.
+        branch: Which of the method's networks this is.
+        imports: The modules that register the backbone, if it is a user's own.
+        picked_on: For a run's best checkpoint, the images whose score picked it.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        config: dict[str, Any],
+        preprocessing: Preprocess,
+        source: str,
+        branch: str,
+        imports: Sequence[str] = (),
+        picked_on: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.config = backbone, config
+        self.preprocessing = preprocessing
+        self.source, self.branch = source, branch
+        self.imports, self.picked_on = imports, picked_on
+        self.out_channels = backbone.out_channels
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not images.is_floating_point() or images.ndim != 4:
+            raise UserError(
+                f'The encoder takes normalised (N, C, H, W) floats, not {images.dtype} '
+                f'{tuple(images.shape)}. Stack the results of encoder.preprocess().'
+            )
+        return self.backbone(images)
+
+    def preprocess(self, image: Any) -> Tensor:
+        """Turn a path, a PIL image or an H×W×3 uint8 RGB array into (C, H, W) input."""
+        if isinstance(image, str | Path):
+            image = read_image(image)
+        elif hasattr(image, 'convert'):
+            image = np.asarray(image.convert('RGB'))
+        if getattr(image, 'dtype', None) != np.uint8 or image.shape[2:] != (3,):
+            raise UserError('Pass a path, a PIL image or an H×W×3 uint8 RGB array.')
+        view = self.preprocessing.test_view(image)
+        return self.preprocessing.normalize(torch.from_numpy(view.copy()))
+
+    def config_with(self, drop_path_rate: float | None) -> dict[str, Any]:
+        """Return `config` for more training, whose recipe sets the drop path anew."""
+        config = {k: v for k, v in self.config.items() if k != 'drop_path_rate'}
+        return dict(config, drop_path_rate=drop_path_rate) if drop_path_rate else config
+
+    def was_picked_on(self, images: ImageSource) -> bool:
+        """Tell whether a score on `images` made these weights their run's best."""
+        return (self.picked_on or {}).get('identity') == images.identity()
+
+    def fingerprint(self) -> str:
+        """Identify the weights, whatever file they came from."""
+        digest = hashlib.sha256()
+        for value in self.backbone.state_dict().values():
+            digest.update(value.cpu().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:16]
 
 
 def describe_branches(
@@ -19,19 +93,35 @@ def describe_branches(
     return {name: f'{paths[backbone]}.' for name, backbone in backbones.items()}
 
 
-def restore_backbone(
+def restore_encoder(
     checkpoint: dict[str, Any], branch: str | None, source: Path
-) -> tuple[Backbone, str]:
+) -> Encoder:
     """Build and load one branch's backbone; by default the method's own choice."""
-    encoder = checkpoint['encoder']
-    branch = branch or encoder['default_branch']
-    check_choice('branch', branch, encoder['branches'])
-    backbone = build_backbone(vet_backbone(encoder['backbone'], encoder['imports']))
-    prefix = encoder['branches'][branch]
+    stored = checkpoint['encoder']
+    branch = branch or stored['default_branch']
+    check_choice('branch', branch, stored['branches'])
+    config = vet_backbone(stored['backbone'], stored['imports'])
+    backbone, prefix = build_backbone(config), stored['branches'][branch]
     state = {
         key.removeprefix(prefix): value
         for key, value in checkpoint['state_dict'].items()
         if key.startswith(prefix)
     }
     load_whole(backbone, state, source)
-    return backbone, branch
+    preprocessing = construct(Preprocess, stored['preprocess'], 'preprocess')
+    about = (str(source), branch, stored['imports'], checkpoint.get('picked_on'))
+    return Encoder(backbone, config, preprocessing, *about)
+
+
+def write_encoder(encoder: Encoder, path: Path) -> None:
+    """Write a checkpoint that holds the backbone alone."""
+    stored = dict(
+        backbone=encoder.config,
+        branches={encoder.branch: ''},
+        default_branch=encoder.branch,
+        preprocess=asdict(encoder.preprocessing),
+        imports=list(encoder.imports),
+    )
+    state = {key: value.cpu() for key, value in encoder.backbone.state_dict().items()}
+    contents = dict(encoder=stored, state_dict=state, picked_on=encoder.picked_on)
+    write_checkpoint(contents, path)

@@ -27,14 +27,14 @@ def vet_backbone(cfg: Mapping[str, Any], imports: Sequence[str]) -> dict[str, An
     library, _, model = name.partition('.')
     parts = {**MODELS.parent.module_dict, **MODELS.module_dict}
     if library == 'timm':
-        _check_timm_name(model)
+        check_timm_name(model)
     elif library == 'mmpretrain':
         theirs = _mmpretrain_parts('backbones')
         _find(model, theirs, imports)
         # That import has also registered mmcv's norms and activations.
         parts |= MODELS.parent.module_dict | theirs | _mmpretrain_parts('utils')
         if 'model_name' in cfg:  # its wrapper of timm
-            _check_timm_name(cfg['model_name'])
+            check_timm_name(cfg['model_name'])
     else:
         component = _find(name, parts, imports)
         if not (isinstance(component, type) and issubclass(component, Backbone)):
@@ -43,7 +43,7 @@ def vet_backbone(cfg: Mapping[str, Any], imports: Sequence[str]) -> dict[str, An
     return dict(_vet(options, parts, imports), type=name)
 
 
-def _check_timm_name(name: str) -> None:
+def check_timm_name(name: str) -> None:
     import timm
 
     # Other forms of a name make timm read a hub or a folder.

@@ -8,6 +8,9 @@ from typing import IO
 from selfsup.errors import UserError
 from selfsup.files import PARTIAL_SUFFIX
 
+BEST = 'best.pth'  # by kNN on the run's validation images
+START = 'init.pth'  # the backbone that the run started from, if it was given one
+
 
 def checkpoint_path(work_dir: Path, step: int) -> Path:
     return work_dir / f'step_{step}.pth'
@@ -15,9 +18,12 @@ def checkpoint_path(work_dir: Path, step: int) -> Path:
 
 def list_checkpoints(work_dir: Path) -> list[Path]:
     """List a run's checkpoints, oldest first."""
-    matches = (re.fullmatch(r'step_(\d+)\.pth', p.name) for p in work_dir.glob('*.pth'))
-    steps = sorted((int(match[1]), match[0]) for match in matches if match)
-    return [work_dir / name for _, name in steps]
+    paths = (p for p in work_dir.glob('*.pth') if re.fullmatch(r'step_\d+', p.stem))
+    return sorted(paths, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix('step_'))
 
 
 def newest_checkpoint(work_dir: Path) -> Path | None:
@@ -46,5 +52,5 @@ def lock(work_dir: Path, last: Path | None) -> IO[str]:
 def prune(work_dir: Path, keep: int | None) -> None:
     """Delete all but the newest `keep` checkpoints, and what a killed save left."""
     old = list_checkpoints(work_dir)[:-keep] if keep else []
-    for path in (*old, *work_dir.glob(f'.step_*{PARTIAL_SUFFIX}')):
+    for path in (*old, *work_dir.glob(f'.*.pth.*{PARTIAL_SUFFIX}')):
         path.unlink()

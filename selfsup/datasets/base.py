@@ -1,6 +1,8 @@
 """What training and evaluation need of a set of images."""
 
+import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,11 +14,14 @@ class ImageSource(ABC):
 
     Attributes:
         classes: The class names, or none if the set has no labels.
-        labels: (N,) places in `classes`, or -1.
+        labels: (N,) places in `classes`, or -1. Where an image may show several
+            classes, (N, C): 1 for present, 0 for absent, -1 for not to be counted.
+        empty_classes: Folders that stand beside the classes and hold no image.
     """
 
     classes: list[str]
     labels: np.ndarray
+    empty_classes: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -32,3 +37,14 @@ class ImageSource(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Identify the images and their order, wherever they are mounted."""
+
+    def original(self, index: int) -> np.ndarray:
+        """Return the image as it is stored, before any shrinking."""
+        return self.read(index)
+
+    def identity(self) -> str:
+        """Tell this set from one with equal names: two splits may both count from 0."""
+        digest = hashlib.sha256(self.fingerprint().encode())
+        for index in np.linspace(0, len(self) - 1, 4, dtype=int):
+            digest.update(self.original(index).tobytes())
+        return digest.hexdigest()[:16]

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from selfsup.datasets.base import ImageSource
+from selfsup.datasets.build import open_dataset
 from selfsup.datasets.cache import DecodedCache, cache_budget, estimate_decoded_bytes
-from selfsup.datasets.node import build_once_per_node
 from selfsup.datasets.workers import (
     check_shared_memory,
     map_in_workers,
@@ -21,7 +20,7 @@ from selfsup.datasets.workers import (
 from selfsup.errors import UserError, check_count, check_range
 from selfsup.ops import seeds
 from selfsup.ops.collectives import gather_objects, own_rows, world_size
-from selfsup.registry import DATA_SAMPLERS, DATASETS
+from selfsup.registry import DATA_SAMPLERS
 from selfsup.structures import ViewShape
 
 MakeViews = Callable[[np.ndarray], Mapping[str, list[np.ndarray]]]
@@ -68,15 +67,10 @@ class TrainStream:
         self.seed = seed
         self.batch_size = batch_size
         self.workers = resolve_workers(num_workers)
-        self.dataset: ImageSource
-        self.dataset, self.fingerprint, self.decoded_bytes = build_once_per_node(
-            lambda: _survey(DATASETS.build(dataset))
-        )
+        self.dataset = open_dataset(dataset)
+        self.fingerprint = self.dataset.fingerprint()
+        self.decoded_bytes = estimate_decoded_bytes(self.dataset)
         size = len(self.dataset)
-        if len(set(gather_objects(self.fingerprint))) > 1:
-            raise UserError(
-                'The nodes see different files in the data folder. Give each the same.'
-            )
         if batch_size > size:
             raise UserError(
                 f'The batch of {batch_size} is larger than the data set of {size} '
@@ -136,15 +130,6 @@ class TrainStream:
             label=torch.from_numpy(self.dataset.labels[indices.numpy()]),
             global_index=global_index,
         )
-
-
-def _survey(dataset: ImageSource) -> tuple[ImageSource, str, int]:
-    if not isinstance(dataset, ImageSource):
-        raise UserError(
-            f'{type(dataset).__name__} is not a source of images. Use ImageFolder, or '
-            'derive from selfsup.datasets.ImageSource.'
-        )
-    return dataset, dataset.fingerprint(), estimate_decoded_bytes(dataset)
 
 
 def _stack(name: str, crops_by_image: list[list[np.ndarray]]) -> Tensor:

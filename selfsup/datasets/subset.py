@@ -1,4 +1,6 @@
-"""A seeded sample of a set of images."""
+"""Some of a set's images."""
+
+import hashlib
 
 import numpy as np
 
@@ -6,15 +8,12 @@ from selfsup.datasets.base import ImageSource
 
 
 class Subset(ImageSource):
-    """At most `size` images of `source`, drawn at random and kept in its order."""
+    """The images of `source` at `indices`."""
 
-    def __init__(self, source: ImageSource, size: int, seed: int = 0) -> None:
-        order = np.random.default_rng(seed).permutation(len(source))
-        self.indices = np.sort(order[:size])
-        self.source = source
+    def __init__(self, source: ImageSource, indices: np.ndarray) -> None:
+        self.source, self.indices = source, np.asarray(indices, np.int64)
         self.classes = source.classes
         self.labels = source.labels[self.indices]
-        self._name = f'{len(self.indices)}-{seed}'
 
     def read(self, index: int) -> np.ndarray:
         return self.source.read(self.indices[index])
@@ -23,4 +22,5 @@ class Subset(ImageSource):
         return self.source.path(self.indices[index])
 
     def fingerprint(self) -> str:
-        return f'{self.source.fingerprint()}-{self._name}'
+        chosen = hashlib.sha256(self.indices.tobytes()).hexdigest()[:8]
+        return f'{self.source.fingerprint()}-{chosen}'

@@ -5,12 +5,13 @@ import time
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from mmengine.runner import BaseLoop
 from torch import Tensor
 
 from selfsup.datasets.stream import RawBatch, TrainStream
-from selfsup.errors import UserError
+from selfsup.errors import Diverged, UserError
 from selfsup.models.algorithms import Update
 from selfsup.models.layers.batch_norm import StatisticsBackup
 from selfsup.ops import seeds
@@ -96,7 +97,7 @@ class StepLoop(BaseLoop):
         algorithm, optimizer = self.runner.algorithm, self.runner.optim_wrapper
         progress = algorithm.progress = self.plan.progress(self.updates)
         settings = optimizer.set_progress(progress)
-        self._seed_dropout()
+        self._seed_step()
         self._statistics.save()
 
         algorithm.pending.clear()
@@ -125,12 +126,13 @@ class StepLoop(BaseLoop):
         optimizer.zero_grad()
         return scalars
 
-    def _seed_dropout(self) -> None:
-        """Seed torch's own generators, so that a resumed run repeats their draws."""
+    def _seed_step(self) -> None:
+        """Seed the global generators, so that a resumed run repeats their draws."""
         of_step = seeds.derive(
             torch.tensor(self.runner.seed), seeds.STEP, torch.tensor(self.iter)
         )
         seed = int(of_step.numpy()) ^ rank()
+        np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         if self.runner.device.type == 'cuda':
             torch.cuda.manual_seed(seed)
@@ -159,7 +161,7 @@ class StepLoop(BaseLoop):
         )
 
     def _give_up(self) -> None:
-        raise UserError(
+        raise Diverged(
             f'The loss or its gradient was not finite for {self._skips_in_a_row} '
             'step(s) in a row, so the run has stopped. Lower the learning rate, or '
             'try --precision fp32.'

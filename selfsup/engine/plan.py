@@ -99,7 +99,7 @@ def make_plan(
     if cfg.micro_batch is not None:
         check_count('micro_batch', cfg.micro_batch)
         chunks = -(-images // cfg.micro_batch)
-    has_norm = bool(batch_norms(algorithm.online.backbone))
+    has_norm = any(layer.training for layer in batch_norms(algorithm.online.backbone))
     return Plan(
         epochs=cfg.train_cfg.max_epochs,
         steps=stream.sampler.steps,

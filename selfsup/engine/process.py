@@ -2,18 +2,28 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from threadpoolctl import threadpool_limits
 
-from selfsup.environment import pick_device
+from selfsup.checkpoints.work_dir import newest_checkpoint
+from selfsup.environment import local_ranks, pick_device
+from selfsup.errors import UserError
+from selfsup.ops.collectives import gather_objects, on_first_rank
+
+T = TypeVar('T')
 
 # One rank scans the data or saves while the others wait.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_reusing = ContextVar('reusing', default=False)
 
 
 @contextmanager
@@ -46,18 +56,51 @@ def memory_reused(device: torch.device) -> Iterator[None]:
     It otherwise returns each large activation to the kernel, and faulting the pages in
     again takes a tenth of a step or more.
     """
-    if device.type != 'cpu':
+    if device.type != 'cpu' or _reusing.get():
         yield
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    _reusing.set(True)
     try:
         yield
     finally:
+        _reusing.set(False)
         libc.mallopt(_M_MMAP_MAX, 65536)  # glibc's defaults
         libc.mallopt(_M_TRIM_THRESHOLD, 128 * 1024)
         libc.malloc_trim(0)
+
+
+def alone(function: Callable[[], T]) -> T:
+    """Call `function` on rank 0, with the cores of the node's waiting ranks."""
+
+    def with_all_cores() -> T:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(threads * local_ranks())
+        try:
+            with threadpool_limits(threads * local_ranks(), 'blas'):
+                return function()
+        finally:
+            torch.set_num_threads(threads)
+
+    return on_first_rank(with_all_cores if local_ranks() > 1 else function)
+
+
+def checkpoint_to_resume(work_dir: Path, resume: bool) -> Path | None:
+    """Return the work dir's last checkpoint, if it has one and may be continued."""
+    last = newest_checkpoint(work_dir)
+    if len(set(gather_objects(last and last.name))) > 1:
+        raise UserError(
+            f'The nodes see different checkpoints in {work_dir}. Put the work dir on '
+            'a file system that they share.'
+        )
+    if last and not (resume or is_restart()):
+        raise UserError(
+            f'{work_dir} already holds a run. Pass --resume to continue it, or '
+            'another --work-dir.'
+        )
+    return last
 
 
 def is_restart() -> bool:

@@ -20,10 +20,11 @@ from mmengine.runner import Runner, set_random_seed
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from selfsup.checkpoints.encoder import describe_branches
+from selfsup.checkpoints.encoder import Encoder, describe_branches
 from selfsup.checkpoints.format import load_whole, read_checkpoint, write_checkpoint
 from selfsup.checkpoints.work_dir import lock
 from selfsup.config import custom_imports
+from selfsup.datasets import ImageSource
 from selfsup.datasets.stream import TrainStream
 from selfsup.engine.loop import StepLoop
 from selfsup.engine.plan import Randomness, TrainCfg, make_plan
@@ -52,6 +53,8 @@ class SelfSupRunner(Runner):
 
     Args:
         resume_from: A checkpoint of the same recipe and data, to continue from.
+        init: Weights for all of the method's backbones to start from.
+        dataset: Images to use in place of those that the config names.
 
     Attributes:
         algorithm: The method itself; `model` may be its DDP wrapper.
@@ -60,7 +63,12 @@ class SelfSupRunner(Runner):
     optim_wrapper: ScheduledOptimWrapper
 
     def __init__(
-        self, cfg: Config, device: torch.device, resume_from: Path | None = None
+        self,
+        cfg: Config,
+        device: torch.device,
+        resume_from: Path | None = None,
+        init: Encoder | None = None,
+        dataset: ImageSource | None = None,
     ) -> None:
         self.device = device
         self._config = cfg.to_dict()
@@ -70,13 +78,17 @@ class SelfSupRunner(Runner):
         self.preprocess = construct(Preprocess, cfg.preprocess, 'preprocess')
         views = partial(MultiView(cfg.views), value_range=self.preprocess.value_range)
         epochs = construct(TrainCfg, cfg.train_cfg, 'train_cfg').max_epochs
+        given: Any = {} if dataset is None else {'dataset': dataset}
         self.stream = construct(
-            partial(TrainStream, views, randomness.seed, epochs),
+            partial(TrainStream, views, randomness.seed, epochs, **given),
             cfg.train_dataloader,
             'train_dataloader',
         )
         set_random_seed(randomness.seed)
         self.algorithm = build_algorithm(cfg.to_dict()['model'])
+        if init is not None:
+            for backbone in self.algorithm.backbones().values():
+                load_whole(backbone, init.backbone.state_dict(), init.source)
         self._prepare_backbone()
         self.algorithm.prepare(self.stream.views, len(self.stream.dataset))
         self.plan = make_plan(cfg, self.stream, self.algorithm, device)
@@ -97,7 +109,7 @@ class SelfSupRunner(Runner):
         hooks = [_build_hook(hook) for hook in hooks if hook is not None]
         for backend in cfg.visualizer.get('vis_backends') or []:
             find_component(VISBACKENDS, backend.get('type'))
-        self._resume_from = resume_from
+        self.resume_from = resume_from
         if resume_from:
             check_same_recipe(read_checkpoint(resume_from), self._run(), resume_from)
 
@@ -191,8 +203,8 @@ class SelfSupRunner(Runner):
             for line in describe_run(self):
                 self.logger.info(line)
             self.call_hook('before_run')
-            if self._resume_from:
-                self.resume(self._resume_from)
+            if self.resume_from:
+                self.resume(self.resume_from)
             with (
                 full_fp32(self.plan.precision),
                 memory_reused(self.device),
@@ -218,10 +230,11 @@ class SelfSupRunner(Runner):
         data = dict(images=len(self.stream.dataset), file_names=self.stream.fingerprint)
         return dict(config=self._config, data=data, norm_group=self.plan.norm_group)
 
-    def save_checkpoint(self, path: Path, step: int) -> None:
-        """Write the state after `step` batches. All ranks call it."""
+    def save_checkpoint(self, path: Path, step: int, **extra: Any) -> None:
+        """Write the state after `step` batches, and `extra` keys. All ranks call it."""
         checkpoint = dict(
             self._run(),
+            **extra,
             encoder=dict(
                 backbone=self._config['model']['backbone'],
                 branches=describe_branches(self.algorithm, self.algorithm.backbones()),

@@ -22,6 +22,8 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
         f'{stream.workers} loader worker(s) per rank'
         + (', blocks compiled' if plan.compile else '')
     )
+    if runner.cfg.get('init'):
+        yield f'Start: the backbone and normalisation of {runner.cfg.init}'
     place = 'kept in memory' if stream.cached else 'read from disk'
     views = ', '.join(
         f'{name} {view.crops}×{view.height} px' for name, view in stream.views.items()

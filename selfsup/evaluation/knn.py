@@ -8,34 +8,42 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from selfsup.errors import UserError, check_count, check_positive
+from selfsup.evaluation.metrics import Scores, predict, score
 
 # Similarities are made in tiles of this shape, so memory does not grow with the sets.
-_QUERY_ROWS, _BANK_ROWS = 2048, 16384
+# Many queries share each normalisation of the bank, and wide rows make top-k cheap.
+QUERY_ROWS, BANK_ROWS = 4096, 32768
 
 
 def nearest(
-    bank: Tensor, queries: Tensor | None, k: int
+    bank: Tensor, queries: Tensor | None, k: int, device: torch.device | None = None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the (n, k) cosines and bank rows nearest to each run of queries.
 
-    With no `queries`, each row of the bank is one, and never finds itself.
+    With no `queries`, each row of the bank is one, and never finds itself. Only one
+    tile at a time is on `device`.
     """
     leave_one_out = queries is None
     if k > (available := len(bank) - leave_one_out):
         raise UserError(f'k={k} is more than the {available} possible neighbours.')
     queries = bank if queries is None else queries
-    for first in range(0, len(queries), _QUERY_ROWS):
-        unit = F.normalize(queries[first : first + _QUERY_ROWS], dim=1)
-        cosines, rows = [], []
-        for start in range(0, len(bank), _BANK_ROWS):
-            tile = unit @ F.normalize(bank[start : start + _BANK_ROWS], dim=1).T
+    tile_size = min(len(queries), QUERY_ROWS) * min(len(bank), BANK_ROWS)
+    memory = bank.new_empty(tile_size, device=device)
+    for first in range(0, len(queries), QUERY_ROWS):
+        unit = F.normalize(queries[first : first + QUERY_ROWS].to(device), dim=1)
+        cosines = unit.new_empty(len(unit), 0)
+        rows = cosines.long()
+        for start in range(0, len(bank), BANK_ROWS):
+            part = F.normalize(bank[start : start + BANK_ROWS].to(device), dim=1)
+            tile = memory[: len(unit) * len(part)].view(len(unit), len(part))
+            torch.mm(unit, part.T, out=tile)
             if leave_one_out:
                 tile.diagonal(first - start).fill_(-torch.inf)
-            best = tile.topk(min(k, tile.shape[1]))
-            cosines.append(best.values)
-            rows.append(best.indices + start)
-        best = torch.cat(cosines, 1).topk(k)
-        yield best.values, torch.cat(rows, 1).gather(1, best.indices)
+            new = tile.topk(min(k, len(part)), sorted=False)
+            cosines = torch.cat([cosines, new.values], 1)
+            cosines, kept = cosines.topk(min(k, cosines.shape[1]))
+            rows = torch.cat([rows, new.indices + start], 1).gather(1, kept)
+        yield cosines.cpu(), rows.cpu()
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class KNN:
 
     k: int = 20
     temperature: float = 0.07
+    device: torch.device | None = None
 
     def __post_init__(self) -> None:
         check_count('k', self.k)
@@ -55,18 +64,16 @@ class KNN:
         bank_labels: Tensor,
         queries: Tensor | None = None,
         query_labels: Tensor | None = None,
-    ) -> dict[str, float]:
-        """Return top-1 and top-5 in percent; with no queries, by leave-one-out."""
+    ) -> Scores:
+        """Score the queries; with none, the bank by leave-one-out."""
         classes = int(bank_labels.max()) + 1
-        ranked = []
-        for cosines, rows in nearest(bank, queries, self.k):
+        predictions = []
+        for cosines, rows in nearest(bank, queries, self.k, self.device):
             # Relative to the nearest, or a low temperature overflows.
             weights = ((cosines - cosines[:, :1]) / self.temperature).exp()
             votes = weights.new_zeros(len(rows), classes)
-            votes.scatter_add_(1, bank_labels[rows], weights)
-            ranked.append(
-                votes.argsort(dim=1, descending=True, stable=True)[:, :5].clone()
+            predictions.append(
+                predict(votes.scatter_add_(1, bank_labels[rows], weights))
             )
         truth = bank_labels if query_labels is None else query_labels
-        hits = torch.cat(ranked) == truth[:, None]
-        return {f'top{n}': 100 * int(hits[:, :n].sum()) / len(hits) for n in (1, 5)}
+        return score(torch.cat(predictions), truth)

@@ -1,10 +1,17 @@
 """Reductions over ranks. On one rank each is the identity."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+T = TypeVar('T')
+
+_ROWS_PER_MESSAGE = 16384
 
 
 def world_size() -> int:
@@ -78,3 +85,35 @@ def sum_over_ranks_(value: Tensor) -> Tensor:
     if world_size() > 1:
         dist.all_reduce(value)
     return value
+
+
+def collect_rows_(rows: Tensor, bounds: Sequence[int], device: torch.device) -> None:
+    """Fill rank 0's `rows[bounds[r]:bounds[r + 1]]` with rank r's `rows`, in place."""
+    for sender in range(1, world_size()):
+        if bounds[sender] == bounds[sender + 1]:
+            continue
+        if rank() == sender:
+            for chunk in rows.split(_ROWS_PER_MESSAGE):
+                dist.send(chunk.to(device), 0)
+        elif rank() == 0:
+            theirs = rows[bounds[sender] : bounds[sender + 1]]
+            for chunk in theirs.split(_ROWS_PER_MESSAGE):
+                received = torch.empty_like(chunk, device=device)
+                dist.recv(received, sender)
+                chunk.copy_(received)
+
+
+@lru_cache(1)
+def _patient_group(world: object) -> Any:
+    return dist.new_group(timeout=timedelta(days=20))
+
+
+def on_first_rank(function: Callable[[], T]) -> T:
+    """Call `function` on rank 0, however long it takes, and share its result."""
+    if world_size() == 1:
+        return function()
+    group = _patient_group(dist.group.WORLD)
+    dist.barrier(group)  # NCCL connects on first use, with a timeout of its own.
+    results: list[Any] = [function() if rank() == 0 else None]
+    dist.broadcast_object_list(results, 0, group)
+    return results[0]

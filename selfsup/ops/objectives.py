@@ -37,13 +37,14 @@ def me_max(p: Tensor) -> Tensor:
     return math.log(len(mean)) + (mean * log_mean).sum()
 
 
-def spread(embeddings: Tensor) -> Tensor:
+def spread(embeddings: Tensor, over_ranks: bool = True) -> Tensor:
     """Return √D times the mean per-channel deviation of unit-length (N, D) rows.
 
     It is near 1 for rows that fill the sphere and 0 for a collapsed encoder.
     """
     unit = F.normalize(embeddings.detach(), dim=1)
-    mean, square = mean_over_ranks(torch.stack([unit.mean(0), unit.square().mean(0)]))
+    moments = torch.stack([unit.mean(0), unit.square().mean(0)])
+    mean, square = mean_over_ranks(moments) if over_ranks else moments
     return (square - mean.square()).clamp_min(0).sqrt().mean() * unit.shape[1] ** 0.5
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from selfsup.errors import UserError, check_flag, check_range, construct
 
@@ -53,7 +53,7 @@ class ParamRule:
 
 
 def param_groups(
-    model: nn.Module, rules: Sequence[Mapping[str, Any]]
+    model: Any, rules: Sequence[Mapping[str, Any]], layer_decay: float = 1.0
 ) -> list[dict[str, Any]]:
     """Return one group for each distinct set of settings, so that kernels fuse."""
     trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
@@ -69,6 +69,10 @@ def param_groups(
             )
         for name in matched:
             settings[name].update(rule.settings())
+    if layer_decay != 1:
+        for name, count in model.layers_above().items():
+            if name in settings:
+                settings[name]['lr_mult'] *= layer_decay**count
     groups: dict[tuple, dict[str, Any]] = {}
     for name, own in settings.items():
         group = groups.setdefault(tuple(own.values()), {**own, 'params': []})

@@ -15,6 +15,7 @@ class LARS(torch.optim.Optimizer):
 
     Args:
         lr_in_momentum: Use v ← m·v + lr·d and w ← w − v, as SimCLR does.
+        nesterov: Step along m·v + d in place of v.
     """
 
     def __init__(
@@ -25,11 +26,13 @@ class LARS(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         trust: float = 0.001,
         lr_in_momentum: bool = False,
+        nesterov: bool = False,
     ) -> None:
         defaults = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, adapt=True)
         super().__init__(
             params, dict(defaults, trust=trust, lr_in_momentum=lr_in_momentum)
         )
+        self.nesterov = nesterov
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -50,7 +53,10 @@ class LARS(torch.optim.Optimizer):
         if group['adapt']:
             w, d = (torch.stack(torch._foreach_norm(x)) for x in (weights, directions))
             factors = torch.where((w > 0) & (d > 0), group['trust'] * w / d, 1)
-            torch._foreach_addcmul_(velocities, directions, factors.unbind(), inner)
         else:
-            torch._foreach_add_(velocities, directions, alpha=inner)
+            factors = weights[0].new_ones(len(weights))
+        torch._foreach_addcmul_(velocities, directions, factors.unbind(), inner)
+        if self.nesterov:
+            torch._foreach_addcmul_(weights, directions, factors.unbind(), -group['lr'])
+            outer *= group['momentum']
         torch._foreach_sub_(weights, velocities, alpha=outer)

@@ -10,7 +10,7 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from selfsup.errors import UserError, check_choice, check_positive
+from selfsup.errors import UserError, check_choice, check_positive, check_range
 from selfsup.ops.schedules import Progress, ScheduleLike, as_schedule
 from selfsup.optim.groups import param_groups
 from selfsup.optim.scaling import LrScaling
@@ -51,6 +51,7 @@ class ScheduledOptimWrapper(OptimWrapper):
         param_rules: The options of each `ParamRule`.
         max_grad_norm: Clip the joint norm of the groups that take part.
         clip_each: Clip each tensor's own norm instead, as DINO does.
+        layer_decay: A factor on the learning rate for each block below the head.
     """
 
     def __init__(
@@ -64,10 +65,14 @@ class ScheduledOptimWrapper(OptimWrapper):
         param_rules: Sequence[Mapping[str, Any]] = (),
         max_grad_norm: float | None = None,
         clip_each: bool = False,
+        layer_decay: float = 1.0,
     ) -> None:
+        check_range('layer_decay', layer_decay, 0, 1)
         if 'type' not in optimizer:
             raise UserError("The optimizer needs a 'type'.")
-        defaults: dict[str, Any] = dict(params=param_groups(model, param_rules))
+        defaults: dict[str, Any] = dict(
+            params=param_groups(model, param_rules, layer_decay)
+        )
         factory = find_component(OPTIMIZERS, optimizer['type'])
         offered = dict(fused=True, precision=precision)
         taken = inspect.signature(factory).parameters

@@ -1,7 +1,7 @@
 """What an encoder expects of its input: the test view and the normalisation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ _MAX_ASPECT = 8
 class Preprocess:
     """Resize the short side to `resize`, cut the centre `crop`, and normalise.
 
-    `mean` and `std` are per channel, as shares of `value_range`.
+    `mean` and `std` are per channel, as shares of `value_range`. With `squash`, both
+    sides are resized to `resize`.
     """
 
     resize: int = 256
@@ -28,6 +29,7 @@ class Preprocess:
     mean: Sequence[float] = (0.485, 0.456, 0.406)
     std: Sequence[float] = (0.229, 0.224, 0.225)
     value_range: ValueRange = (0, 255)
+    squash: bool = False
 
     def __post_init__(self) -> None:
         check_count('crop', self.crop)
@@ -45,13 +47,15 @@ class Preprocess:
 
     def test_view(self, image: np.ndarray) -> np.ndarray:
         """Return the crop×crop×C view, in the image's own type."""
-        longest = _MAX_ASPECT * min(image.shape[:2])
-        image = _centre(image, longest)
+        if not self.squash:
+            image = _centre(image, _MAX_ASPECT * min(image.shape[:2]))
         return map_pixels(self._resize_and_crop, image, self.value_range)
 
     def _resize_and_crop(self, image: np.ndarray) -> np.ndarray:
         short = min(image.shape[:2])
         height, width = (self.resize * side // short for side in image.shape[:2])
+        if self.squash:
+            height = width = self.resize
         return _centre(resize(image, height, width, self.interpolation), self.crop)
 
     def normalize(self, images: Tensor) -> Tensor:
@@ -68,6 +72,18 @@ class Preprocess:
         rows = images.flatten(-2).to(torch.float32, copy=True)
         torch.addcmul(offset, rows, gain, out=rows)
         return rows.view(images.shape).movedim(-1, -3)
+
+    def thumbnail(self, image: np.ndarray, side: int = 128) -> np.ndarray:
+        """Return the test view's region as side×side×3 uint8, to look at."""
+        small = replace(self, resize=round(side * self.resize / self.crop), crop=side)
+        view = torch.from_numpy(small.test_view(image).copy())
+        return self.displayed(small.normalize(view))
+
+    def displayed(self, images: Tensor) -> np.ndarray:
+        """Turn normalised (..., C, H, W) into (..., H, W, 3) uint8, to look at."""
+        unit = images.cpu().movedim(-3, -1).numpy() * self.std + self.mean
+        shown = unit[..., :3] if unit.shape[-1] >= 3 else unit[..., [0, 0, 0]]
+        return (shown * 255).round().clip(0, 255).astype(np.uint8)
 
 
 def _centre(image: np.ndarray, side: int) -> np.ndarray:

@@ -17,7 +17,8 @@ CURVES = json.loads((ASSETS / 'loss_curves.json').read_text())
 def loss_curve(config, images, work_dir):
     train_small(config, images, work_dir, {'default_hooks.logger.interval': 1})
     (log,) = work_dir.glob('*/vis_data/scalars.json')
-    return [json.loads(line)['loss'] for line in log.read_text().splitlines()]
+    rows = map(json.loads, log.read_text().splitlines())
+    return [row['loss'] for row in rows if 'loss' in row]
 
 
 @pytest.mark.parametrize('config', CURVES)

@@ -16,8 +16,8 @@ def clusters(count):
 
 @pytest.mark.parametrize('leave_one_out', [False, True])
 def test_scores_are_scikit_learns_whatever_the_tiles(monkeypatch, leave_one_out):
-    monkeypatch.setattr(knn, '_QUERY_ROWS', 37)
-    monkeypatch.setattr(knn, '_BANK_ROWS', 71)
+    monkeypatch.setattr(knn, 'QUERY_ROWS', 37)
+    monkeypatch.setattr(knn, 'BANK_ROWS', 71)
     bank, queries = clusters(300), () if leave_one_out else clusters(200)
     theirs = KNeighborsClassifier(
         60, metric='cosine', weights=lambda distance: np.exp((1 - distance) / 0.07)
@@ -27,7 +27,8 @@ def test_scores_are_scikit_learns_whatever_the_tiles(monkeypatch, leave_one_out)
     expected = {
         f'top{k}': 100 * top_k_accuracy_score(labels, votes, k=k) for k in (1, 5)
     }
-    assert knn.KNN(k=60).score(*bank, *queries) == pytest.approx(expected)
+    scores = knn.KNN(k=60).score(*bank, *queries)
+    assert {key: scores[key] for key in expected} == pytest.approx(expected)
 
 
 def test_a_tiny_temperature_is_the_nearest_neighbour():

@@ -31,7 +31,7 @@ PEERS = ROOT / '.peers'  # mmpretrain's fork clashes with upstream, so it lives 
 
 @dataclass(frozen=True)
 class Case:
-    """A job with a shipped recipe, and the peers that can do it."""
+    """A job with a shipped recipe or timm's weights, and the peers that can do it."""
 
     job: str
     recipe: str
@@ -49,6 +49,9 @@ CASES = {
     'train-simsiam': Case('train', 'simsiam/resnet50', 16, 256),
     'train-simsiam-32px': Case('train', 'simsiam/resnet18_cifar', 128, 512),
     'train-msn': Case('train', 'msn/vit_s', 16, 128, peers=('lightly',)),
+    'embed': Case('embed', 'resnet50.a1_in1k', 32, 128, peers=('timm',)),
+    'embed-small': Case('embed', 'resnet18.a1_in1k', 32, 128, peers=('timm',)),
+    'linear': Case('linear', 'resnet50.a1_in1k', 35, 256, peers=('mmpretrain',)),
 }
 
 
@@ -84,13 +87,13 @@ def entrants(case: Case, ours: Trial) -> dict[str, Trial]:
     for peer in case.peers:
         if is_installed(peer):
             trials[peer] = replace(ours, module=f'peer_{peer}')
-            if case.job == 'train':
+            if case.job != 'views':
                 trials[f'{peer}, bf16'] = replace(trials[peer], mixed_precision=True)
         elif case.job == 'views':
             print(f'{peer} is not installed: timing plain torchvision in its place.')
             trials['plain torchvision'] = replace(ours, module='plain_torchvision')
         else:
-            print(f'{peer} is not installed: its training is not timed.')
+            print(f'{peer} is not installed: it is not timed.')
     return trials
 
 
@@ -131,6 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add('--data', required=True, help='photographs, at least one batch of them')
+    add('--val-data', help='others of the same classes, for the linear sweep')
     add('--small-data', help='32 px files; by default the photographs, cut up')
     add('--cases', nargs='+', choices=CASES, default=list(CASES))
     add('--rounds', type=int, default=3)
@@ -146,11 +150,14 @@ def main() -> None:
     scratch = tempfile.TemporaryDirectory()
     small_data = args.small_data or write_small_images(args.data, Path(scratch.name))
     on_gpu = pick_device().type == 'cuda'
-    print(f'{usable_cores()} cores, training on the {"GPU" if on_gpu else "CPU"}')
+    print(f'{usable_cores()} cores, computing on the {"GPU" if on_gpu else "CPU"}')
     for name in args.cases:
         case = CASES[name]
-        training = case.job == 'train'
-        workers = resolve_workers('auto') if training else 0
+        if case.job == 'linear' and not args.val_data:
+            print(f'\n{name} needs --val-data: it is not timed.')
+            continue
+        loaded = case.job != 'views'
+        workers = resolve_workers('auto') if loaded else 0
         ours = Trial(
             module='ours',
             job=case.job,
@@ -159,9 +166,10 @@ def main() -> None:
             batch_size=args.batch_size
             or (case.gpu_batch if on_gpu else case.cpu_batch),
             workers=workers,
+            val_data=args.val_data or '',
             # A GPU must first use up what the workers prefetched while it compiled.
             warmup_steps=4 * workers + 2 if on_gpu else 1,
-            seconds=args.seconds if training else args.seconds / 4,
+            seconds=args.seconds if loaded else args.seconds / 4,
         )
         trials = entrants(case, ours)
         rounds: dict[str, list[dict[str, float]]] = {who: [] for who in trials}

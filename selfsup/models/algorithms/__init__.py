@@ -2,6 +2,7 @@
 
 from selfsup.models.algorithms.base import Algorithm, Update
 from selfsup.models.algorithms.byol import BYOL
+from selfsup.models.algorithms.classifier import Classifier
 from selfsup.models.algorithms.dino import DINO
 from selfsup.models.algorithms.moco import MoCo
 from selfsup.models.algorithms.msn import MSN
@@ -15,6 +16,7 @@ __all__ = [
     'MSN',
     'PIC',
     'Algorithm',
+    'Classifier',
     'MoCo',
     'SimCLR',
     'SimSiam',

@@ -35,6 +35,7 @@ class Algorithm(nn.Module, ABC):
         encoder_branch: The attribute whose backbone is the method's result.
         required_views: The views that `loss` takes exactly one crop of. If there are
             any, other names are refused, except the `optional_views`.
+        mask_ratios: For views that lose random patches, the share that they lose.
         norm_groups: Set by a method that itself cuts the global batch into this many
             forward passes for BN. Otherwise the engine synchronises BN over ranks.
         progress: Where the run stands, for schedules. The engine sets it.
@@ -45,12 +46,13 @@ class Algorithm(nn.Module, ABC):
     encoder_branch = 'online'
     required_views: tuple[str, ...] = ()
     optional_views: tuple[str, ...] = ()
+    mask_ratios: Mapping[str, float] = {}
     norm_groups: int | None = None
 
     def __init__(self, backbone: Any, neck: Any, head: Any = None) -> None:
         super().__init__()
         backbone = build_backbone(backbone)
-        neck = build_after(backbone, neck)
+        neck = build_after(backbone, neck or dict(type='NoNeck'))
         self.online = Branch(backbone, neck)
         self.embed_channels = _width(neck)
         if head is not None:
@@ -88,6 +90,11 @@ class Algorithm(nn.Module, ABC):
 
     def teachers(self) -> dict[str, Teacher]:
         return {n: m for n, m in self.named_modules() if isinstance(m, Teacher)}
+
+    def layers_above(self) -> dict[str, int]:
+        """Count the layers above each of the backbone's parameters, for layer decay."""
+        counts = self.online.backbone.layers_above()
+        return {f'online.backbone.{name}': count for name, count in counts.items()}
 
     def backbones(self) -> dict[str, Backbone]:
         """Return the backbones that can be exported, by the name of their branch."""

@@ -51,6 +51,11 @@ class Adapter(Backbone):
         finally:
             self.train(was_training)
 
+    def _find_final_norm(self, *paths: str) -> None:
+        layers = dict(self.network.named_modules())
+        found = (p for p in paths if isinstance(layers.get(p), nn.LayerNorm))
+        self.final_norm = next((f'network.{path}' for path in found), None)
+
     @torch.no_grad()
     def check_size(self, height: int, width: int) -> None:
         self._probe(self, height, width)
@@ -59,6 +64,8 @@ class Adapter(Backbone):
         # DDP waits for ever for parameters that the pooled feature does not use.
         trained = [p for p in self.parameters() if p.requires_grad]
         totals = [self._probe(self, *size).sum() for size in sizes]
+        if not trained:
+            return
         gradients = torch.autograd.grad(totals, trained, allow_unused=True)
         for parameter, gradient in zip(trained, gradients, strict=True):
             parameter.requires_grad_(gradient is not None)
@@ -89,6 +96,7 @@ class TimmBackbone(Adapter):
         self.out_channels = self.network.head_hidden_size
         plain = timm.models.VisionTransformer.forward_features
         self.maskable = type(self.network).forward_features is plain
+        self._find_final_norm('fc_norm', 'head.norm', 'norm')
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
@@ -118,7 +126,7 @@ class MMPretrainBackbone(Adapter):
         if 'Pretrained' in str(options.get('init_cfg')):
             raise UserError(
                 "MMEngine's Pretrained init passes over weights that do not fit, and "
-                'can run code from the file. Leave init_cfg out.'
+                'can run code from the file. Pass --init in place of init_cfg.'
             )
         if options.get('with_cp'):
             raise UserError(
@@ -137,6 +145,7 @@ class MMPretrainBackbone(Adapter):
             self.out_channels = self._probe(self, *size).shape[1]
         plain = type(network).forward is VisionTransformer.forward
         self.maskable = plain and network.out_type != 'featmap'
+        self._find_final_norm('ln2', 'ln1')
         self._patch_counts: dict[tuple[int, int], int] = {}
 
     def _pool(self, output: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 
@@ -15,11 +16,13 @@ class Backbone(nn.Module, ABC):
         in_channels: If it is set, the data is checked against it.
         out_channels: The width of the pooled feature.
         maskable: Whether it has `count_patches` and `forward_kept`.
+        final_norm: The path of the norm layer after its last block, if it has one.
     """
 
     in_channels: int | None = None
     out_channels: int
     maskable = False
+    final_norm: str | None = None
 
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:
@@ -48,3 +51,29 @@ class Backbone(nn.Module, ABC):
     def blocks(self) -> list[nn.Module]:
         """List the repeated parts, which the engine compiles one by one."""
         return []
+
+    def skip_final_norm(self) -> AbstractContextManager:
+        """Give features from before the final norm, until the result is exited."""
+        if self.final_norm is None:
+            return nullcontext()
+        layer = self.get_submodule(self.final_norm)
+        return layer.register_forward_hook(lambda _, inputs, output: inputs[0])
+
+    def layers_above(self) -> dict[str, int]:
+        """Count, for each parameter, the steps of a layer-wise decay from the head.
+
+        What follows the last block counts as the head, and what precedes the first as
+        one more layer.
+        """
+        blocks = self.blocks()
+        if not blocks:
+            raise UserError(f'{type(self).__name__} has no blocks for layer_decay.')
+        depths = {p: n for n, b in enumerate(blocks, 1) for p in b.parameters()}
+        counts, depth = {}, 0
+        for name, parameter in self.named_parameters():
+            if parameter in depths:
+                depth = depths[parameter]
+            elif depth == len(blocks):
+                depth += 1
+            counts[name] = len(blocks) + 1 - depth
+        return counts

@@ -16,6 +16,11 @@ def build_backbone(cfg: Any) -> Backbone:
         from selfsup.models.backbones.adapters import ADAPTERS  # slow to import
 
         options = {key: value for key, value in cfg.items() if key != 'type'}
+        if options.get('pretrained') or options.get('checkpoint_path'):
+            raise UserError(
+                'A backbone in a config starts untrained. To start from weights, pass '
+                '--init timm:NAME or --init FILE, which brings their normalisation.'
+            )
         return construct(partial(ADAPTERS[library], model), options, 'backbone')
     backbone = MODELS.build(cfg)
     if not isinstance(backbone, Backbone):

@@ -162,6 +162,7 @@ class MaskedViT(Backbone):
     """
 
     maskable = True
+    final_norm = 'ln1'
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 from mmengine.hooks import Hook
 
 import selfsup
-from contestants.trial import Result, Stopwatch, Trial
+from contestants.trial import HELD_OUT, RATES, Result, Stopwatch, Trial
 from selfsup.config import load_config
 from selfsup.datasets.stream import TrainStream
 from selfsup.registry import HOOKS
@@ -62,3 +62,31 @@ def train(trial: Trial) -> Result:
             },
         )
     return stopwatch.result
+
+
+def embed(trial: Trial) -> Result:
+    run = selfsup.embed  # imports it
+    return Stopwatch.whole(
+        lambda: len(run(f'timm:{trial.recipe}', trial.data)['paths'])
+    )
+
+
+def linear(trial: Trial) -> Result:
+    run = selfsup.evaluate
+
+    def sweep() -> int:
+        with tempfile.TemporaryDirectory() as work_dir:
+            result = run(
+                'linear',
+                f'timm:{trial.recipe}',
+                data=trial.data,
+                val_data=trial.val_data,
+                recipe='byol',
+                work_dir=work_dir,
+                epochs=1,
+                batch_size=trial.batch_size,
+                cfg_options=dict(lr=RATES, holdout=HELD_OUT),
+            )
+        return result['data']['images']
+
+    return Stopwatch.whole(sweep)

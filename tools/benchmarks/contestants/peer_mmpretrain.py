@@ -1,10 +1,12 @@
 """mmpretrain's own configs. It has no MSN and no CIFAR recipes, so those are made of
 its parts, with the views and layers of ours."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import mmpretrain
+import torch
 from mmengine.config import Config
 from mmengine.dataset import default_collate
 from mmengine.logging import MessageHub
@@ -16,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from contestants.loop import DEVICE, endless_loader, time_training, trained_parameters
-from contestants.trial import Result, Stopwatch, Trial
+from contestants.trial import HELD_OUT, RATES, Result, Stopwatch, Trial
 
 _CONFIGS = {
     'byol': 'byol/byol_resnet50_16xb256-coslr-200e_in1k.py',
@@ -96,3 +98,80 @@ def train(trial: Trial) -> Result:
         return model(**model.data_preprocessor(batch, True), mode='loss')['loss']
 
     return time_training(trial, loader, loss, optimizer)
+
+
+def linear(trial: Trial) -> Result:
+    """Run each rate and score it on held-out images; then test the best."""
+    from mmengine.runner import Runner
+
+    def loader(root: str, training: bool, indices: list[int] | None) -> dict[str, Any]:
+        resize = dict(interpolation='bicubic', backend='pillow')
+        view = [
+            dict(type='ResizeEdge', scale=256, **resize),
+            dict(type='CenterCrop', crop_size=224),
+        ]
+        if training:
+            view = [
+                dict(type='RandomResizedCrop', scale=224, **resize),
+                dict(type='RandomFlip', prob=0.5),
+            ]
+        pipeline = [dict(type='LoadImageFromFile'), *view, dict(type='PackInputs')]
+        return dict(
+            dataset=dict(
+                type='CustomDataset', data_root=root, pipeline=pipeline, indices=indices
+            ),
+            sampler=dict(type='DefaultSampler', shuffle=training),
+            collate_fn=dict(type='default_collate'),
+            batch_size=trial.batch_size,
+            num_workers=trial.workers,
+        )
+
+    def probe(lr: float, work_dir: str) -> Runner:
+        sgd = dict(
+            type='SGD', lr=lr * trial.batch_size / 256, momentum=0.9, nesterov=True
+        )
+        runner = Runner(
+            model=dict(
+                type='ImageClassifier',
+                backbone=dict(type='ResNet', depth=50, frozen_stages=4),
+                neck=dict(type='GlobalAveragePooling'),
+                head=dict(
+                    type='LinearClsHead',
+                    num_classes=len(images.CLASSES),
+                    in_channels=2048,
+                ),
+                data_preprocessor=dict(
+                    mean=[124, 116, 104], std=[58, 57, 57], to_rgb=True
+                ),
+            ),
+            work_dir=work_dir,
+            train_dataloader=loader(trial.data, True, fitted),
+            val_dataloader=loader(trial.data, False, held_out),
+            test_dataloader=loader(trial.val_data, False, None),
+            train_cfg=dict(by_epoch=True, max_epochs=1),
+            val_cfg={},
+            test_cfg={},
+            val_evaluator=dict(type='Accuracy'),
+            test_evaluator=dict(type='Accuracy'),
+            optim_wrapper=dict(optimizer=sgd),
+            default_scope='mmpretrain',
+            log_level='ERROR',
+        )
+        runner.train()
+        return runner
+
+    def sweep() -> int:
+        # Its AmpOptimWrapper refuses a CPU.
+        amp = torch.autocast(DEVICE.type, torch.bfloat16, trial.mixed_precision, False)
+        with tempfile.TemporaryDirectory() as work_dir, amp:
+            runners = [probe(lr, work_dir) for lr in RATES]
+            max(
+                runners,
+                key=lambda r: r.message_hub.get_scalar('val/accuracy/top1').current(),
+            ).test()
+        return len(images)
+
+    images = CustomDataset(data_root=trial.data)
+    held_out = list(range(0, len(images), round(1 / HELD_OUT)))
+    fitted = sorted(set(range(len(images))) - set(held_out))
+    return Stopwatch.whole(sweep)

@@ -4,7 +4,7 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -27,9 +27,12 @@ class Trial:
     seconds: float
     in_memory: bool = False
     mixed_precision: bool = False
+    val_data: str = ''
 
 
 Result = dict[str, float]
+# The linear sweep: BYOL's rates at a batch of 256, for one epoch, and the share held out.
+RATES, HELD_OUT = (0.05, 0.1, 0.2, 0.3, 0.4), 0.1
 
 
 class Stopwatch:
@@ -49,22 +52,32 @@ class Stopwatch:
             self.start = _time_once_idle()
         if self.steps < 3 or time.perf_counter() - self.start < self.trial.seconds:
             return False
-        seconds = _time_once_idle() - self.start
-        # The kernel tracks the peak for us; polling it would slow the trial.
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        workers = sum(w.memory_full_info().uss for w in psutil.Process().children())
-        self.result = {
-            'images_per_s': self.steps * self.trial.batch_size / seconds,
-            'host_bytes': peak + workers,
-            'gpu_bytes': torch.cuda.max_memory_allocated(),
-        }
+        self.result = _result(self.steps * self.trial.batch_size, self.start)
         return True
+
+    @staticmethod
+    def whole(job: Callable[[], int]) -> Result:
+        """Time a job from its start to its end. It returns the images that it took."""
+        start = time.perf_counter()
+        return _result(job(), start)
 
     def time(self, steps: Iterable[object]) -> Result:
         for _ in steps:
             if self.tick():
                 break
         return self.result
+
+
+def _result(images: int, start: float) -> Result:
+    seconds = _time_once_idle() - start
+    # The kernel tracks the peak for us; polling it would slow the trial.
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    workers = sum(w.memory_full_info().uss for w in psutil.Process().children())
+    return {
+        'images_per_s': images / seconds,
+        'host_bytes': peak + workers,
+        'gpu_bytes': torch.cuda.max_memory_allocated(),
+    }
 
 
 def _time_once_idle() -> float:

@@ -1,0 +1,13 @@
+# MSN's ImageNet probe.
+_base_ = ['../_base_/crop_flip.py']
+
+before_norm = True
+head = dict(norm='layer_l2')
+# Its Nesterov SGD keeps the rate inside the momentum, as LARS can with nothing adapted.
+optimizer = dict(type='LARS', momentum=0.9, nesterov=True, lr_in_momentum=True)
+param_rules = [dict(adapt=False)]
+lr = 6.4
+auto_scale_lr = dict(rule='linear', base_batch_size=16384)
+batch_size = 16384
+epochs = 100
+micro_batch = 256

@@ -1,0 +1,96 @@
+"""`selfsup report`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from selfsup.checkpoints.weights import read_weights
+from selfsup.config import import_modules, overridden
+from selfsup.datasets import ImageSource
+from selfsup.datasets.build import open_dataset
+from selfsup.datasets.splits import sample
+from selfsup.engine.features import Extraction
+from selfsup.engine.plan import Randomness
+from selfsup.environment import local_ranks, pick_device
+from selfsup.errors import UserError, check_count, construct
+from selfsup.files import prepare_output, write_whole
+from selfsup.protocols.base import as_list
+from selfsup.report.accuracy import Exam, set_exam
+from selfsup.report.run import Run
+from selfsup.report.study import Study
+
+_MAX_SCORED, _MAX_SHOWN = 5000, 1000
+
+
+def write_report(
+    work_dirs: str | Path | Sequence[str | Path],
+    out: str | Path | None = None,
+    *,
+    data: str | Path | None = None,
+    val_data: str | Path | None = None,
+    compare: str | Path | Sequence[str | Path] = (),
+    branch: str | None = None,
+    precision: str = 'auto',
+    seed: int = 0,
+    cfg_options: Mapping[str, Any] | None = None,
+    imports: Sequence[str] = (),
+) -> Path:
+    """Write one self-contained HTML page about the runs, and return its path.
+
+    Args:
+        out: By default report.html in the first work dir.
+        data: Images to learn from. By default those that the first run trained on.
+        val_data: Labelled images to score. By default the first run's.
+        compare: Other WEIGHTS to score beside the runs.
+        cfg_options: `max_images` to score, and the options of `embed`.
+    """
+    if local_ranks() > 1:
+        raise UserError('A report is made by one process. Run `selfsup report` alone.')
+    import_modules(imports)
+    options = overridden({}, {}, cfg_options or {})
+    max_images, seed = options.pop('max_images', _MAX_SCORED), Randomness(seed).seed
+    check_count('max_images', max_images, least=2)
+    extraction = construct(Extraction, options, 'report')
+    runs = [Run(work_dir, branch) for work_dir in as_list(work_dirs)]
+    target = prepare_output(out or runs[0].folder / 'report.html', '.html')
+    compared = [read_weights(weights) for weights in as_list(compare)]
+
+    notes: list[str] = []
+    # Labels that were asked for must work. The run's own folder may simply have none.
+    insists = bool(val_data or compared)
+    data = data or _if_present(runs[0].data, '--data', notes)
+    val_data = val_data or _if_present(runs[0].val_data, '--val-data', notes)
+    if not (where := val_data or data):
+        raise UserError(
+            f'The images of {runs[0].name} were not found. Pass them with --data.'
+        )
+    source = open_dataset(where)
+    train: ImageSource | None = open_dataset(data) if data and val_data else None
+    if len(source) < 2:
+        raise UserError(f'{where} has one image. A report needs two or more.')
+    exam: Exam | None = None
+    try:
+        exam = set_exam(train, source, where, max_images, seed)
+    except UserError as reason:
+        if insists:
+            raise
+        notes.append(f'{reason} Then pass that folder as --val-data.')
+    if exam and not val_data:
+        notes.append(
+            f'The folders of {where} were taken as classes. Pretraining may have seen '
+            'these images, without their labels; pass --val-data to score others.'
+        )
+
+    shown = sample(source, min(_MAX_SHOWN, max_images), seed)
+    study = Study(exam, shown, extraction, pick_device(), precision, seed)
+    verdict, page = study.page(runs, compared, notes)
+    write_whole(target, page)
+    print(f'{verdict}\nWrote {target}')
+    return target
+
+
+def _if_present(path: str | None, option: str, notes: list[str]) -> str | None:
+    if path is None or Path(path).expanduser().exists():
+        return path
+    notes.append(f"The run's {option}, {path}, is not here. Pass {option} to use it.")
+    return None

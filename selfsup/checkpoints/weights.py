@@ -1,0 +1,64 @@
+"""From any WEIGHTS to an encoder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selfsup.checkpoints.encoder import Encoder, restore_encoder
+from selfsup.checkpoints.format import read_checkpoint
+from selfsup.checkpoints.work_dir import newest_checkpoint
+from selfsup.config import custom_imports, load_config
+from selfsup.errors import UserError, construct
+from selfsup.models.backbones import build_backbone
+from selfsup.transforms import Preprocess
+
+
+def read_weights(
+    weights: str | Path, branch: str | None = None, seed: int | None = None
+) -> Encoder:
+    """Return the encoder that `weights` names. `seed` is for `random:`."""
+    source = str(weights)
+    kind, _, name = source.partition(':')
+    if branch and name and kind == 'timm':
+        raise UserError(f'{source} is one network. Leave --branch out.')
+    with torch.random.fork_rng(devices=[]):  # Building draws initial weights.
+        if kind == 'random' and name:
+            cfg = load_config(name).to_dict()
+            seed = cfg['randomness']['seed'] if seed is None else seed
+            preprocessing = construct(Preprocess, cfg['preprocess'], 'preprocess')
+            config, imports = cfg['model']['backbone'], custom_imports(cfg)
+            return untrained(config, preprocessing, seed, source, imports)
+        if kind == 'timm' and name:
+            from selfsup.checkpoints.timm_hub import read_timm  # slow to import
+
+            return read_timm(name)
+        path = find_checkpoint(Path(weights).expanduser())
+        return restore_encoder(read_checkpoint(path), branch, path)
+
+
+def untrained(
+    config: dict[str, Any],
+    preprocessing: Preprocess,
+    seed: int,
+    source: str,
+    imports: Sequence[str] = (),
+) -> Encoder:
+    """Return the weights that a run with this backbone and seed starts from."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        backbone = build_backbone(config)
+    return Encoder(backbone, config, preprocessing, source, 'untrained', imports)
+
+
+def find_checkpoint(path: Path) -> Path:
+    """Return `path` if it is a file, or else its run's last checkpoint."""
+    if path.is_file():
+        return path
+    if newest := newest_checkpoint(path):
+        return newest
+    fault = 'holds no checkpoint' if path.is_dir() else 'does not exist'
+    raise UserError(
+        f'{path} {fault}. Pass a work dir, a checkpoint, timm:NAME or random:CONFIG.'
+    )

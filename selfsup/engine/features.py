@@ -1,0 +1,212 @@
+"""Running a backbone over a set of images, on all ranks together."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from selfsup.checkpoints.encoder import Encoder
+from selfsup.datasets import ImageSource
+from selfsup.datasets.workers import (
+    check_shared_memory,
+    map_in_workers,
+    resolve_workers,
+)
+from selfsup.engine.process import memory_reused
+from selfsup.environment import out_of_memory_means
+from selfsup.errors import UserError, check_choice, check_count, construct
+from selfsup.evaluation.saliency import saliency
+from selfsup.models.backbones import Backbone
+from selfsup.ops import seeds
+from selfsup.ops.collectives import collect_rows_, rank, world_size
+from selfsup.ops.precision import (
+    at_least_fp32,
+    autocast,
+    full_fp32,
+    resolve_precision,
+)
+from selfsup.transforms import Preprocess
+
+# A default batch holds this many pixels: activations then stay in a CPU's caches.
+_BATCH_PIXELS = {'cpu': 16 * 224**2, 'cuda': 128 * 224**2}
+
+
+class FeatureExtractor:
+    """Maps each image's test view to one row, in the set's order.
+
+    All ranks call its methods. Each takes a run of whole batches, so the batches are
+    the same on any number of ranks. Rank 0 gets all rows, on the CPU; others get none.
+    """
+
+    shows_progress = True
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        preprocess: Preprocess,
+        device: torch.device,
+        precision: str,
+        batch_size: int | None = None,
+        num_workers: int | str = 'auto',
+    ) -> None:
+        self.backbone = backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        backbone.check_size(preprocess.crop, preprocess.crop)
+        self.preprocess, self.device = preprocess, device
+        self.precision = resolve_precision(precision, device)
+        fitting = max(1, _BATCH_PIXELS[device.type] // preprocess.crop**2)
+        self.batch_size = fitting if batch_size is None else batch_size
+        check_count('batch_size', self.batch_size)
+        self.workers = resolve_workers(num_workers)
+
+    def __call__(
+        self,
+        images: ImageSource,
+        before_norm: bool = False,
+        then: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Return (N, D) float32 features, or what `then` makes of each batch."""
+        with self.backbone.skip_final_norm() if before_norm else nullcontext():
+            return self._map(images, lambda x, _: self.backbone(x), then)
+
+    def check_mask(self, ratio: float) -> int:
+        """Refuse a mask that the backbone cannot take, and count a view's patches."""
+        if not self.backbone.maskable:
+            raise UserError(
+                'This backbone cannot drop patches. Masks need a plain ViT.'
+            )
+        size = self.preprocess.crop
+        patches = self.backbone.count_patches(size, size)
+        if round(patches * (1 - ratio), 6) < 1:
+            raise UserError(
+                f'A mask ratio of {ratio} leaves none of {patches} patches.'
+            )
+        return patches
+
+    def masked(
+        self, images: ImageSource, ratio: float, seed: int, before_norm: bool = False
+    ) -> Tensor:
+        """Return features of views that each lose a share `ratio` of their patches."""
+        patches = self.check_mask(ratio)
+
+        def encode(inputs: Tensor, job: range) -> Tensor:
+            own = seeds.derive(torch.tensor(seed), seeds.SAMPLE, torch.tensor(job))
+            keep = seeds.kept_patches(own, patches, ratio)
+            return self.backbone.forward_kept(inputs, keep.to(self.device))
+
+        with self.backbone.skip_final_norm() if before_norm else nullcontext():
+            return self._map(images, encode, None)
+
+    def saliency(self, images: ImageSource) -> Tensor:
+        """Return (N, rows, columns) maps that each sum to 1."""
+
+        def encode(inputs: Tensor, job: range) -> Tensor:
+            maps = self.backbone.feature_maps(inputs)
+            return maps[max(maps)]
+
+        with self.backbone.skip_final_norm():  # which would even the lengths out
+            return self._map(images, encode, saliency)
+
+    def _map(
+        self,
+        images: ImageSource,
+        encode: Callable[[Tensor, range], Tensor],
+        then: Callable[[Tensor], Tensor] | None,
+    ) -> Tensor:
+        batches = -(-len(images) // self.batch_size)
+        firsts = (-(-batches * r // world_size()) for r in range(world_size() + 1))
+        bounds = [min(first * self.batch_size, len(images)) for first in firsts]
+        own = range(bounds[rank()], bounds[rank() + 1])
+        rows = torch.empty(0)
+        was_training = self.backbone.training
+        self.backbone.eval()
+        with torch.no_grad(), memory_reused(self.device), full_fp32(self.precision):
+            for job, inputs in self._batches(images, own):
+                with (
+                    out_of_memory_means(
+                        f'--cfg-options batch_size={-(-len(job) // 2)}'
+                    ),
+                    autocast(self.device, self.precision),
+                ):
+                    outputs = at_least_fp32(encode(inputs, job))
+                self._check_finite(outputs, images, job)
+                outputs = then(outputs) if then else outputs
+                if job.start == own.start:
+                    count = len(own) if rank() else len(images)
+                    rows = outputs.new_empty(count, *outputs.shape[1:], device='cpu')
+                rows[job.start - own.start : job.stop - own.start] = outputs
+        self.backbone.train(was_training)
+        collect_rows_(rows, bounds, self.device)
+        return rows if rank() == 0 else torch.empty(0)
+
+    def _batches(
+        self, images: ImageSource, own: range
+    ) -> Iterator[tuple[range, Tensor]]:
+        def jobs() -> Iterable[range]:
+            return (own[i : i + self.batch_size] for i in starts)
+
+        def load(job: range) -> Tensor:
+            views = [self.preprocess.test_view(images.read(index)) for index in job]
+            return default_collate([torch.from_numpy(view.copy()) for view in views])
+
+        if not (starts := range(0, len(own), self.batch_size)):
+            return
+        workers = min(self.workers, len(starts) - 1)
+        check_shared_memory(workers, load(own[:1]).nbytes * self.batch_size)
+        batches = map_in_workers(load, jobs(), workers, self.device.type == 'cuda')
+        console = Console(stderr=True)
+        for job, raw in track(
+            zip(jobs(), batches, strict=True),
+            f'Embedding {len(images):,} images',
+            len(starts),
+            console=console,
+            transient=True,
+            disable=not (self.shows_progress and console.is_terminal and rank() == 0),
+        ):
+            yield job, self.preprocess.normalize(raw.to(self.device, non_blocking=True))
+
+    def _check_finite(self, outputs: Tensor, images: ImageSource, job: range) -> None:
+        if not (finite := outputs.flatten(1).isfinite().all(1)).all():
+            path = images.path(job[int(finite.byte().argmin())])
+            raise UserError(
+                f'The feature of {path} is not finite in {self.precision}. Try '
+                '--precision fp32; if that fails too, the weights are broken.'
+            )
+
+
+@dataclass
+class Extraction:
+    """The options of `embed`, which every protocol has too.
+
+    Attributes:
+        batch_size: By default what suits the device and the view's size.
+        preprocess: Changes to the test view that the weights carry.
+    """
+
+    batch_size: int | None = None
+    num_workers: int | str = 'auto'
+    preprocess: Mapping[str, Any] = field(default_factory=dict)
+
+    def test_view(self, encoder: Encoder) -> Preprocess:
+        for key in self.preprocess:
+            known = ('resize', 'crop', 'interpolation', 'squash')
+            check_choice('preprocess option', key, known)
+        fields = asdict(encoder.preprocessing) | dict(self.preprocess)
+        return construct(Preprocess, fields, 'preprocess')
+
+    def extractor(
+        self, encoder: Encoder, device: torch.device, precision: str
+    ) -> FeatureExtractor:
+        return FeatureExtractor(
+            encoder.backbone,
+            self.test_view(encoder),
+            device,
+            precision,
+            self.batch_size,
+            self.num_workers,
+        )

@@ -1,0 +1,193 @@
+"""Watching the encoder's features while it trains."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.hooks import Hook
+
+from selfsup.checkpoints.format import read_checkpoint
+from selfsup.checkpoints.work_dir import BEST
+from selfsup.datasets import ImageSource
+from selfsup.datasets.build import open_dataset
+from selfsup.datasets.labelled import (
+    check_labelled,
+    missing_classes,
+    renumbered,
+)
+from selfsup.datasets.splits import sample
+from selfsup.engine.features import FeatureExtractor
+from selfsup.engine.online_probe import OnlineProbe
+from selfsup.engine.process import alone
+from selfsup.engine.runner import SelfSupRunner
+from selfsup.errors import UserError, check_count
+from selfsup.evaluation.knn import KNN
+from selfsup.evaluation.rank import effective_rank
+from selfsup.models.layers.batch_norm import batch_norms
+from selfsup.ops.objectives import spread
+from selfsup.registry import HOOKS
+
+_UNLABELLED_IMAGES = 1024  # for spread and rank
+# With interval='auto', training sees this many images for each one that is watched.
+_TRAINED_PER_WATCHED = {'labelled': 2, 'unlabelled': 20}
+
+
+@HOOKS.register_module()
+class MonitorHook(Hook):
+    """Logs the features' spread and rank and, given labels, their kNN accuracy.
+
+    Args:
+        val_data: Class-per-folder images. The checkpoint that scores best on them is
+            kept as best.pth.
+        interval: Epochs between two measurements; 'auto' keeps their cost small.
+        max_images: A seeded sample of this size stands for a larger set.
+        probe: Also train a linear classifier beside the run, and score that.
+    """
+
+    priority = 'LOWEST'
+
+    def __init__(
+        self,
+        val_data: str | None = None,
+        interval: int | str = 'auto',
+        max_images: int = 50_000,
+        k: int = 20,
+        probe: bool = False,
+    ) -> None:
+        if interval != 'auto':
+            check_count("interval, unless it is 'auto',", interval)
+        check_count('max_images', max_images, least=2)
+        check_count('k', k)
+        self.val_data, self.interval = val_data, interval
+        self.max_images, self.k, self.wants_probe = max_images, k, probe
+        self._val = None if val_data is None else open_dataset(val_data)
+        if self._val is not None:
+            check_labelled(self._val, val_data)
+        self._bank: ImageSource | None = None
+        self._probe: OnlineProbe | None = None
+        self._best = -math.inf
+
+    def before_run(self, runner: SelfSupRunner) -> None:
+        train, val = runner.stream.dataset, self._val
+        self._watched = sample(train, _UNLABELLED_IMAGES, runner.seed)
+        if val is not None:
+            self._choose_sets(runner, train, val)
+        if self.wants_probe:
+            if self._bank is None:
+                raise UserError(
+                    'The online probe needs --val-data, and other images of the same '
+                    'classes in the class folders of --data.'
+                )
+            self._probe = OnlineProbe(
+                runner.algorithm, len(train.classes), runner.device
+            )
+        if self.interval == 'auto':
+            ratio = _TRAINED_PER_WATCHED['unlabelled' if val is None else 'labelled']
+            watched = len(self._watched) + len(self._bank or ())
+            self.interval = math.ceil(ratio * watched / len(train))
+        algorithm = runner.algorithm
+        self._extract = FeatureExtractor(
+            algorithm.backbones()[algorithm.encoder_branch],
+            runner.preprocess,
+            runner.device,
+            runner.plan.precision,
+            num_workers=runner.stream.workers,
+        )
+        self._extract.shows_progress = False  # The run has a bar of its own.
+
+    def _choose_sets(
+        self, runner: SelfSupRunner, train: ImageSource, val: ImageSource
+    ) -> None:
+        self._picked_on = dict(path=self.val_data, identity=val.identity())
+        usable = train.classes and train.labels.ndim == 1
+        if (
+            usable
+            and not missing_classes(val, train)
+            and train.identity() != val.identity()
+        ):
+            self._bank = sample(train, self.max_images, runner.seed)
+            val = renumbered(val, train, '--data')
+            how = f'against {len(self._bank):,} training images'
+        else:
+            how = 'each left out of its own neighbours'
+        self._watched = sample(val, self.max_images, runner.seed)
+        self.k = min(self.k, len(self._bank) if self._bank else len(self._watched) - 1)
+        runner.logger.info(
+            f'kNN curve (k={self.k}): {len(self._watched):,} validation images, {how}'
+        )
+        # The file itself says what to beat: it may be newer than the last checkpoint.
+        if runner.resume_from and (best := Path(runner.work_dir, BEST)).is_file():
+            earlier = read_checkpoint(best)['picked_on']
+            if earlier['identity'] == self._picked_on['identity']:
+                self._best = earlier['top1']
+
+    def before_train(self, runner: SelfSupRunner) -> None:
+        if self._val is not None and runner.iter == 0:
+            self._measure(runner, step=0)
+
+    def after_train_iter(
+        self, runner: SelfSupRunner, batch_idx: int, data_batch: Any, outputs: Any
+    ) -> None:
+        if self._probe:
+            finite = math.isfinite(outputs['loss'] + outputs['grad_norm'])
+            self._probe.learn(data_batch if finite else None)
+
+    def after_train_epoch(self, runner: SelfSupRunner) -> None:
+        due = self.every_n_epochs(runner, self.interval)
+        if (
+            not (due or self.is_last_train_iter(runner))
+            or not runner.train_loop.updates
+        ):
+            return
+        step = runner.iter + 1
+        top1 = self._measure(runner, step).get('knn_top1', -math.inf)
+        if top1 > self._best:
+            self._best = top1
+            picked_on = dict(self._picked_on, top1=top1)
+            runner.save_checkpoint(
+                Path(runner.work_dir, BEST), step, picked_on=picked_on
+            )
+
+    def _measure(self, runner: SelfSupRunner, step: int) -> dict[str, float]:
+        if runner.distributed and runner.algorithm.norm_groups:
+            # Unsynchronised BN: all ranks must score the statistics that rank 0 saves.
+            for layer in batch_norms(self._extract.backbone):
+                for buffer in layer.buffers():
+                    torch.distributed.broadcast(buffer, 0)
+        # Compiling the blocks again for these shapes would cost more than it saves.
+        with torch.compiler.set_stance('force_eager'):
+            features = self._extract(self._watched)
+            bank = self._extract(self._bank) if self._bank else None
+        scalars = alone(lambda: self._score(features, bank, runner.device))
+        shown = '  '.join(f'{key} {value:.4g}' for key, value in scalars.items())
+        runner.logger.info(f'Features after step {step:,}:  {shown}')
+        runner.visualizer.add_scalars(scalars, step=step)
+        return scalars
+
+    def _score(
+        self, features: torch.Tensor, bank: torch.Tensor | None, device: torch.device
+    ) -> dict[str, float]:
+        some = features[:: -(-len(features) // _UNLABELLED_IMAGES)]
+        scalars = dict(
+            feature_spread=float(spread(some, over_ranks=False)),
+            feature_rank=effective_rank(some),
+        )
+        if self._val is None:
+            return scalars
+        scored = (features, torch.from_numpy(self._watched.labels))
+        sets: Any = scored
+        if self._bank:
+            sets = (bank, torch.from_numpy(self._bank.labels), *scored)
+        scalars['knn_top1'] = KNN(self.k, device=device).score(*sets)['top1']
+        if self._probe:
+            scalars['probe_top1'] = self._probe.score(*scored)['top1']
+        return scalars
+
+    def before_save_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
+        if self._probe:
+            checkpoint['online_probe'] = self._probe.state_dict()
+
+    def after_load_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
+        if self._probe and 'online_probe' in checkpoint:
+            self._probe.load_state_dict(checkpoint['online_probe'])

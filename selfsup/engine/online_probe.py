@@ -1,0 +1,73 @@
+"""BYOL's monitor: a classifier that learns beside the run and never steers it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfsup.errors import UserError
+from selfsup.evaluation.metrics import Scores, predict, score
+from selfsup.models.algorithms import Algorithm
+from selfsup.models.heads import LinearHead
+from selfsup.models.layers import Branch
+from selfsup.ops.collectives import mean_over_ranks
+from selfsup.structures import Batch
+
+_LEARNING_RATE = 3e-3  # Adam's, on standardised features
+
+
+class OnlineProbe:
+    """Learns from features that the encoder's branch computes anyway, one per image."""
+
+    def __init__(
+        self, algorithm: Algorithm, classes: int, device: torch.device
+    ) -> None:
+        backbone = algorithm.backbones()[algorithm.encoder_branch]
+        branches = (m for m in algorithm.modules() if isinstance(m, Branch))
+        branch = next(b for b in branches if b.backbone is backbone)
+        self.head = LinearHead(backbone.out_channels, classes, 'batch', 0).to(device)
+        self.optimizer = torch.optim.Adam(self.head.parameters(), _LEARNING_RATE)
+        self._seeds: list[Tensor] = []
+        self._features: list[Tensor] = []
+        branch.register_forward_pre_hook(self._note_view)
+        branch.neck.register_forward_pre_hook(self._note_features)
+
+    def _note_view(self, branch: nn.Module, inputs: tuple) -> None:
+        self._seeds.append(inputs[0].seeds.flatten())
+
+    def _note_features(self, neck: nn.Module, inputs: tuple) -> None:
+        self._features.append(inputs[0].detach())
+
+    def learn(self, batch: Batch | None) -> None:
+        """Take a step on the features seen since the last call; with no batch, none."""
+        seen = self._seeds, self._features
+        self._seeds, self._features = [], []
+        if batch is None:
+            return
+        if (count := len(batch['label'])) < 2:
+            raise UserError('The online probe needs two images on each rank.')
+        seeds, features = (torch.cat(parts)[:count] for parts in seen)
+        # A crop's seed tells its image, in whatever order the method passes its crops.
+        table = torch.cat([view.seeds for view in batch['views'].values()])
+        images = (seeds[:, None, None] == table).any(1).byte().argmax(1)
+        self.head.train().zero_grad()
+        features = features.to(self.head.fc.weight.dtype)
+        self.head.loss(features, batch['label'][images]).backward()
+        for parameter in self.head.parameters():
+            assert parameter.grad is not None
+            parameter.grad = mean_over_ranks(parameter.grad)
+        self.optimizer.step()
+
+    @torch.no_grad()
+    def score(self, features: Tensor, labels: Tensor) -> Scores:
+        head, device = self.head.eval(), self.head.fc.weight.device
+        ranked = [predict(head(rows.to(device))).cpu() for rows in features.split(4096)]
+        return score(torch.cat(ranked), labels)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(head=self.head.state_dict(), optimizer=self.optimizer.state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.head.load_state_dict(state['head'])
+        self.optimizer.load_state_dict(copy.deepcopy(state['optimizer']))

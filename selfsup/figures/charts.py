@@ -1,0 +1,82 @@
+"""Charts, as the contents of SVG files. Users' names go in a legend outside them."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Paul Tol's vibrant scheme and three more, which stay apart for colour-blind readers.
+COLOURS = (
+    '#0077bb',
+    '#ee7733',
+    '#009988',
+    '#cc3311',
+    '#33bbee',
+    '#ee3377',
+    '#332288',
+    '#999933',
+    '#882255',
+    '#000000',
+)
+GREY = '#999999'
+Line = tuple[Sequence[float], Sequence[float]]
+
+
+def _axes(x_label: str, y_label: str, size: tuple[float, float] = (3.8, 2.5)) -> Axes:
+    axes = Figure(size, layout='constrained').subplots()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[['top', 'right']].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def _svg(axes: Axes) -> bytes:
+    file = io.BytesIO()
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(file, format='svg', metadata={'Date': None, 'Creator': None})
+    return file.getvalue()
+
+
+def curves(lines: Sequence[tuple[str, Line]], y_label: str) -> bytes:
+    """Draw each (colour, (steps, values)) line."""
+    axes = _axes('step', y_label)
+    for colour, (steps, values) in lines:
+        axes.plot(steps, values, color=colour, marker='.' if len(steps) < 30 else '')
+    axes.locator_params('x', nbins=5, integer=True)
+    return _svg(axes)
+
+
+def error_bars(shots: Sequence[int], scores: Sequence[tuple[str, np.ndarray]]) -> bytes:
+    """Draw each (colour, (shots, splits) top-1) as means with standard deviations."""
+    axes = _axes('labelled images per class', 'top-1 (%)', (5.2, 3.2))
+    for number, (colour, values) in enumerate(scores):
+        places = np.arange(len(shots)) + 0.04 * (number - (len(scores) - 1) / 2)
+        means, deviations = values.mean(1), values.std(1, ddof=1)
+        axes.errorbar(places, means, deviations, color=colour, marker='o', capsize=3)
+    axes.set_xticks(range(len(shots)), [str(count) for count in shots])
+    return _svg(axes)
+
+
+def scatter(points: np.ndarray, colours: Sequence[str]) -> bytes:
+    """Draw (N, 2) points whose axes have no meaning."""
+    axes = _axes('', '', (4.2, 4.2))
+    x, y = points.T
+    axes.scatter(x, y, c=colours, s=min(40, 12000 / len(points)), linewidths=0)
+    axes.set_axis_off()
+    return _svg(axes)
+
+
+def overlap_against_accuracy(points: Sequence[Mapping[str, float]]) -> bytes:
+    """Draw a run's checkpoints, each with its `step`, `top1` and `overlap`."""
+    axes = _axes('kNN top-1 (%)', 'mean saliency overlap', (5.2, 3.6))
+    places = [(point['top1'], point['overlap']) for point in points]
+    axes.plot(*zip(*places, strict=True), color=COLOURS[0], marker='o')
+    for point, place in list(zip(points, places, strict=True))[
+        :: 1 + len(points) // 12
+    ]:
+        if point['step'] is not None:
+            offset = dict(xytext=(4, 4), textcoords='offset points', fontsize=7)
+            axes.annotate(f'step {point["step"]:,}', place, **offset)  # type: ignore[arg-type]
+    return _svg(axes)

@@ -1,0 +1,57 @@
+"""Pictures made of images, all H×W×3 uint8 RGB."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+_CELL, _GAP, _HEADING = 128, 4, 20  # pixels
+
+
+def encode(image: np.ndarray) -> bytes:
+    """Return a JPEG file's contents."""
+    quality = [cv2.IMWRITE_JPEG_QUALITY, 90]
+    return cv2.imencode('.jpg', image[..., ::-1], quality)[1].tobytes()
+
+
+def scaled(image: np.ndarray, factor: float) -> np.ndarray:
+    """Resize; enlarged pixels stay square, to show what the network really gets."""
+    kernel = cv2.INTER_NEAREST if factor > 1 else cv2.INTER_AREA
+    size = [max(1, round(side * factor)) for side in image.shape[1::-1]]
+    return cv2.resize(image, size, interpolation=kernel)
+
+
+def hide_patches(images: np.ndarray, keep: np.ndarray, patches: int) -> np.ndarray:
+    """Darken all but the (..., K) kept of the `patches` of (..., H, W, 3) images."""
+    height, width = images.shape[-3:-1]
+    rows = round(math.sqrt(patches * height / width))
+    columns = patches // rows
+    y, x = np.arange(height) * rows // height, np.arange(width) * columns // width
+    kept = np.zeros((*keep.shape[:-1], patches), bool)
+    np.put_along_axis(kept, keep, True, -1)
+    return np.where(kept[..., y[:, None] * columns + x, None], images, images // 8)
+
+
+def with_heat(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """Lay a coarse map over an image, dark at its lowest and bright at its highest."""
+    fine = cv2.resize(heat.astype(np.float32), image.shape[1::-1])
+    levels = cv2.normalize(fine, fine, 0, 255, cv2.NORM_MINMAX).astype(np.uint8)
+    colours = cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO)[..., ::-1]
+    return (0.45 * image + 0.55 * colours).astype(np.uint8)
+
+
+def sheet(columns: Sequence[tuple[str, Any]]) -> np.ndarray:
+    """Set named stacks of images side by side, all at one scale."""
+    factor = _CELL / max(max(stack[0].shape[:2]) for _, stack in columns)
+    step, rows = _CELL + _GAP, max(len(stack) for _, stack in columns)
+    canvas = np.full((_HEADING + rows * step, len(columns) * step, 3), 255, np.uint8)
+    for column, (name, stack) in enumerate(columns):
+        left = column * step
+        font = (cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
+        cv2.putText(canvas, name, (left, _HEADING - 6), *font)
+        for row, image in enumerate(stack):
+            cell, top = scaled(image, factor), _HEADING + row * step
+            canvas[top : top + len(cell), left : left + cell.shape[1]] = cell
+    return canvas

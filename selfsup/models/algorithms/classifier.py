@@ -1,0 +1,84 @@
+"""Supervised learning on a backbone: linear probing and fine-tuning."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from selfsup.errors import check_count, check_range, construct
+from selfsup.models.algorithms.base import Algorithm, build_after
+from selfsup.models.layers.batch_norm import batch_norms
+from selfsup.registry import MODELS
+from selfsup.structures import Batch
+
+
+@MODELS.register_module()
+class Classifier(Algorithm):
+    """Classifies the 'image' view.
+
+    Args:
+        frozen: Keep the backbone as it is, in eval mode.
+        copies: Heads that start alike and share each pass of a frozen backbone. With a
+            learning rate each, they are a sweep. They are named `heads.0`, `heads.1`, …
+        before_norm: Give the heads a frozen backbone's feature before its final norm.
+        batch_augments: mmpretrain's, such as Mixup. Each step draws one of them, which
+            mixes the images that a rank holds.
+        bn_momentum: The weight of a new batch in the backbone's running statistics.
+    """
+
+    required_views = ('image',)
+
+    def __init__(
+        self,
+        backbone: Any,
+        head: Any,
+        frozen: bool = False,
+        copies: int = 1,
+        before_norm: bool = False,
+        batch_augments: Sequence[Mapping[str, Any]] = (),
+        bn_momentum: float | None = None,
+    ) -> None:
+        super().__init__(backbone, neck=None)
+        check_count('copies', copies)
+        head = build_after(self.online.backbone, head)
+        self.heads = nn.ModuleList(copy.deepcopy(head) for _ in range(copies))
+        self.num_classes = head.fc.out_features
+        self.frozen = frozen
+        if frozen:
+            self.online.requires_grad_(False).eval()
+        if before_norm:
+            self.online.backbone.skip_final_norm()
+        if bn_momentum is not None:
+            check_range('bn_momentum', bn_momentum, 0, 1)
+            for layer in batch_norms(self.online):
+                layer.momentum = bn_momentum
+        self.mix = None
+        if batch_augments:
+            from mmpretrain.models.utils import RandomBatchAugment  # slow to import
+
+            options = dict(augments=list(batch_augments))
+            self.mix = construct(RandomBatchAugment, options, 'batch_augments')
+
+    def train(self, mode: bool = True) -> 'Classifier':
+        super().train(mode)
+        self.online.train(mode and not self.frozen)
+        return self
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        view, target = batch['views']['image'], batch['label']
+        if self.mix:
+            images, target = self.mix(
+                view.images[0], F.one_hot(target, self.num_classes)
+            )
+            view = view._replace(images=images[None])
+        features = self.online(view)
+        losses = torch.stack([head.loss(features, target) for head in self.heads])  # type: ignore[operator]
+        # A sum, so that each copy gets the gradient that it would get alone.
+        return {'loss': losses.sum(), 'lowest': losses.min()}
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Return (N, copies, classes) for the backbone's (N, D) features."""
+        return torch.stack([head(features) for head in self.heads], dim=1)

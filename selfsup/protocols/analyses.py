@@ -1,0 +1,160 @@
+"""`eval saliency` and `eval masking`: PIC's and MSN's looks inside an encoder."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from selfsup.checkpoints.encoder import Encoder
+from selfsup.checkpoints.weights import read_weights
+from selfsup.checkpoints.work_dir import list_checkpoints, step_of
+from selfsup.datasets import ImageSource
+from selfsup.datasets.splits import sample
+from selfsup.engine.features import FeatureExtractor
+from selfsup.errors import check_count, check_range
+from selfsup.evaluation.saliency import overlap
+from selfsup.figures.pictures import encode, sheet, with_heat
+from selfsup.files import write_whole
+from selfsup.ops.collectives import on_first_rank
+from selfsup.protocols.base import Protocol, Result, Task, swept
+from selfsup.protocols.knn import NearestNeighbours
+
+_SHOWN = 8
+
+
+@dataclass
+class Saliency(NearestNeighbours):
+    """How far two encoders look at the same places, beside kNN accuracy.
+
+    For a work dir, it is measured at each of the run's checkpoints.
+
+    Attributes:
+        compare: The other encoder's WEIGHTS. PIC's is a supervised ResNet-50.
+        max_images: A seeded sample of this size stands for each larger set.
+    """
+
+    compare: str = 'timm:resnet50.a1_in1k'
+    max_images: int = 10_000
+
+    def run(self, task: Task) -> Result:
+        check_count('max_images', self.max_images, least=2)
+        train = sample(task.train, self.max_images, task.seed)
+        test = train if task.test is task.train else task.test
+        task = replace(task, train=train, test=sample(test, self.max_images, task.seed))
+        other = read_weights(self.compare)
+        theirs = self._same_region(other, task).saliency(task.test)
+        points = []
+        for step, encoder in self._checkpoints(task):
+            now = replace(task, encoder=encoder)
+            ours = self.features_of(now).saliency(task.test)
+            measured = on_first_rank(lambda: _overlaps(ours, theirs))  # noqa: B023
+            points.append(dict(super().run(now), **measured, step=step))
+        if task.out:
+            on_first_rank(lambda: self._draw(task, points, ours, theirs))
+        last = {key: value for key, value in points[-1].items() if key != 'step'}
+        return dict(last, compared_with=other.source, checkpoints=points)
+
+    def _checkpoints(self, task: Task) -> Iterator[tuple[int | None, Encoder]]:
+        paths = list_checkpoints(Path(task.weights).expanduser())
+        for path in paths[:-1]:
+            yield step_of(path), read_weights(path, task.encoder.branch)
+        yield step_of(paths[-1]) if paths else None, task.encoder
+
+    def _same_region(self, other: Encoder, task: Task) -> FeatureExtractor:
+        """Show `other` the region that our test view shows, at its own size."""
+        ours, own = self.test_view(task.encoder), other.preprocessing
+        resize = round(own.crop * ours.resize / ours.crop)
+        view = replace(own, resize=resize, squash=ours.squash)
+        return FeatureExtractor(
+            other.backbone, view, task.device, task.precision, None, self.num_workers
+        )
+
+    def _draw(self, task: Task, points: list[Result], *maps: Tensor) -> None:
+        from selfsup.figures.charts import overlap_against_accuracy  # slow to import
+
+        assert task.out is not None
+        write_whole(task.out.with_suffix('.svg'), overlap_against_accuracy(points))
+        shown = range(len(task.test))[:: -(-len(task.test) // _SHOWN)]
+        view = self.test_view(task.encoder)
+        photographs = [view.thumbnail(task.test.read(index)) for index in shown]
+        columns = [('image', photographs)]
+        for name, heat in zip(['WEIGHTS', 'compared'], maps, strict=True):
+            pairs = zip(photographs, heat[shown].numpy(), strict=True)
+            columns.append((name, [with_heat(*pair) for pair in pairs]))
+        write_whole(task.out.with_suffix('.jpg'), encode(sheet(columns)))
+
+    def summary(self, result: Result) -> str:
+        lines = [f'overlap with {result["compared_with"]}']
+        for point in result['checkpoints']:
+            step = '' if point['step'] is None else f'step {point["step"]:>9,}  '
+            lines.append(
+                f'  {step}overlap {point["overlap"]:.3f}  kNN top1 {point["top1"]:.2f}'
+            )
+        return '\n'.join(lines)
+
+
+def _overlaps(ours: Tensor, theirs: Tensor) -> Result:
+    each = overlap(ours, theirs)
+    # Maps that say nothing overlap a good deal too.
+    even = overlap(ours.new_ones(ours.shape), theirs)
+    return dict(
+        overlap=float(each.mean()),
+        overlap_of_even_maps=float(even.mean()),
+        overlap_histogram=each.clamp(0, 1).histc(10, 0, 1).int().tolist(),
+    )
+
+
+@dataclass
+class Masking(Protocol):
+    """The mean cosine between each image's feature with and without a random mask.
+
+    The cosine with other images' features is given too: a collapsed encoder has 1 for
+    both.
+    """
+
+    needs_labels: ClassVar[bool] = False
+
+    mask_ratios: float | Sequence[float] = (0.15, 0.3, 0.5, 0.7, 0.9)
+    max_images: int = 50_000
+    before_norm: bool = False
+
+    def run(self, task: Task) -> Result:
+        check_count('max_images', self.max_images, least=2)
+        images = sample(task.test, self.max_images, task.seed)
+        ratios = swept('mask_ratios', self.mask_ratios)
+        for ratio in ratios:
+            check_range('mask_ratios', ratio, 0, 0.99)
+        extract = self.features_of(task)
+        extract.check_mask(ratios[-1])
+        whole = extract(images, self.before_norm)
+        rows = [self._compare(extract, images, whole, r, task.seed) for r in ratios]
+        return dict(similarity=rows, images=len(images))
+
+    def _compare(
+        self,
+        extract: FeatureExtractor,
+        images: ImageSource,
+        whole: Tensor,
+        ratio: float,
+        seed: int,
+    ) -> Result:
+        masked = extract.masked(images, ratio, seed, self.before_norm)
+
+        def cosines() -> Result:
+            a, b = (F.normalize(x.double(), dim=1) for x in (whole, masked))
+            same, count = float((a * b).sum()), len(a)
+            others = (float(a.sum(0) @ b.sum(0)) - same) / max(1, count * (count - 1))
+            return dict(mask_ratio=ratio, cosine=same / count, other_images=others)
+
+        return on_first_rank(cosines)
+
+    def summary(self, result: Result) -> str:
+        rows = (
+            f'  mask {row["mask_ratio"]:<5g} {row["cosine"]:.3f}  '
+            f'(other images {row["other_images"]:.3f})'
+            for row in result['similarity']
+        )
+        return '\n'.join(['cosine of masked and whole views', *rows])

@@ -1,0 +1,36 @@
+"""`eval knn`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from selfsup.engine.process import alone
+from selfsup.errors import UserError
+from selfsup.evaluation.knn import KNN
+from selfsup.protocols.base import Protocol, Result, Task, labels_of
+
+
+@dataclass
+class NearestNeighbours(Protocol):
+    """The `k` nearest training images vote exp(cosine / temperature)."""
+
+    leaves_one_out: ClassVar[bool] = True
+
+    k: int = KNN.k
+    temperature: float = KNN.temperature
+
+    def run(self, task: Task) -> Result:
+        knn = KNN(self.k, self.temperature, task.device)
+        leave_one_out = task.test is task.train
+        if self.k > (available := len(task.train) - leave_one_out):
+            raise UserError(
+                f'k={self.k} is more than the {available} possible neighbours. Pass '
+                f'--cfg-options k={available} or less.'
+            )
+        extract = self.features_of(task)
+        sets = [extract(task.train), labels_of(task.train)]
+        if not leave_one_out:
+            sets += [extract(task.test), labels_of(task.test)]
+        return dict(alone(lambda: knn.score(*sets)), leave_one_out=leave_one_out)
+
+    def summary(self, result: Result) -> str:
+        return super().summary(result) + '  by leave-one-out' * result['leave_one_out']

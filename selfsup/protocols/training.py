@@ -1,0 +1,157 @@
+"""What `linear` and `finetune` share: training a `Classifier` on our runner."""
+
+import hashlib
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from selfsup.config import with_defaults
+from selfsup.datasets import ImageSource
+from selfsup.datasets.subset import Subset
+from selfsup.engine import SelfSupRunner
+from selfsup.engine.features import FeatureExtractor
+from selfsup.engine.process import checkpoint_to_resume, is_restart
+from selfsup.errors import UserError, check_count
+from selfsup.evaluation.metrics import Scores, predict, score
+from selfsup.models.algorithms import Classifier
+from selfsup.ops.collectives import on_first_rank, world_size
+from selfsup.protocols.base import Task, labels_of
+from selfsup.protocols.supervised import Supervised
+
+# How a run is carried out, as opposed to what it computes.
+_FREE_SETTINGS = ('cache_gb', 'compile', 'micro_batch', 'num_workers')
+
+
+def default(value: Any) -> Any:
+    """Declare a field whose default is a dict or a list."""
+    return field(default_factory=lambda: json.loads(json.dumps(value)))
+
+
+@dataclass
+class Training(Supervised):
+    """Settings with the meanings that they have in a pretraining config.
+
+    Attributes:
+        batch_size: The global batch. A smaller training set cuts it down.
+        lr: One rate at `auto_scale_lr.base_batch_size`, or several to choose from.
+        schedule: Factors on `lr`.
+        transforms: A crop without a `size` gets that of the test view.
+        refit: After a sweep, train again with the held-out images put back.
+    """
+
+    batch_size: int = 96  # which 1, 2, 3, 4, 6 or 8 ranks divide
+    lr: float | Sequence[float] = 0.1
+    optimizer: Mapping[str, Any] = default(
+        dict(type='SGD', momentum=0.9, nesterov=True)
+    )
+    auto_scale_lr: Mapping[str, Any] = default(dict(rule='linear', base_batch_size=256))
+    schedule: Mapping[str, Any] = default(dict(end=0))
+    param_rules: Sequence[Mapping[str, Any]] = default([])
+    transforms: Sequence[Mapping[str, Any]] = default(
+        [dict(type='RandomResizedCrop', scale=(0.3, 1.0)), dict(type='RandomFlip')]
+    )
+    head: Mapping[str, Any] = default(dict(type='LinearHead'))
+    refit: bool = False
+    micro_batch: int | None = None
+    compile: bool | str = 'auto'
+    cache_gb: float = 4.0
+
+    def open_work_dir(self, task: Task) -> Path:
+        """Return the task's work dir; by default a new one, named after the job."""
+        if task.work_dir:
+            return task.work_dir
+        settings = {k: v for k, v in asdict(self).items() if k not in _FREE_SETTINGS}
+        job = [
+            settings,
+            task.encoder.fingerprint(),
+            task.train.fingerprint(),
+            task.seed,
+        ]
+        digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+        stem = f'{type(self).__name__.lower()}_{digest[:8]}_'
+
+        def pick() -> Path:
+            earlier = sorted(Path('work_dirs').glob(f'{stem}*'))
+            if earlier and (task.resume or is_restart()):
+                return earlier[-1]
+            return Path('work_dirs', stem + time.strftime('%Y%m%d_%H%M%S'))
+
+        return on_first_rank(pick)
+
+    def batch_for(self, images: int) -> int:
+        check_count('batch_size', self.batch_size)
+        if images < max(2, world_size()):
+            raise UserError(f'{images} training image(s) are too few for a batch.')
+        return min(self.batch_size, images // world_size() * world_size())
+
+    def train(
+        self,
+        task: Task,
+        indices: np.ndarray,
+        work_dir: Path,
+        resume: bool,
+        options: Mapping[str, Any],
+    ) -> Classifier:
+        """Train on some of the images, with `options` on the config of the settings."""
+        encoder, view = task.encoder, self.test_view(task.encoder)
+        sized = {'RandomResizedCrop': dict(size=view.crop)}
+        transforms = [
+            {**sized.get(t.get('type', ''), {}), **t} for t in self.transforms
+        ]
+        values = dict(
+            init=f'weights {encoder.fingerprint()}',
+            custom_imports=dict(imports=list(encoder.imports)),
+            model=dict(
+                type='Classifier',
+                backbone=dict(encoder.config),
+                head=dict(self.head, num_classes=len(task.train.classes)),
+            ),
+            views=dict(image=dict(transforms=transforms)),
+            preprocess=asdict(view),
+            train_dataloader=dict(
+                batch_size=self.batch_for(len(indices)),
+                num_workers=self.num_workers,
+                cache_gb=self.cache_gb,
+            ),
+            optim_wrapper=dict(optimizer=self.optimizer, param_rules=self.param_rules),
+            auto_scale_lr=self.auto_scale_lr,
+            param_scheduler=dict(lr=self.schedule),
+            micro_batch=self.micro_batch,
+            compile=self.compile,
+            precision=task.precision,
+            randomness=dict(seed=task.seed),
+            default_hooks=dict(
+                checkpoint=dict(type='CheckpointHook', max_keep_ckpts=1, min_minutes=5),
+                monitor=None,
+            ),
+            work_dir=str(work_dir),
+        )
+        last = checkpoint_to_resume(work_dir, resume)
+        cfg, images = with_defaults(values, options), Subset(task.train, indices)
+        runner = SelfSupRunner(cfg, task.device, last, encoder, images)
+        classifier = runner.train()
+        assert isinstance(classifier, Classifier)
+        return classifier.eval()
+
+    def score(
+        self, task: Task, classifier: Classifier, images: ImageSource, copies: slice
+    ) -> list[Scores]:
+        """Score some of the classifier's heads on `images`, in one pass."""
+        labels = labels_of(images)
+        extract = FeatureExtractor(
+            classifier.online.backbone,
+            self.test_view(task.encoder),
+            task.device,
+            task.precision,
+            num_workers=self.num_workers,
+        )
+        predictions = extract(
+            images,
+            then=lambda x: predict(classifier.logits(x)[:, copies], labels.ndim == 2),
+        )
+        return on_first_rank(lambda: [score(p, labels) for p in predictions.unbind(1)])

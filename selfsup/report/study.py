@@ -1,0 +1,107 @@
+"""Measuring runs beside their baselines, for one page."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from selfsup.checkpoints.encoder import Encoder
+from selfsup.datasets import ImageSource
+from selfsup.engine.features import Extraction, FeatureExtractor
+from selfsup.evaluation.rank import effective_rank
+from selfsup.figures import charts
+from selfsup.report.accuracy import Exam
+from selfsup.report.page import colour, draw_curves, render
+from selfsup.report.run import Run
+from selfsup.report.structure import Structure
+from selfsup.report.verdict import Finding, overall
+
+
+@dataclass
+class Study:
+    """Scores encoders on any `exam`, and shows what they make of `shown`."""
+
+    exam: Exam | None
+    shown: ImageSource
+    extraction: Extraction
+    device: torch.device
+    precision: str
+    seed: int
+    _entries: list[dict[str, Any]] = field(default_factory=list)
+    _hits: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def page(
+        self, runs: Sequence[Run], compared: Iterable[Encoder], notes: list[str]
+    ) -> tuple[str, bytes]:
+        """Return the verdict and the page."""
+        own = [self._enter(run.encoder, run.name) for run in runs]
+        findings, parts = [], []
+        for run, hits in zip(runs, own, strict=True):
+            structure = Structure(self._extractor(run.encoder), self.shown, self.seed)
+            findings.append(self._find(run, hits, structure.rank, len(runs) > 1))
+            parts.append(
+                dict(
+                    run=run,
+                    verdict=findings[-1].verdict(self.exam)[1],
+                    neighbours=structure.neighbours(),
+                    map=structure.map(),
+                    saliency=structure.saliency(),
+                )
+            )
+            run.encoder.cpu()
+        for encoder in compared:
+            self._enter(encoder, encoder.source)
+        mood, verdict = overall(findings, self.exam)
+        bars = [(entry['colour'], entry['scores']) for entry in self._entries]
+        return verdict, render(
+            mood=mood,
+            verdict=verdict,
+            notes=notes,
+            exam=self.exam,
+            entries=self._entries,
+            chart=self.exam and charts.error_bars(self.exam.shots, bars),
+            curves=draw_curves(runs),
+            parts=parts,
+            shown=len(self.shown),
+        )
+
+    def _extractor(self, encoder: Encoder) -> FeatureExtractor:
+        return self.extraction.extractor(encoder, self.device, self.precision)
+
+    def _find(
+        self, run: Run, hits: np.ndarray | None, rank: float, several: bool
+    ) -> Finding:
+        whose = f' ({run.name})' if several else ''
+        baseline, words = run.untrained(), 'the same backbone untrained'
+        theirs = self._enter(baseline, f'untrained{whose}', 'untrained')
+        if start := run.start():
+            baseline, words = start, 'the weights that it started from'
+            theirs = self._enter(start, f'start: {run.config["init"]}', 'start')
+        finding = Finding(run.name, words, run.last('spread'), rank)
+        if hits is None or theirs is None:
+            finding.baseline_rank = effective_rank(
+                self._extractor(baseline)(self.shown)
+            )
+        else:
+            finding.hits = hits, theirs
+        return finding
+
+    def _enter(self, encoder: Encoder, name: str, role: str = '') -> np.ndarray | None:
+        """Score an encoder and give it a row. Equals in one `role` share it."""
+        if self.exam is None:
+            return None
+        key = f'{role or name} {encoder.fingerprint()} {encoder.preprocessing}'
+        if not (role and key in self._hits):
+            how = (self.device, self.precision, self.seed)
+            self._hits[key] = self.exam.hits(encoder, *how, **vars(self.extraction))
+            encoder.cpu()
+            entry = dict(
+                name=name,
+                scores=100 * self._hits[key].mean(2),
+                colour=colour(len(self._entries)),
+                picked=encoder.was_picked_on(self.exam.source),
+            )
+            self._entries.append(entry)
+        return self._hits[key]
