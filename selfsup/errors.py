@@ -13,7 +13,7 @@ class UserError(Exception):
 
 
 class Diverged(UserError):
-    """A run's loss stayed non-finite. All ranks raise it in the same step."""
+    """Weights give losses or features that are not finite. All ranks raise it."""
 
 
 def suggest(word: object, known: Collection[str], usual: Collection[str] = ()) -> str:

@@ -1,6 +1,7 @@
 """`selfsup eval`."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -59,9 +60,13 @@ def evaluate(
     import_modules(imports)
     named = dict(epochs=epochs, batch_size=batch_size, compare=compare and str(compare))
     given = {key: value for key, value in named.items() if value is not None}
-    chosen = _read_recipe(protocol, recipe, {**(cfg_options or {}), **given})
-    if work_dir and not isinstance(chosen, Training):
-        raise UserError(f'{protocol} trains nothing, so it takes no --work-dir.')
+    # Through JSON now, so that a value that the result cannot hold costs no work.
+    options = json.dumps({**(cfg_options or {}), **given}, default=os.fspath)
+    chosen = _read_recipe(protocol, recipe, json.loads(options))
+    if (work_dir or resume) and not isinstance(chosen, Training):
+        raise UserError(
+            f'{protocol} trains nothing, so it takes no --work-dir or --resume.'
+        )
     described = read_benchmark('datasets', dataset, 'data set') if dataset else {}
     layout = construct(Layout, described, 'dataset')
     target = None if out is None else prepare_output(out, '.json')
@@ -113,6 +118,7 @@ def _describe(protocol: Protocol, task: Task) -> dict[str, Any]:
     skipped = getattr(protocol, 'before_norm', False) and encoder.backbone.final_norm
     return dict(
         metric=task.metric,
+        images_in_both_sets=task.shared,
         weights=encoder.source,
         weights_fingerprint=encoder.fingerprint(),
         picked_on_val_data=encoder.was_picked_on(task.test),
@@ -135,8 +141,9 @@ def _describe_set(images: ImageSource, path: str | Path | None) -> dict[str, Any
 
 
 def _provenance(result: Mapping[str, Any]) -> str:
+    scored = result['val_data']
     line = (
-        f'{result["val_data"]["images"]:,} images of {result["val_data"]["path"]}; '
+        f'{result.get("images", scored["images"]):,} images of {scored["path"]}; '
         f'{result["branch"]} weights of {result["weights"]}'
     )
     if result['picked_on_val_data']:

@@ -21,7 +21,7 @@ def read_weights(
     """Return the encoder that `weights` names. `seed` is for `random:`."""
     source = str(weights)
     kind, _, name = source.partition(':')
-    if branch and name and kind == 'timm':
+    if branch and name and kind in ('random', 'timm'):
         raise UserError(f'{source} is one network. Leave --branch out.')
     with torch.random.fork_rng(devices=[]):  # Building draws initial weights.
         if kind == 'random' and name:

@@ -60,6 +60,9 @@ class MMPretrainDataset(ImageFiles):
                 f'{self.labels.max()}, and {name} has only {len(self.classes)} classes.'
             )
 
+    def stored_bytes(self, index: int) -> int:
+        return super().stored_bytes(index) if self._arrays is None else 0
+
     def original(self, index: int) -> np.ndarray:
         if self._arrays is None:
             return super().original(index)

@@ -42,6 +42,10 @@ class ImageSource(ABC):
         """Return the image as it is stored, before any shrinking."""
         return self.read(index)
 
+    def stored_bytes(self, index: int) -> int:
+        """Return the size of the image's file, or 0 if it has none."""
+        return 0
+
     def identity(self) -> str:
         """Tell this set from one with equal names: two splits may both count from 0."""
         digest = hashlib.sha256(self.fingerprint().encode())

@@ -31,6 +31,9 @@ class ImageFiles(ImageSource):
         name = self._names[self._starts[index] : self._starts[index + 1] - 1]
         return self._prefix + os.fsdecode(name.tobytes())
 
+    def stored_bytes(self, index: int) -> int:
+        return os.stat(self.path(index)).st_size  # noqa: PTH116 (a Path costs time)
+
     def original(self, index: int) -> np.ndarray:
         return read_image(self.path(index))
 

@@ -1,12 +1,14 @@
 """Checking that sets have the labels that scoring needs."""
 
 import copy
+import hashlib
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
+from selfsup.datasets.subset import Subset
 from selfsup.errors import UserError
 
 
@@ -25,7 +27,7 @@ def check_labelled(images: ImageSource, where: object) -> None:
         )
 
 
-def _shown(images: ImageSource) -> list[str]:
+def shown_classes(images: ImageSource) -> list[str]:
     """List the classes that have an image. macOS spells accents in another form."""
     labels = images.labels
     numbers = np.unique(labels if labels.ndim == 1 else np.nonzero(labels == 1)[1])
@@ -38,7 +40,7 @@ def _spelled(name: str) -> str:
 
 def missing_classes(scored: ImageSource, train: ImageSource) -> list[str]:
     """List the classes of `scored` that `train` has no image of."""
-    return sorted(set(_shown(scored)) - set(_shown(train)))
+    return sorted(set(shown_classes(scored)) - set(shown_classes(train)))
 
 
 def renumbered(scored: ImageSource, train: ImageSource, where: object) -> ImageSource:
@@ -50,6 +52,10 @@ def renumbered(scored: ImageSource, train: ImageSource, where: object) -> ImageS
             f'{where} has no images of {len(missing)} class(es) that are to be scored: '
             f'{", ".join(missing[:5])}. Name the classes alike in both sets.'
         )
+    if scored.classes == train.classes:  # ImageNet has two classes named crane.
+        return scored
+    if len(set(train.classes)) < len(train.classes):
+        raise UserError(f'Two classes in {where} have one name, so names cannot match.')
     numbers = {_spelled(name): number for number, name in enumerate(train.classes)}
     places = np.array([numbers.get(_spelled(name), -1) for name in scored.classes])
     result = copy.copy(scored)
@@ -60,3 +66,33 @@ def renumbered(scored: ImageSource, train: ImageSource, where: object) -> ImageS
         result.labels = np.full((len(scored), len(train.classes)), -1, np.int8)
         result.labels[:, places[places >= 0]] = scored.labels[:, places >= 0]
     return result
+
+
+def copies(train: ImageSource, scored: ImageSource) -> np.ndarray:
+    """Return the places in `train` of files that `scored` has too, in the same class.
+
+    Only files of equal size are decoded.
+    """
+
+    def keys(images: ImageSource) -> list[tuple[bytes, int]]:
+        rows = enumerate(images.labels)
+        return [(label.tobytes(), images.stored_bytes(index)) for index, label in rows]
+
+    def pixels(images: ImageSource, own: list, other: list) -> dict[int, bytes]:
+        wanted = set(other)
+        alike = (index for index, key in enumerate(own) if key in wanted)
+        return {i: hashlib.sha256(images.original(i).tobytes()).digest() for i in alike}
+
+    ours, theirs = keys(train), keys(scored)
+    seen = set(pixels(scored, theirs, ours).values())
+    found = [i for i, digest in pixels(train, ours, theirs).items() if digest in seen]
+    return np.array(found, np.int64)
+
+
+def apart_from(train: ImageSource | None, scored: ImageSource) -> Subset | None:
+    """Return `train` less its copies of `scored`, if it still has their classes."""
+    if not train or train.labels.ndim == 2 or missing_classes(scored, train):
+        return None
+    same = copies(train, renumbered(scored, train, '--data'))
+    rest = Subset(train, np.delete(np.arange(len(train)), same))
+    return None if missing_classes(scored, rest) else rest

@@ -18,6 +18,12 @@ class Subset(ImageSource):
     def read(self, index: int) -> np.ndarray:
         return self.source.read(self.indices[index])
 
+    def original(self, index: int) -> np.ndarray:
+        return self.source.original(self.indices[index])
+
+    def stored_bytes(self, index: int) -> int:
+        return self.source.stored_bytes(self.indices[index])
+
     def path(self, index: int) -> str:
         return self.source.path(self.indices[index])
 

@@ -1,13 +1,11 @@
 """Running a backbone over a set of images, on all ranks together."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -18,13 +16,13 @@ from selfsup.datasets.workers import (
     map_in_workers,
     resolve_workers,
 )
-from selfsup.engine.process import memory_reused
+from selfsup.engine.process import memory_reused, with_bar
 from selfsup.environment import out_of_memory_means
-from selfsup.errors import UserError, check_choice, check_count, construct
+from selfsup.errors import Diverged, UserError, check_choice, check_count, construct
 from selfsup.evaluation.saliency import saliency
 from selfsup.models.backbones import Backbone
 from selfsup.ops import seeds
-from selfsup.ops.collectives import collect_rows_, rank, world_size
+from selfsup.ops.collectives import collect_rows_, gather_objects, rank, world_size
 from selfsup.ops.precision import (
     at_least_fp32,
     autocast,
@@ -35,6 +33,16 @@ from selfsup.transforms import Preprocess
 
 # A default batch holds this many pixels: activations then stay in a CPU's caches.
 _BATCH_PIXELS = {'cpu': 16 * 224**2, 'cuda': 128 * 224**2}
+
+
+@contextmanager
+def _evaluating(backbone: Backbone) -> Iterator[None]:
+    was_training = backbone.training
+    backbone.eval()
+    try:
+        yield
+    finally:
+        backbone.train(was_training)
 
 
 class FeatureExtractor:
@@ -107,7 +115,12 @@ class FeatureExtractor:
 
         def encode(inputs: Tensor, job: range) -> Tensor:
             maps = self.backbone.feature_maps(inputs)
-            return maps[max(maps)]
+            if (last := maps[max(maps)])[0, 0].numel() == 1:
+                raise UserError(
+                    'The last feature map is one place at this size, so it shows no '
+                    'saliency. Raise preprocess.resize and preprocess.crop.'
+                )
+            return last
 
         with self.backbone.skip_final_norm():  # which would even the lengths out
             return self._map(images, encode, saliency)
@@ -122,10 +135,13 @@ class FeatureExtractor:
         firsts = (-(-batches * r // world_size()) for r in range(world_size() + 1))
         bounds = [min(first * self.batch_size, len(images)) for first in firsts]
         own = range(bounds[rank()], bounds[rank() + 1])
-        rows = torch.empty(0)
-        was_training = self.backbone.training
-        self.backbone.eval()
-        with torch.no_grad(), memory_reused(self.device), full_fp32(self.precision):
+        rows, broken = torch.empty(0), None
+        with (
+            torch.no_grad(),
+            _evaluating(self.backbone),
+            memory_reused(self.device),
+            full_fp32(self.precision),
+        ):
             for job, inputs in self._batches(images, own):
                 with (
                     out_of_memory_means(
@@ -134,14 +150,20 @@ class FeatureExtractor:
                     autocast(self.device, self.precision),
                 ):
                     outputs = at_least_fp32(encode(inputs, job))
-                self._check_finite(outputs, images, job)
+                if not (finite := outputs.flatten(1).isfinite().all(1)).all():
+                    broken = images.path(job[int(finite.byte().argmin())])
+                    break
                 outputs = then(outputs) if then else outputs
                 if job.start == own.start:
                     count = len(own) if rank() else len(images)
                     rows = outputs.new_empty(count, *outputs.shape[1:], device='cpu')
                 rows[job.start - own.start : job.stop - own.start] = outputs
-        self.backbone.train(was_training)
-        collect_rows_(rows, bounds, self.device)
+        for path in filter(None, gather_objects(broken)):
+            raise Diverged(
+                f'The feature of {path} is not finite in {self.precision}. Try '
+                '--precision fp32; if that fails too, the weights are broken.'
+            )
+        collect_rows_(rows, bounds)
         return rows if rank() == 0 else torch.empty(0)
 
     def _batches(
@@ -159,24 +181,11 @@ class FeatureExtractor:
         workers = min(self.workers, len(starts) - 1)
         check_shared_memory(workers, load(own[:1]).nbytes * self.batch_size)
         batches = map_in_workers(load, jobs(), workers, self.device.type == 'cuda')
-        console = Console(stderr=True)
-        for job, raw in track(
-            zip(jobs(), batches, strict=True),
-            f'Embedding {len(images):,} images',
-            len(starts),
-            console=console,
-            transient=True,
-            disable=not (self.shows_progress and console.is_terminal and rank() == 0),
-        ):
+        pairs: Iterable[tuple[range, Tensor]] = zip(jobs(), batches, strict=True)
+        if self.shows_progress:
+            pairs = with_bar(pairs, f'Embedding {len(images):,} images', len(starts))
+        for job, raw in pairs:
             yield job, self.preprocess.normalize(raw.to(self.device, non_blocking=True))
-
-    def _check_finite(self, outputs: Tensor, images: ImageSource, job: range) -> None:
-        if not (finite := outputs.flatten(1).isfinite().all(1)).all():
-            path = images.path(job[int(finite.byte().argmin())])
-            raise UserError(
-                f'The feature of {path} is not finite in {self.precision}. Try '
-                '--precision fp32; if that fails too, the weights are broken.'
-            )
 
 
 @dataclass
@@ -193,6 +202,8 @@ class Extraction:
     preprocess: Mapping[str, Any] = field(default_factory=dict)
 
     def test_view(self, encoder: Encoder) -> Preprocess:
+        if not isinstance(self.preprocess, Mapping):
+            raise UserError('Name a part of preprocess, as in preprocess.crop=224.')
         for key in self.preprocess:
             known = ('resize', 'crop', 'interpolation', 'squash')
             check_choice('preprocess option', key, known)

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -11,12 +11,14 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from rich.console import Console
+from rich.progress import track
 from threadpoolctl import threadpool_limits
 
 from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.environment import local_ranks, pick_device
 from selfsup.errors import UserError
-from selfsup.ops.collectives import gather_objects, on_first_rank
+from selfsup.ops.collectives import gather_objects, on_first_rank, rank
 
 T = TypeVar('T')
 
@@ -85,6 +87,13 @@ def alone(function: Callable[[], T]) -> T:
             torch.set_num_threads(threads)
 
     return on_first_rank(with_all_cores if local_ranks() > 1 else function)
+
+
+def with_bar(items: Iterable[T], text: str, total: int) -> Iterable[T]:
+    """Show the progress through `items`, if rank 0 has a terminal."""
+    console = Console(stderr=True)
+    hidden = rank() != 0 or not console.is_terminal
+    return track(items, text, total, console=console, transient=True, disable=hidden)
 
 
 def checkpoint_to_resume(work_dir: Path, resume: bool) -> Path | None:

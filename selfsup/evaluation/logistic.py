@@ -100,6 +100,6 @@ class Solver:
 
 def _first_gradient(x: np.ndarray, y: np.ndarray, classes: int) -> float:
     """Return the largest entry of the mean loss's gradient, less the classes' sizes."""
-    centred = torch.from_numpy(x - x.mean(0))
-    sums = centred.new_zeros(classes, x.shape[1])
-    return float(sums.index_add_(0, torch.from_numpy(y), centred).abs().max()) / len(x)
+    sums = torch.from_numpy(-np.outer(np.bincount(y, minlength=classes), x.mean(0)))
+    sums.index_add_(0, torch.from_numpy(y), torch.from_numpy(x))
+    return float(sums.abs().max()) / len(x)

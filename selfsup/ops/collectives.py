@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-T = TypeVar('T')
+from selfsup.errors import UserError
 
-_ROWS_PER_MESSAGE = 16384
+T = TypeVar('T')
 
 
 def world_size() -> int:
@@ -87,33 +87,34 @@ def sum_over_ranks_(value: Tensor) -> Tensor:
     return value
 
 
-def collect_rows_(rows: Tensor, bounds: Sequence[int], device: torch.device) -> None:
-    """Fill rank 0's `rows[bounds[r]:bounds[r + 1]]` with rank r's `rows`, in place."""
-    for sender in range(1, world_size()):
-        if bounds[sender] == bounds[sender + 1]:
-            continue
-        if rank() == sender:
-            for chunk in rows.split(_ROWS_PER_MESSAGE):
-                dist.send(chunk.to(device), 0)
-        elif rank() == 0:
-            theirs = rows[bounds[sender] : bounds[sender + 1]]
-            for chunk in theirs.split(_ROWS_PER_MESSAGE):
-                received = torch.empty_like(chunk, device=device)
-                dist.recv(received, sender)
-                chunk.copy_(received)
-
-
 @lru_cache(1)
-def _patient_group(world: object) -> Any:
-    return dist.new_group(timeout=timedelta(days=20))
+def _host_group(world: object) -> Any:
+    """Connect the ranks' hosts: it takes no GPU memory, and notices a dead peer."""
+    return dist.new_group(backend='gloo', timeout=timedelta(days=20))
+
+
+def collect_rows_(rows: Tensor, bounds: Sequence[int]) -> None:
+    """Fill rank 0's `rows[bounds[r]:bounds[r + 1]]` with rank r's CPU `rows`."""
+    for sender in range(1, world_size()):
+        group, own = _host_group(dist.group.WORLD), slice(*bounds[sender : sender + 2])
+        if own.start < own.stop and rank() == sender:
+            dist.send(rows, 0, group)
+        elif own.start < own.stop and rank() == 0:
+            dist.recv(rows[own], sender, group)
 
 
 def on_first_rank(function: Callable[[], T]) -> T:
     """Call `function` on rank 0, however long it takes, and share its result."""
     if world_size() == 1:
         return function()
-    group = _patient_group(dist.group.WORLD)
-    dist.barrier(group)  # NCCL connects on first use, with a timeout of its own.
-    results: list[Any] = [function() if rank() == 0 else None]
+    group = _host_group(dist.group.WORLD)
+    results: list[Any] = [None]
+    if rank() == 0:
+        try:
+            results[0] = function()
+        except UserError as mistake:
+            results[0] = mistake
     dist.broadcast_object_list(results, 0, group)
+    if isinstance(results[0], UserError):
+        raise results[0]
     return results[0]

@@ -55,7 +55,13 @@ class Saliency(NearestNeighbours):
         if task.out:
             on_first_rank(lambda: self._draw(task, points, ours, theirs))
         last = {key: value for key, value in points[-1].items() if key != 'step'}
-        return dict(last, compared_with=other.source, checkpoints=points)
+        return dict(
+            last,
+            compared_with=other.source,
+            images=len(task.test),
+            bank=len(train),
+            checkpoints=points,
+        )
 
     def _checkpoints(self, task: Task) -> Iterator[tuple[int | None, Encoder]]:
         paths = list_checkpoints(Path(task.weights).expanduser())
@@ -93,6 +99,8 @@ class Saliency(NearestNeighbours):
             lines.append(
                 f'  {step}overlap {point["overlap"]:.3f}  kNN top1 {point["top1"]:.2f}'
             )
+        if len(result['checkpoints']) == 2:
+            lines.append('For more points, train with max_keep_ckpts=None.')
         return '\n'.join(lines)
 
 

@@ -28,6 +28,7 @@ class Task:
         test: The scored images, with the class numbers of `train`. It may be `train`.
         tuning: The places in `train` of the data set's own validation split.
         metric: The score that picks hyperparameters.
+        shared: How many training images are copies of scored ones.
         weights: WEIGHTS as it was given.
         out: The result file; pictures go beside it.
     """
@@ -40,6 +41,7 @@ class Task:
     seed: int = 0
     tuning: np.ndarray | None = None
     metric: str = 'top1'
+    shared: int = 0
     weights: str = ''
     out: Path | None = None
     work_dir: Path | None = None

@@ -75,7 +75,7 @@ class FineTune(Training):
         if len(candidates) > 1:
             scores = [self._try(task, division, each, home) for each in candidates]
             choice = choose(candidates, scores, len(division.held_out))[1]
-            if self.refit and len(learned) < len(division.labelled):
+            if self.refits(task, division):
                 learned, work_dir = division.labelled, home / 'refit'
             else:  # Resuming a finished run only loads it.
                 work_dir, resume = home / _name(choice['chosen']), True
@@ -94,12 +94,12 @@ class FineTune(Training):
         self, task: Task, division: Division, candidate: dict[str, float], home: Path
     ) -> float | None:
         work_dir = home / _name(candidate)
+        held_out = Subset(task.train, division.held_out)
         try:
             tuned = self._tune(task, division.fitted, candidate, work_dir, task.resume)
+            return self.score(task, tuned, held_out, slice(1))[0][task.metric]
         except Diverged:
             return None
-        held_out = Subset(task.train, division.held_out)
-        return self.score(task, tuned, held_out, slice(1))[0][task.metric]
 
     def _tune(
         self,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from selfsup.datasets.subset import Subset
+from selfsup.errors import UserError
 from selfsup.models.algorithms import Classifier
 from selfsup.protocols.base import Result, Task, swept
 from selfsup.protocols.supervised import choose
@@ -29,6 +30,8 @@ class Linear(Training):
     before_norm: bool = False
 
     def run(self, task: Task) -> Result:
+        if any('lr_mult' in rule for rule in self.param_rules):
+            raise UserError('A probe has one rate. Set `lr` in place of lr_mult.')
         rates = swept('lr', self.lr)
         division = self.divide(task, sweeps=len(rates) > 1)
         work_dir, learned = self.open_work_dir(task), division.fitted
@@ -39,7 +42,7 @@ class Linear(Training):
             scores = self.score(task, probe, held_out, slice(None))
             values = [each[task.metric] for each in scores]
             best, choice = choose([dict(lr=r) for r in rates], values, len(held_out))
-        if self.refit and len(learned) < len(division.labelled):
+        if self.refits(task, division):
             learned = division.labelled
             probe, best = (
                 self._probe(task, learned, [rates[best]], work_dir / 'refit'),

@@ -8,13 +8,15 @@ import numpy as np
 from torch import Tensor
 
 from selfsup.datasets.subset import Subset
-from selfsup.engine.process import alone
-from selfsup.errors import check_count, check_positive
+from selfsup.engine.process import alone, with_bar
+from selfsup.errors import UserError, check_count, check_positive
 from selfsup.evaluation.logistic import Fit, Solver, centre_and_normalize
 from selfsup.protocols.base import Result, Task, labels_of, swept
 from selfsup.protocols.supervised import Supervised, choose
 
 Labelled = tuple[Tensor, Tensor]  # features and labels
+# Images × (width + classes). The solver holds about 24 bytes for each.
+_MAX_NUMBERS = 10**9
 
 
 @dataclass
@@ -50,7 +52,8 @@ class Regression:
         if len(self.strengths) == 1:
             return dict(chosen=dict(l2=self.strengths[0]))
         fits = self.solver.path(*fitted, len(task.train.classes), self.strengths)
-        scores = [fit.score(*held_out)[task.metric] for fit in fits]
+        shown = with_bar(fits, 'Choosing l2', len(self.strengths))
+        scores = [fit.score(*held_out)[task.metric] for fit in shown]
         candidates = [dict(l2=strength) for strength in self.strengths]
         return choose(candidates, scores, len(held_out[1]))[1]
 
@@ -66,6 +69,12 @@ class Logistic(Regression, Supervised):
     def run(self, task: Task) -> Result:
         division = self.divide(task, sweeps=len(self.strengths) > 1)
         needed = Subset(task.train, np.union1d(division.labelled, division.held_out))
+        width, classes = task.encoder.out_channels, len(task.train.classes)
+        if len(needed) * (width + classes) > _MAX_NUMBERS:
+            raise UserError(
+                f'A regression on {len(needed):,} images of {classes:,} classes would '
+                'take days on the CPU. Use linear, or --cfg-options labels=10%.'
+            )
         extract = self.features_of(task)
         known, scored = (
             self.prepared(extract(images, self.before_norm))

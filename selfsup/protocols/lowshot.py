@@ -16,6 +16,7 @@ from selfsup.evaluation.logistic import Fit
 from selfsup.evaluation.metrics import SINGLE_LABEL_METRICS
 from selfsup.protocols.base import Protocol, Result, Task, as_list, labels_of
 from selfsup.protocols.logistic import Labelled, Regression
+from selfsup.protocols.supervised import check_can_choose
 
 _Splits = dict[str, list[np.ndarray]]
 
@@ -63,8 +64,8 @@ class LowShot(Regression, Protocol):
                 name = str(sizes.pop()) if len(sizes) == 1 else f'{len(indices)} images'
                 splits[name] = [*splits.get(name, []), indices]
         else:
-            amounts = as_list(self.shots or [1, 2, 5])
-            if not self.shots and count_of(train, '1%') > count_of(train, 5):
+            amounts = as_list([1, 2, 5] if self.shots is None else self.shots)
+            if self.shots is None and count_of(train, '1%') > count_of(train, 5):
                 amounts.append('1%')
             for amount in amounts:
                 seeds = ([task.seed, split] for split in range(self.splits))
@@ -77,11 +78,9 @@ class LowShot(Regression, Protocol):
         pool = np.empty(0, np.int64)
         if len(self.strengths) > 1:
             pool = draw(task.train, self.max_holdout, task.seed)
-            if not all(len(np.setdiff1d(pool, indices)) for indices in every):
-                raise UserError(
-                    'A split takes all training images, leaving none to choose `l2`. '
-                    'Add images, or pass --cfg-options l2=0.025.'
-                )
+            for indices in every:
+                spare = Subset(task.train, np.setdiff1d(pool, indices))
+                check_can_choose(spare, self.max_holdout)
         needed = Subset(task.train, np.unique(np.concatenate([pool, *every])))
         extract = self.features_of(task)
         whole = labelled = self.prepared(extract(needed, self.before_norm))

@@ -9,10 +9,14 @@ import numpy as np
 
 from selfsup.datasets import ImageSource
 from selfsup.datasets.build import open_dataset
-from selfsup.datasets.labelled import check_labelled, renumbered
+from selfsup.datasets.labelled import check_labelled, copies, renumbered
 from selfsup.errors import UserError, check_choice
 from selfsup.evaluation.metrics import MULTI_LABEL_METRICS, SINGLE_LABEL_METRICS
+from selfsup.ops.collectives import on_first_rank
 from selfsup.protocols.base import Protocol
+
+# Published sets hold a few copies, which their protocols keep.
+_MAX_SHARED = 0.02
 
 
 @dataclass(frozen=True)
@@ -53,17 +57,19 @@ class Layout:
             )
         known = MULTI_LABEL_METRICS if multi_label else SINGLE_LABEL_METRICS
         check_choice('metric', self.metric, known)
-        if train.identity() != test.identity():
-            test = renumbered(test, train, data)
-        elif protocol.leaves_one_out:
-            test = train
-        else:
+        same = train.identity() == test.identity()
+        test = train if same else renumbered(test, train, data)
+        shared = len(test) if same else len(on_first_rank(lambda: copies(train, test)))
+        if shared > _MAX_SHARED * len(test) and not (same and protocol.leaves_one_out):
             raise UserError(
-                '--data and --val-data are the same images, so the score would be of '
-                'what was learned by heart. Pass others as --val-data, or use knn.'
+                f'--data and --val-data have {shared:,} of the same images, so the '
+                'score would be of what was learned by heart. Take them out of one, or '
+                'give knn one folder twice.'
             )
         tuning = self.tuning and _places(_open(self.tuning, data), train)
-        return dict(train=train, test=test, tuning=tuning, metric=self.metric)
+        return dict(
+            train=train, test=test, tuning=tuning, metric=self.metric, shared=shared
+        )
 
 
 def _open(cfg: Mapping[str, Any] | None, root: str | Path) -> ImageSource:

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from selfsup.datasets import ImageSource
+from selfsup.datasets.labelled import shown_classes
 from selfsup.datasets.splits import Amount, SplitFiles, draw, draw_labelled, hold_out
 from selfsup.datasets.subset import Subset
 from selfsup.errors import UserError, check_count, check_range
@@ -65,12 +67,18 @@ class Supervised(Protocol):
         else:
             count = max(round(self.holdout * len(train)), len(train.classes))
             held_out = hold_out(train, min(count, self.max_holdout), task.seed)
-        if not len(held_out):
-            raise UserError(
-                'No training image is left to choose among the swept settings. Add '
-                'images, or give each setting one value with --cfg-options.'
-            )
+        check_can_choose(Subset(train, held_out), self.max_holdout)
         return Division(np.setdiff1d(labelled, held_out), held_out, labelled)
+
+
+def check_can_choose(held_out: ImageSource, most: int) -> None:
+    """Refuse to sweep on images that leave out most classes."""
+    if 2 * len(shown_classes(held_out)) < min(len(held_out.classes), most):
+        raise UserError(
+            f'The {len(held_out)} training image(s) left over are of too few classes '
+            'to choose among the swept settings. Add images, or give each setting one '
+            'value, as in --cfg-options l2=0.025 or lr=0.1.'
+        )
 
 
 def choose(

@@ -1,5 +1,6 @@
 """What `linear` and `finetune` share: training a `Classifier` on our runner."""
 
+import gc
 import hashlib
 import json
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from selfsup.config import with_defaults
 from selfsup.datasets import ImageSource
@@ -16,15 +18,21 @@ from selfsup.datasets.subset import Subset
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.features import FeatureExtractor
 from selfsup.engine.process import checkpoint_to_resume, is_restart
-from selfsup.errors import UserError, check_count
+from selfsup.errors import UserError, check_count, check_flag
 from selfsup.evaluation.metrics import Scores, predict, score
 from selfsup.models.algorithms import Classifier
 from selfsup.ops.collectives import on_first_rank, world_size
 from selfsup.protocols.base import Task, labels_of
-from selfsup.protocols.supervised import Supervised
+from selfsup.protocols.supervised import Division, Supervised
 
 # How a run is carried out, as opposed to what it computes.
-_FREE_SETTINGS = ('cache_gb', 'compile', 'micro_batch', 'num_workers')
+_FREE_SETTINGS = (
+    'cache_gb',
+    'compile',
+    'micro_batch',
+    'num_workers',
+    'only_scored_classes',
+)
 
 
 def default(value: Any) -> Any:
@@ -41,7 +49,10 @@ class Training(Supervised):
         lr: One rate at `auto_scale_lr.base_batch_size`, or several to choose from.
         schedule: Factors on `lr`.
         transforms: A crop without a `size` gets that of the test view.
-        refit: After a sweep, train again with the held-out images put back.
+        refit: After a sweep, train again with the held-out images put back. By default
+            only if those are the data set's validation split.
+        only_scored_classes: Choose only among the classes of the scored set, as on
+            ImageNet-A and ImageNet-R.
     """
 
     batch_size: int = 96  # which 1, 2, 3, 4, 6 or 8 ranks divide
@@ -56,10 +67,23 @@ class Training(Supervised):
         [dict(type='RandomResizedCrop', scale=(0.3, 1.0)), dict(type='RandomFlip')]
     )
     head: Mapping[str, Any] = default(dict(type='LinearHead'))
-    refit: bool = False
+    refit: bool | None = None
+    only_scored_classes: bool = False
     micro_batch: int | None = None
     compile: bool | str = 'auto'
     cache_gb: float = 4.0
+
+    def __post_init__(self) -> None:
+        for key in {'lr', 'weight_decay'} & set(self.optimizer):
+            raise UserError(
+                f'Set `{key}` in place of optimizer.{key}: it can be swept.'
+            )
+        if self.refit is not None:
+            check_flag('refit', self.refit)
+
+    def refits(self, task: Task, division: Division) -> bool:
+        wanted = task.tuning is not None if self.refit is None else self.refit
+        return wanted and len(division.fitted) < len(division.labelled)
 
     def open_work_dir(self, task: Task) -> Path:
         """Return the task's work dir; by default a new one, named after the job."""
@@ -69,7 +93,7 @@ class Training(Supervised):
         job = [
             settings,
             task.encoder.fingerprint(),
-            task.train.fingerprint(),
+            task.train.identity(),
             task.seed,
         ]
         digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
@@ -104,7 +128,7 @@ class Training(Supervised):
             {**sized.get(t.get('type', ''), {}), **t} for t in self.transforms
         ]
         values = dict(
-            init=f'weights {encoder.fingerprint()}',
+            init=f'weights {encoder.fingerprint()}, for images {task.train.identity()}',
             custom_imports=dict(imports=list(encoder.imports)),
             model=dict(
                 type='Classifier',
@@ -131,6 +155,7 @@ class Training(Supervised):
             ),
             work_dir=str(work_dir),
         )
+        gc.collect()  # An earlier run's cache and optimizer hang in reference cycles.
         last = checkpoint_to_resume(work_dir, resume)
         cfg, images = with_defaults(values, options), Subset(task.train, indices)
         runner = SelfSupRunner(cfg, task.device, last, encoder, images)
@@ -150,8 +175,16 @@ class Training(Supervised):
             task.precision,
             num_workers=self.num_workers,
         )
-        predictions = extract(
-            images,
-            then=lambda x: predict(classifier.logits(x)[:, copies], labels.ndim == 2),
+        extract.batch_size = min(
+            extract.batch_size, self.micro_batch or self.batch_size
         )
+        barred = torch.zeros(len(images.classes), device=task.device)
+        if self.only_scored_classes and images is task.test and labels.ndim == 1:
+            barred.fill_(-torch.inf)[labels.unique()] = 0
+
+        def decide(features: torch.Tensor) -> torch.Tensor:
+            logits = classifier.logits(features)[:, copies] + barred
+            return predict(logits, multi_label=labels.ndim == 2)
+
+        predictions = extract(images, then=decide)
         return on_first_rank(lambda: [score(p, labels) for p in predictions.unbind(1)])

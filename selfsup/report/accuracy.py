@@ -12,8 +12,8 @@ from torch import Tensor
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageSource
 from selfsup.datasets.labelled import (
+    apart_from,
     check_labelled,
-    missing_classes,
     renumbered,
 )
 from selfsup.datasets.splits import hold_out, sample
@@ -90,20 +90,20 @@ def set_exam(
 ) -> Exam:
     """Score `source`. Learn from `train` if it has the classes, or else from half."""
     check_labelled(source, where)
-    halved = True
-    if (
-        train
-        and not missing_classes(source, train)
-        and train.identity() != source.identity()
-    ):
-        test, halved = renumbered(source, train, '--data'), False
+    train = apart_from(train, source)
+    halved = train is None
+    if train:
+        test = renumbered(source, train, '--data')
     else:
         scored = hold_out(source, len(source) // 2, seed)
         if len(scored) < 2:
             raise UserError(f'The classes in {where} have too few images to halve.')
         train = Subset(source, np.setdiff1d(np.arange(len(source)), scored))
         test = Subset(source, scored)
-    most = min(np.bincount(train.labels).min(), max_images // len(train.classes))
+    most = min(
+        np.bincount(train.labels, minlength=len(train.classes)).min(),
+        max_images // len(train.classes),
+    )
     shots = [count for count in _SHOTS if count <= max(most, 1)]
     return Exam(
         train, sample(test, max_images, seed), shots, source, str(where), halved

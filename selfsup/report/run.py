@@ -60,9 +60,7 @@ class Run:
         """Return the weights that it was given to start from."""
         if not self.config.get('init') or not (self.folder / START).is_file():
             return None
-        encoder = read_weights(self.folder / START)
-        encoder.preprocessing = self.encoder.preprocessing  # one view for both
-        return encoder
+        return read_weights(self.folder / START)
 
     def last(self, key: str) -> float | None:
         """Return the latest value of a scalar."""

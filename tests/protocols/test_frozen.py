@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import on_ranks, picture, save
+from helpers import on_ranks, picture, quick_train, save
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
@@ -15,6 +15,7 @@ from selfsup import UserError
 from selfsup.cli import main
 from selfsup.datasets import ImageFolder
 from selfsup.datasets.splits import hold_out
+from selfsup.report.run import Run
 
 
 def features(weights, folder, before_norm=False):
@@ -142,10 +143,21 @@ def test_saliency_follows_a_runs_checkpoints(trained, hard, tmp_path):
     assert {path.suffix for path in tmp_path.iterdir()} == {'.json', '.svg', '.jpg'}
 
 
+def test_copies_of_scored_images_are_not_learned_from(trained, hard, tmp_path):
+    mixed = shutil.copytree(hard['data'], tmp_path / 'mixed')
+    for path in hard['val_data'].glob('*/1?.png'):
+        shutil.copy(path, mixed / path.parent.name / f'copy {path.name}')
+    sets = dict(hard, data=mixed)
+    with pytest.raises(UserError, match='have 6 of the same images'):
+        evaluate('knn', trained, sets)
+    run = quick_train(**sets, work_dir=tmp_path / 'run')
+    assert Run(run, None).last('knn_top1') == evaluate('knn', run, hard)['top1']
+
+
 def test_mistakes_are_named(trained, hard, tmp_path):
     with pytest.raises(UserError, match="Class 'blue' has 15 training image"):
         evaluate('lowshot', trained, hard, shots=[1, 16])
-    with pytest.raises(UserError, match='leaving none to choose'):
+    with pytest.raises(UserError, match=r'The 0 training image.* left over'):
         evaluate('lowshot', trained, hard, shots=15)
     with pytest.raises(UserError, match='the same images'):
         evaluate('logistic', trained, dict(hard, val_data=hard['data']))

@@ -1,6 +1,7 @@
 """The protocols that train on our runner."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -138,6 +139,17 @@ def test_resuming_finds_the_same_job_and_refuses_other_weights(
         evaluate('linear', trained, hard, work_dir)
     with pytest.raises(UserError, match=r'Cannot resume.*init was'):
         evaluate('linear', trained / 'step_3.pth', hard, work_dir, resume=True)
+
+
+def test_a_finished_run_is_scored_again_among_fewer_classes(trained, hard, tmp_path):
+    for name in ('red', 'blue'):
+        shutil.copytree(hard['val_data'] / name, tmp_path / 'val' / name)
+    job = ('linear', trained, dict(hard, val_data=tmp_path / 'val'), tmp_path / 'run')
+    among_all = evaluate(*job)
+    among_two = evaluate(*job, resume=True, only_scored_classes=True)
+    assert among_two['top1'] > among_all['top1']
+    with pytest.raises(UserError, match='Set `lr` in place of'):
+        evaluate(*job, **{'optimizer.lr': 0.1})
 
 
 def test_layer_decay_has_mmpretrains_depths():

@@ -99,7 +99,7 @@ def test_runs_stand_beside_their_start_and_other_weights(
         'best.pth (picked on these',
     ):
         assert row in page.text
-    assert page.text.count('untrained (') == 1  # The two runs share theirs.
+    assert page.text.count('untrained (/') == 1  # The two runs share theirs.
     shown = ' '.join(image['alt'] for image in page.images)
     for part in (
         'loss',

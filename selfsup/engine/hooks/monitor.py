@@ -12,19 +12,21 @@ from selfsup.checkpoints.work_dir import BEST
 from selfsup.datasets import ImageSource
 from selfsup.datasets.build import open_dataset
 from selfsup.datasets.labelled import (
+    apart_from,
     check_labelled,
-    missing_classes,
     renumbered,
 )
 from selfsup.datasets.splits import sample
+from selfsup.datasets.subset import Subset
 from selfsup.engine.features import FeatureExtractor
 from selfsup.engine.online_probe import OnlineProbe
 from selfsup.engine.process import alone
 from selfsup.engine.runner import SelfSupRunner
-from selfsup.errors import UserError, check_count
+from selfsup.errors import Diverged, UserError, check_count
 from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.rank import effective_rank
 from selfsup.models.layers.batch_norm import batch_norms
+from selfsup.ops.collectives import on_first_rank
 from selfsup.ops.objectives import spread
 from selfsup.registry import HOOKS
 
@@ -100,13 +102,10 @@ class MonitorHook(Hook):
         self, runner: SelfSupRunner, train: ImageSource, val: ImageSource
     ) -> None:
         self._picked_on = dict(path=self.val_data, identity=val.identity())
-        usable = train.classes and train.labels.ndim == 1
-        if (
-            usable
-            and not missing_classes(val, train)
-            and train.identity() != val.identity()
-        ):
-            self._bank = sample(train, self.max_images, runner.seed)
+        bank = sample(train, self.max_images, runner.seed)
+        rest = on_first_rank(lambda: getattr(apart_from(bank, val), 'indices', None))
+        if rest is not None:
+            self._bank = Subset(bank, rest)
             val = renumbered(val, train, '--data')
             how = f'against {len(self._bank):,} training images'
         else:
@@ -156,9 +155,13 @@ class MonitorHook(Hook):
                 for buffer in layer.buffers():
                     torch.distributed.broadcast(buffer, 0)
         # Compiling the blocks again for these shapes would cost more than it saves.
-        with torch.compiler.set_stance('force_eager'):
-            features = self._extract(self._watched)
-            bank = self._extract(self._bank) if self._bank else None
+        try:
+            with torch.compiler.set_stance('force_eager'):
+                features = self._extract(self._watched)
+                bank = self._extract(self._bank) if self._bank else None
+        except Diverged as fault:  # as untrained BN statistics may cause in fp16
+            runner.logger.warning(f'No measurement after step {step:,}. {fault}')
+            return {}
         scalars = alone(lambda: self._score(features, bank, runner.device))
         shown = '  '.join(f'{key} {value:.4g}' for key, value in scalars.items())
         runner.logger.info(f'Features after step {step:,}:  {shown}')

@@ -31,7 +31,7 @@ class Trial:
 
 
 Result = dict[str, float]
-# The linear sweep: BYOL's rates at a batch of 256, for one epoch, and the share held out.
+# The linear sweep: BYOL's rates at a batch of 256, and the share held out.
 RATES, HELD_OUT = (0.05, 0.1, 0.2, 0.3, 0.4), 0.1
 
 
