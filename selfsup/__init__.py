@@ -7,30 +7,36 @@ from selfsup.errors import UserError
 
 if TYPE_CHECKING:
     from selfsup.apis.config import write_config
+    from selfsup.apis.convert import convert
     from selfsup.apis.embed import embed
     from selfsup.apis.evaluate import evaluate
     from selfsup.apis.load import load
-    from selfsup.apis.report import write_report
+    from selfsup.apis.report import report
     from selfsup.apis.train import train
+    from selfsup.apis.transfer import transfer
 
 __version__ = '0.1.0'
 __all__ = [
     'UserError',
+    'convert',
     'embed',
     'evaluate',
     'load',
+    'report',
     'train',
+    'transfer',
     'write_config',
-    'write_report',
 ]
 
 _VERB_MODULES = {
+    'convert': 'convert',
     'embed': 'embed',
     'evaluate': 'evaluate',
     'load': 'load',
     'train': 'train',
+    'transfer': 'transfer',
     'write_config': 'config',
-    'write_report': 'report',
+    'report': 'report',
 }
 
 

@@ -12,8 +12,12 @@ from typing import Any, NoReturn
 import selfsup
 from selfsup.errors import UserError
 
-_WEIGHTS = 'a work dir, a checkpoint, timm:NAME or random:CONFIG'
+_WEIGHTS = 'a work dir, a checkpoint, timm:NAME, hf:NAME or random:CONFIG'
 _PROTOCOLS = 'knn, linear, logistic, lowshot, finetune, saliency or masking'
+_FORMATS = (
+    'torchvision, timm, transformers, mmpretrain, mmdet, mmseg, detectron2, onnx or '
+    'selfsup'
+)
 _CONFIG = "a config file, or a shipped config's name such as msn/vit_b"
 
 
@@ -64,7 +68,7 @@ def _add_eval(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
 
 def _add_report(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     verb = verbs.add_parser('report', parents=shared, help='show if pretraining helped')
-    verb.set_defaults(function='write_report')
+    verb.set_defaults(function='report')
     add = verb.add_argument
     add('work_dirs', nargs='+', metavar='WORK_DIR', help='the runs to show')
     add('--out', metavar='F.html', help='by default report.html in the first work dir')
@@ -73,10 +77,33 @@ def _add_report(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     add('--compare', nargs='+', action='extend', metavar='WEIGHTS', help='score too')
 
 
+def _add_transfer(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
+    about = 'train and score a detector, a segmenter or a depth head'
+    verb = verbs.add_parser('transfer', parents=shared, help=about)
+    verb.set_defaults(function='transfer')
+    add = verb.add_argument
+    add('config', metavar='CONFIG', help='a file, or a name such as small_detection')
+    add('weights', metavar='WEIGHTS', help=_WEIGHTS)
+    add('--data', required=True, metavar='PATH', help='annotated images, in two splits')
+    add('--val-data', metavar='PATH', help='score this folder in place of that split')
+    add('--out', metavar='F.json', help='gets the scores and how they were made')
+
+
+def _add_convert(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
+    verb = verbs.add_parser(
+        'convert', parents=shared, help='export for another library'
+    )
+    verb.set_defaults(function='convert')
+    add = verb.add_argument
+    add('weights', metavar='WEIGHTS', help=_WEIGHTS)
+    add('--to', required=True, metavar='FORMAT', help=_FORMATS)
+    add('--out', required=True, metavar='PATH')
+    add('--python', metavar='PATH', help='check in the environment of this interpreter')
+
+
 def build_parser() -> argparse.ArgumentParser:
-    computing = _Parser(add_help=False)
-    add = computing.add_argument
-    add('--precision', choices=['auto', 'fp32', 'bf16', 'fp16'])
+    building = _Parser(add_help=False)
+    add = building.add_argument
     add('--seed', type=int, metavar='N')
     add('--cfg-options', nargs='+', action='extend', metavar='KEY=VALUE')
     add(
@@ -86,6 +113,8 @@ def build_parser() -> argparse.ArgumentParser:
         metavar='MODULE',
         help='a module that registers components of your own',
     )
+    computing = _Parser(add_help=False, parents=[building])
+    computing.add_argument('--precision', choices=['auto', 'fp32', 'bf16', 'fp16'])
     training = _Parser(add_help=False)
     add = training.add_argument
     add('--work-dir', metavar='DIR', help='where checkpoints and logs go')
@@ -104,6 +133,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_config(verbs)
     _add_embed(verbs, [computing, reading])
     _add_eval(verbs, [computing, reading, training])
+    _add_transfer(verbs, [computing, reading, training])
+    _add_convert(verbs, [building, reading])
     _add_report(verbs, [computing, reading])
     return parser
 

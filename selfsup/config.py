@@ -3,7 +3,7 @@
 import copy
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module, resources
 from itertools import chain
 from pathlib import Path
@@ -40,7 +40,7 @@ _OPTIONAL_KEYS = (
     'visualizer',
     'work_dir',
 )
-_KEYS = _REQUIRED_KEYS + _OPTIONAL_KEYS
+_TRANSFER_KEYS = ('model', 'data', 'pipeline', 'test_view', *_REQUIRED_KEYS[3:])
 
 
 def shipped_configs() -> list[str]:
@@ -63,21 +63,36 @@ def find_config(config: str | Path) -> Path:
 
 def load_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
     """Read a config, apply dotted `options` in turn, and import `custom_imports`."""
-    path = find_config(config)
-    written = read_config(path)
+    return _load(find_config(config), options, _REQUIRED_KEYS, _OPTIONAL_KEYS)
+
+
+def load_transfer_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
+    """The same for a config of `selfsup transfer`."""
+    path = _find_benchmark('transfer', config, 'transfer config')
+    optional = {*_OPTIONAL_KEYS, 'preprocess'} - {'init', 'micro_batch'}
+    return _load(path, options, _TRANSFER_KEYS, optional)
+
+
+def _load(
+    path: Path,
+    options: Sequence[Mapping[str, Any]],
+    required: Sequence[str],
+    optional: Iterable[str],
+) -> Config:
+    written, known = read_config(path), [*required, *optional]
     for key in written:
-        if key not in _KEYS:
+        if key not in known:
             raise UserError(
-                f'{path} sets {key!r}, which nothing reads. {suggest(key, _KEYS)} '
+                f'{path} sets {key!r}, which nothing reads. {suggest(key, known)} '
                 'Start the name of a helper variable with an underscore.'
             )
     for key in chain(*options):
-        check_choice('config key', key.split('.')[0], _KEYS)
+        check_choice('config key', key.split('.')[0], known)
     cfg = with_defaults(written, *options)
-    if missing := [key for key in _REQUIRED_KEYS if key not in cfg]:
+    if missing := [key for key in required if key not in cfg]:
         raise UserError(
-            f'{path} lacks {", ".join(missing)}. '
-            'Start from a whole config: `selfsup config msn/tiny --out my_config.py`.'
+            f'{path} lacks {", ".join(missing)}. Start from a whole config: '
+            '`selfsup config NAME --out my_config.py`.'
         )
     try:
         json.dumps(cfg.to_dict())
@@ -108,11 +123,20 @@ def overridden(
 
 def read_benchmark(folder: str, name: str | Path, what: str) -> dict[str, Any]:
     """Read a file, or the shipped `configs/benchmarks/<folder>/<name>.py`."""
+    return read_config(_find_benchmark(folder, name, what))
+
+
+def shipped_benchmarks(folder: str) -> dict[str, Path]:
+    return {p.stem: p for p in sorted((SHIPPED / 'benchmarks' / folder).glob('*.py'))}
+
+
+def _find_benchmark(folder: str, name: str | Path, what: str) -> Path:
     if Path(name).is_file():
-        return read_config(Path(name))
-    shipped = {p.stem: p for p in (SHIPPED / 'benchmarks' / folder).glob('*.py')}
-    check_choice(what, str(name), shipped)
-    return read_config(shipped[str(name)])
+        return Path(name)
+    shipped = shipped_benchmarks(folder)
+    name = str(name).removeprefix('configs/').removeprefix(f'benchmarks/{folder}/')
+    check_choice(what, name.removesuffix('.py'), shipped)
+    return shipped[name.removesuffix('.py')]
 
 
 def custom_imports(cfg: Mapping[str, Any]) -> list[str]:

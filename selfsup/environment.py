@@ -35,6 +35,19 @@ def check_installation() -> None:
         ) from error
 
 
+def prepare_mmpretrain() -> None:
+    """Call this before importing mmpretrain's models or data sets.
+
+    With pycocotools and transformers installed, mmpretrain 1.2 imports its language
+    models too, and those crash on transformers 5. We use none of them.
+    """
+    installed = metadata.distributions(name='transformers')
+    if any(int(each.version.partition('.')[0]) >= 5 for each in installed):
+        from mmpretrain.utils import dependency
+
+        dependency.WITH_MULTIMODAL = False
+
+
 def usable_cores() -> int:
     """Count the cores that affinity and a container's quota leave to this process."""
     import joblib

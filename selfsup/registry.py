@@ -6,11 +6,14 @@ from typing import Any
 from mmengine import registry as root
 from mmengine.registry import DefaultScope, Registry
 
+from selfsup.environment import prepare_mmpretrain
 from selfsup.errors import UserError, construct, suggest
 
 
 def find_component(registry: Registry, name: object) -> Callable[..., Any]:
     """Return what `name` stands for in `registry`, or say what is on offer."""
+    if str(name).startswith('mmpretrain.'):
+        prepare_mmpretrain()
     try:
         component = registry.get(name)
     except (ImportError, RuntimeError, TypeError):

@@ -1,6 +1,6 @@
 """What the loader, the engine and the algorithms hand to each other."""
 
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -45,7 +45,13 @@ class ViewShape(NamedTuple):
     width: int
 
 
-class Batch(TypedDict):
+class Targets(TypedDict, total=False):
+    """In a dense task, each image's boxes or maps, and its `size` before padding."""
+
+    targets: list[dict[str, Any]]
+
+
+class Batch(Targets):
     """This rank's share of a global batch.
 
     Attributes:

@@ -1,11 +1,15 @@
+import functools
 import os
 import random
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import quick_train, write_classes
+from helpers import quick_train, run, write_classes
 from hypothesis import settings
 
+import selfsup
+from selfsup.environment import prepare_mmpretrain
 from selfsup.transforms import Preprocess
 
 settings.register_profile('quick', max_examples=40, deadline=None, derandomize=True)
@@ -13,6 +17,7 @@ settings.load_profile('quick')
 
 
 def pytest_configure(config):
+    prepare_mmpretrain()  # The tests import it too.
     torch.set_num_threads(1)  # A forked rank would hang on its parent's thread pool.
     if config.option.markexpr != 'gpu':
         os.environ['CUDA_VISIBLE_DEVICES'] = ''
@@ -56,3 +61,41 @@ def trained(images, tmp_path_factory):
     """A finished run, whose teacher and online network differ. Do not change it."""
     options = {'default_hooks.checkpoint.max_keep_ckpts': None}
     return quick_train(images, tmp_path_factory.mktemp('trained'), options, epochs=4)
+
+
+@pytest.fixture(scope='session')
+def environment():
+    """Run Python in one of the environments of tools/downstream/check.sh."""
+
+    def named(name):
+        def call(*arguments, **options):
+            done = run(call.python, *arguments, **options)
+            assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+            return done.stdout
+
+        call.python = Path(os.environ['SELFSUP_ENVS'], name, 'bin', 'python')
+        return call
+
+    return named
+
+
+@pytest.fixture(scope='session')
+def pretrained(images, tmp_path_factory):
+    """Give WEIGHTS: 'our resnet' and 'our vit' are full-size, and briefly trained."""
+
+    @functools.cache
+    def named(name):
+        configs = {'our resnet': 'simsiam/resnet50', 'our vit': 'msn/vit_s'}
+        if name not in configs:
+            return name
+        how = dict(
+            data=images,
+            batch_size=4,
+            epochs=0.5,
+            work_dir=tmp_path_factory.mktemp('full'),
+        )
+        return selfsup.train(
+            configs[name], **how, cfg_options={'default_hooks.monitor': None}
+        )
+
+    return named

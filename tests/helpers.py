@@ -146,3 +146,23 @@ def on_ranks(ranks, folder, function, *arguments):
     rendezvous.unlink(missing_ok=True)
     job = (ranks, f'file://{rendezvous}', function, arguments)
     torch.multiprocessing.start_processes(_as_rank, job, ranks, start_method='fork')
+
+
+@torch.no_grad()
+def scrambled(network):
+    """Give every tensor a say in the output, which a fresh network's zeros deny."""
+    for name, value in network.state_dict().items():
+        if not value.is_floating_point():
+            continue
+        if value.ndim > 1:
+            value.normal_(0, 0.3 if value.ndim == 3 else value[0].numel() ** -0.5)
+        elif name.endswith(('weight', 'running_var', 'lambda1')):
+            value.uniform_(0.6, 1.4)
+        else:
+            value.normal_(0, 0.2)
+    return network.eval()
+
+
+def assert_same_features(actual, expected):
+    assert actual.shape == expected.shape
+    assert (actual - expected).abs().max() < 1e-4 * expected.abs().max()

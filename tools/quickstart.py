@@ -149,7 +149,7 @@ def main() -> None:
     else:
         show_structure(encoders, train)
     print(f'\nNext: selfsup embed {work_dir} {train.root} --out features.npz\n')
-    selfsup.write_report(work_dir)
+    selfsup.report(work_dir)
 
 
 if __name__ == '__main__':

@@ -2,14 +2,19 @@
 
 from pathlib import Path
 
-from selfsup.config import load_config
+from selfsup.config import load_config, load_transfer_config, shipped_benchmarks
 from selfsup.errors import UserError
 from selfsup.files import prepare_output
 
 
 def write_config(config: str | Path, out: str | Path) -> Path:
     """Write a copy of `config` that needs no other file, and return its path."""
-    text = load_config(config).pretty_text
+    if str(config) in shipped_benchmarks('transfer'):
+        cfg = load_transfer_config(config)
+        cfg.pop('micro_batch')  # a default that transfer does not take
+    else:
+        cfg = load_config(config)
+    text = cfg.pretty_text
     path = prepare_output(out, '.py')
     if path.exists():
         raise UserError(f'{out} exists. Delete it, or pass another --out.')

@@ -18,8 +18,8 @@ def load(
     """Return the encoder in `weights`, on the CPU and in eval mode.
 
     Args:
-        weights: A work dir (its last checkpoint), a checkpoint, `timm:NAME` or
-            `random:CONFIG`.
+        weights: A work dir (its last checkpoint), a checkpoint of ours or of a known
+            library, `timm:NAME`, `hf:NAME` or `random:CONFIG`.
         branch: 'online' or 'teacher'. By default the one that the method evaluates.
         seed: For `random:`. By default the config's, which gives the weights that a
             run of it starts from.

@@ -15,14 +15,14 @@ from selfsup.environment import local_ranks, pick_device
 from selfsup.errors import UserError, check_count, construct
 from selfsup.files import prepare_output, write_whole
 from selfsup.protocols.base import as_list
-from selfsup.report.accuracy import Exam, set_exam
-from selfsup.report.run import Run
-from selfsup.report.study import Study
+from selfsup.reporting.accuracy import Exam, set_exam
+from selfsup.reporting.run import Run
+from selfsup.reporting.study import Study
 
 _MAX_SCORED, _MAX_SHOWN = 5000, 1000
 
 
-def write_report(
+def report(
     work_dirs: str | Path | Sequence[str | Path],
     out: str | Path | None = None,
     *,

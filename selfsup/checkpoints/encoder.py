@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from selfsup.checkpoints.foreign.renaming import below
 from selfsup.checkpoints.format import load_whole, write_checkpoint
 from selfsup.checkpoints.trust import vet_backbone
 from selfsup.datasets import ImageSource
@@ -102,12 +103,7 @@ def restore_encoder(
     check_choice('branch', branch, stored['branches'])
     config = vet_backbone(stored['backbone'], stored['imports'])
     backbone, prefix = build_backbone(config), stored['branches'][branch]
-    state = {
-        key.removeprefix(prefix): value
-        for key, value in checkpoint['state_dict'].items()
-        if key.startswith(prefix)
-    }
-    load_whole(backbone, state, source)
+    load_whole(backbone, below(checkpoint['state_dict'], prefix), source)
     preprocessing = construct(Preprocess, stored['preprocess'], 'preprocess')
     about = (str(source), branch, stored['imports'], checkpoint.get('picked_on'))
     return Encoder(backbone, config, preprocessing, *about)

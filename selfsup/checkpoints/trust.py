@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from selfsup.environment import prepare_mmpretrain
 from selfsup.errors import UserError
 from selfsup.models.backbones import Backbone
 from selfsup.registry import MODELS
@@ -54,6 +55,7 @@ def check_timm_name(name: str) -> None:
 
 
 def _mmpretrain_parts(package: str) -> dict[str, Any]:
+    prepare_mmpretrain()
     from mmpretrain.registry import MODELS as THEIRS
 
     THEIRS.import_from_location()

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from selfsup.checkpoints.encoder import Encoder, restore_encoder
-from selfsup.checkpoints.format import read_checkpoint
+from selfsup.checkpoints.foreign import reading, timm
+from selfsup.checkpoints.foreign.inert import read_inertly
+from selfsup.checkpoints.format import FORMAT, read_checkpoint
 from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.config import custom_imports, load_config
 from selfsup.errors import UserError, construct
@@ -21,7 +23,7 @@ def read_weights(
     """Return the encoder that `weights` names. `seed` is for `random:`."""
     source = str(weights)
     kind, _, name = source.partition(':')
-    if branch and name and kind in ('random', 'timm'):
+    if branch and name and kind in ('random', 'timm', 'hf'):
         raise UserError(f'{source} is one network. Leave --branch out.')
     with torch.random.fork_rng(devices=[]):  # Building draws initial weights.
         if kind == 'random' and name:
@@ -31,11 +33,16 @@ def read_weights(
             config, imports = cfg['model']['backbone'], custom_imports(cfg)
             return untrained(config, preprocessing, seed, source, imports)
         if kind == 'timm' and name:
-            from selfsup.checkpoints.timm_hub import read_timm  # slow to import
-
-            return read_timm(name)
-        path = find_checkpoint(Path(weights).expanduser())
-        return restore_encoder(read_checkpoint(path), branch, path)
+            return timm.read_published(name)
+        if kind == 'hf' and name:
+            return reading.read_hub(name)
+        path = Path(weights).expanduser()
+        if (path / 'config.json').is_file() and not newest_checkpoint(path):
+            return reading.read_folder(path, source)
+        contents = read_inertly(path := find_checkpoint(path))
+        if isinstance(contents, dict) and contents.get('format') == FORMAT:
+            return restore_encoder(read_checkpoint(path), branch, path)
+        return reading.read_file(contents, path, branch)
 
 
 def untrained(
@@ -60,5 +67,6 @@ def find_checkpoint(path: Path) -> Path:
         return newest
     fault = 'holds no checkpoint' if path.is_dir() else 'does not exist'
     raise UserError(
-        f'{path} {fault}. Pass a work dir, a checkpoint, timm:NAME or random:CONFIG.'
+        f'{path} {fault}. Pass a work dir, a checkpoint, timm:NAME, hf:NAME or '
+        'random:CONFIG.'
     )

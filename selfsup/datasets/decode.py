@@ -4,6 +4,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import ExifTags, Image
 
 from selfsup.errors import UserError
 
@@ -31,6 +32,20 @@ def read_image(path: str | Path) -> np.ndarray:
         # Keeping the top 8 bits would turn 12-bit data black without a word.
         raise UserError(f'{path} holds {image.dtype} values. Convert it to 8 bits.')
     return image
+
+
+def shown_size(path: str | Path) -> tuple[int, int]:
+    """Return the height and width that `read_image` gives, from the file's header."""
+    try:
+        with Image.open(path) as image:
+            # The base class's, since a PNG's own would decode it to look further.
+            turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
+            # Pillow has already turned a TIFF's size.
+            return image.size if turned and image.format != 'TIFF' else image.size[::-1]
+    except OSError as error:
+        raise UserError(
+            f'Cannot read {path}: {error.strerror or "it is no image"}.'
+        ) from error
 
 
 def shrink(image: np.ndarray, short_side: int) -> np.ndarray:

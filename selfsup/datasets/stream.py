@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,12 +21,10 @@ from selfsup.errors import UserError, check_count, check_range
 from selfsup.ops import seeds
 from selfsup.ops.collectives import gather_objects, own_rows, world_size
 from selfsup.registry import DATA_SAMPLERS
-from selfsup.structures import ViewShape
-
-MakeViews = Callable[[np.ndarray], Mapping[str, list[np.ndarray]]]
+from selfsup.structures import Targets, ViewShape
 
 
-class RawBatch(TypedDict):
+class RawBatch(Targets):
     """A `Batch` on the host: `images` are (V, B, H, W, C) in the files' own type."""
 
     images: dict[str, Tensor]
@@ -40,14 +38,17 @@ class TrainStream:
     """Gives each rank every R-th image of each global batch. All ranks construct it.
 
     Args:
+        make_views: Turns an image into lists of crops, by the views' names.
         batch_size: The global batch.
         num_workers: Processes for each rank; 'auto' shares out the node's cores.
         cache_gb: Keep the decoded set in memory if it fits in this, for each node.
     """
 
+    fixed_size = True
+
     def __init__(
         self,
-        make_views: MakeViews,
+        make_views: Callable[..., Any],
         seed: int,
         epochs: float,
         dataset: Any,
@@ -116,20 +117,26 @@ class TrainStream:
             torch.default_generator.manual_seed(seed >> 32)
             image = self._read(index)
             image.flags.writeable = False  # All views start from it.
-            samples.append(self.make_views(image))
-        images = {
-            name: _stack(name, [sample[name] for sample in samples])
-            for name in samples[0]
-        }
+            samples.append(self.sample(index, image))
+        collated = self.collate(samples)
+        images = collated['images']
         counts = [len(view) for view in images.values()]
         crop_seeds = seeds.random_bits(image_seeds, seeds.VIEW, sum(counts)).T
         return RawBatch(
-            images=images,
+            **collated,  # type: ignore[typeddict-item]
             seeds=dict(zip(images, crop_seeds.contiguous().split(counts), strict=True)),
             index=indices,
             label=torch.from_numpy(self.dataset.labels[indices.numpy()]),
             global_index=global_index,
         )
+
+    def sample(self, index: int, image: np.ndarray) -> Any:
+        return self.make_views(image)
+
+    def collate(self, samples: list[Any]) -> dict[str, Any]:
+        """Return the batch's `images`, and any `targets`."""
+        crops = {name: [sample[name] for sample in samples] for name in samples[0]}
+        return dict(images={name: _stack(name, each) for name, each in crops.items()})
 
 
 def _stack(name: str, crops_by_image: list[list[np.ndarray]]) -> Tensor:

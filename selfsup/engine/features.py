@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from selfsup.datasets.workers import (
 )
 from selfsup.engine.process import memory_reused, with_bar
 from selfsup.environment import out_of_memory_means
-from selfsup.errors import Diverged, UserError, check_choice, check_count, construct
+from selfsup.errors import Diverged, UserError, check_count
 from selfsup.evaluation.saliency import saliency
 from selfsup.models.backbones import Backbone
 from selfsup.ops import seeds
@@ -65,6 +65,11 @@ class FeatureExtractor:
     ) -> None:
         self.backbone = backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         backbone.check_size(preprocess.crop, preprocess.crop)
+        if (channels := backbone.in_channels or 3) != 3 or len(preprocess.mean) != 3:
+            raise UserError(
+                f'Images are read as RGB; the backbone takes {channels} channel(s), '
+                f'and preprocess.mean has {len(preprocess.mean)}.'
+            )
         self.preprocess, self.device = preprocess, device
         self.precision = resolve_precision(precision, device)
         fitting = max(1, _BATCH_PIXELS[device.type] // preprocess.crop**2)
@@ -202,13 +207,7 @@ class Extraction:
     preprocess: Mapping[str, Any] = field(default_factory=dict)
 
     def test_view(self, encoder: Encoder) -> Preprocess:
-        if not isinstance(self.preprocess, Mapping):
-            raise UserError('Name a part of preprocess, as in preprocess.crop=224.')
-        for key in self.preprocess:
-            known = ('resize', 'crop', 'interpolation', 'squash')
-            check_choice('preprocess option', key, known)
-        fields = asdict(encoder.preprocessing) | dict(self.preprocess)
-        return construct(Preprocess, fields, 'preprocess')
+        return encoder.preprocessing.changed(self.preprocess)
 
     def extractor(
         self, encoder: Encoder, device: torch.device, precision: str

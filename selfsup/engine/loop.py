@@ -88,7 +88,16 @@ class StepLoop(BaseLoop):
             name: View(normalize(move(images)), move(raw['seeds'][name]))
             for name, images in raw['images'].items()
         }
-        return Batch(views=views, index=move(raw['index']), label=move(raw['label']))
+        batch = Batch(views=views, index=move(raw['index']), label=move(raw['label']))
+        if 'targets' in raw:
+            batch['targets'] = [
+                {
+                    k: v if k == 'size' else move(torch.from_numpy(v))
+                    for k, v in each.items()
+                }
+                for each in raw['targets']
+            ]
+        return batch
 
     def step(
         self, batch: Batch, global_index: Tensor, waited: float
@@ -170,9 +179,8 @@ class StepLoop(BaseLoop):
 
 def _part(batch: Batch, images: slice) -> Batch:
     views = {name: view.part(images) for name, view in batch['views'].items()}
-    return Batch(
-        views=views, index=batch['index'][images], label=batch['label'][images]
-    )
+    rows: Any = {key: value[images] for key, value in batch.items() if key != 'views'}  # type: ignore[index]
+    return Batch(views=views, **rows)  # type: ignore[typeddict-item]
 
 
 def _check_scalars(scalars: object) -> None:

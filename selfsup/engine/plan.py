@@ -70,6 +70,14 @@ class Plan:
         return Progress(updates, self.steps, self.steps_per_epoch)
 
 
+def fitting_batch(batch_size: int, images: int) -> int:
+    """Cut a recipe's batch down to a smaller labelled set."""
+    check_count('batch_size', batch_size)
+    if images < max(2, world_size()):
+        raise UserError(f'{images} training image(s) are too few for a batch.')
+    return min(batch_size, images // world_size() * world_size())
+
+
 def make_plan(
     cfg: Config, stream: TrainStream, algorithm: Algorithm, device: torch.device
 ) -> Plan:

@@ -1,13 +1,17 @@
 """Setting this process up as a rank. MMEngine's `init_dist` assumes CUDA."""
 
 import ctypes
+import glob
+import hashlib
+import json
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -94,6 +98,20 @@ def with_bar(items: Iterable[T], text: str, total: int) -> Iterable[T]:
     console = Console(stderr=True)
     hidden = rank() != 0 or not console.is_terminal
     return track(items, text, total, console=console, transient=True, disable=hidden)
+
+
+def job_dir(name: str, job: Any, resume: bool) -> Path:
+    """Name a new work dir after a job's settings; to resume, find the job's latest."""
+    digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+    stem = f'{name}_{digest[:8]}_'
+
+    def pick() -> Path:
+        earlier = sorted(Path('work_dirs').glob(f'{glob.escape(stem)}*'))
+        if earlier and (resume or is_restart()):
+            return earlier[-1]
+        return Path('work_dirs', stem + time.strftime('%Y%m%d_%H%M%S'))
+
+    return on_first_rank(pick)
 
 
 def checkpoint_to_resume(work_dir: Path, resume: bool) -> Path | None:

@@ -35,12 +35,17 @@ def _leaves(value: Any, path: str = '') -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
+def recipe_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values that decide what a run computes, by dotted key."""
+    return dict(_leaves(config))
+
+
 def check_same_recipe(
     saved: Mapping[str, Any], current: Mapping[str, Any], source: Path
 ) -> None:
     """Compare the `config`, `data` and `norm_group` of two runs, and name changes."""
     before, now = (
-        dict(_leaves({**run['config'], **{k: run[k] for k in ('data', 'norm_group')}}))
+        recipe_of({**run['config'], **{k: run[k] for k in ('data', 'norm_group')}})
         for run in (saved, current)
     )
     changes = [

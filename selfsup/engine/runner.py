@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
@@ -76,11 +77,10 @@ class SelfSupRunner(Runner):
         if randomness.deterministic:  # cuBLAS reads this before its first product
             os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')
         self.preprocess = construct(Preprocess, cfg.preprocess, 'preprocess')
-        views = partial(MultiView(cfg.views), value_range=self.preprocess.value_range)
         epochs = construct(TrainCfg, cfg.train_cfg, 'train_cfg').max_epochs
         given: Any = {} if dataset is None else {'dataset': dataset}
         self.stream = construct(
-            partial(TrainStream, views, randomness.seed, epochs, **given),
+            partial(self.stream_factory(cfg), randomness.seed, epochs, **given),
             cfg.train_dataloader,
             'train_dataloader',
         )
@@ -124,7 +124,9 @@ class SelfSupRunner(Runner):
             optim_wrapper=optim_wrapper,
             custom_hooks=hooks,
             launcher='pytorch' if world_size() > 1 else 'none',
-            env_cfg=dict(cudnn_benchmark=device.type == 'cuda'),
+            env_cfg=dict(
+                cudnn_benchmark=device.type == 'cuda' and self.stream.fixed_size
+            ),
             visualizer=cfg.to_dict()['visualizer'],
             default_scope='selfsup',
             randomness=asdict(randomness),
@@ -134,6 +136,10 @@ class SelfSupRunner(Runner):
         )
         self._train_loop = StepLoop(self, self.stream)
         self.logger.setLevel(logging.INFO)
+
+    def stream_factory(self, cfg: Config) -> Callable[..., TrainStream]:
+        views = partial(MultiView(cfg.views), value_range=self.preprocess.value_range)
+        return partial(TrainStream, views)
 
     def _prepare_backbone(self) -> None:
         backbone, channels = self.algorithm.online.backbone, self.stream.channels
@@ -220,6 +226,10 @@ class SelfSupRunner(Runner):
 
     def _explain_out_of_memory(self) -> AbstractContextManager:
         images = self.stream.batch_size // self.world_size // self.plan.accumulate
+        if not self.algorithm.takes_micro_batch:
+            return out_of_memory_means(
+                f'--cfg-options accumulate={2 * self.plan.accumulate}'
+            )
         half = max(1, (self.plan.micro_batch or images) // 2)
         return out_of_memory_means(
             f'--cfg-options micro_batch={half}, and keep the batch'

@@ -1,7 +1,7 @@
 """Every schedule, as a pure function of a run's progress."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,7 @@ class Schedule:
         warmup_share: The same, as a share of the run. The two add up.
         stretch: The curve reaches `end` after this multiple of the run.
         by_epoch: Change the value only between epochs.
+        drops: Shares of the run at each of which the value falls to a tenth.
     """
 
     start: float = 1.0
@@ -50,12 +51,15 @@ class Schedule:
     warmup_start: float = 0.0
     stretch: float = 1.0
     by_epoch: bool = False
+    drops: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         check_choice('curve', self.curve, _REMAINING)
         check_range('stretch', self.stretch, 1, math.inf)
         for name in ('start', 'warmup_epochs', 'warmup_share', 'warmup_start'):
             check_range(name, getattr(self, name), 0, math.inf)
+        for share in self.drops:
+            check_range('drops', share, 0, 1)
         check_range('end', self.final, 0, math.inf)
 
     @property
@@ -76,7 +80,9 @@ class Schedule:
         if self.by_epoch:
             now = max(warmup, now // progress.per_epoch * progress.per_epoch)
         done = (now - warmup) / (progress.total * self.stretch - warmup)
-        return self.final + (self.start - self.final) * _REMAINING[self.curve](done)
+        value = self.final + (self.start - self.final) * _REMAINING[self.curve](done)
+        dropped = sum(now >= round(share * progress.total) for share in self.drops)
+        return value * 0.1**dropped
 
 
 ScheduleLike = float | Mapping[str, Any]

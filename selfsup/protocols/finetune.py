@@ -10,6 +10,7 @@ import numpy as np
 
 from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.datasets.subset import Subset
+from selfsup.engine.plan import fitting_batch
 from selfsup.errors import Diverged, UserError, check_count
 from selfsup.models.algorithms import Classifier
 from selfsup.protocols.base import Result, Task, swept
@@ -85,7 +86,7 @@ class FineTune(Training):
             result,
             **choice,
             learned_from=len(learned),
-            batch_size=self.batch_for(len(learned)),
+            batch_size=fitting_batch(self.batch_size, len(learned)),
             work_dir=str(home),
             checkpoint=str(newest_checkpoint(work_dir)),
         )
@@ -109,7 +110,7 @@ class FineTune(Training):
         work_dir: Path,
         resume: bool,
     ) -> Classifier:
-        per_epoch = len(indices) // self.batch_for(len(indices))
+        per_epoch = len(indices) // fitting_batch(self.batch_size, len(indices))
         lr, decay = candidate['lr'], candidate['weight_decay']
         backbone = task.encoder.config_with(self.drop_path_rate)
         options = {

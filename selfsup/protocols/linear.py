@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from selfsup.datasets.subset import Subset
+from selfsup.engine.plan import fitting_batch
 from selfsup.errors import UserError
 from selfsup.models.algorithms import Classifier
 from selfsup.protocols.base import Result, Task, swept
@@ -54,7 +55,7 @@ class Linear(Training):
             result,
             **choice,
             learned_from=len(learned),
-            batch_size=self.batch_for(len(learned)),
+            batch_size=fitting_batch(self.batch_size, len(learned)),
             work_dir=str(work_dir),
         )
 

@@ -1,7 +1,7 @@
 """`eval logistic`: BYOL's transfer protocol on frozen features."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,18 +27,21 @@ class Regression:
         l2: The weight of ½‖W‖² beside the summed loss, or several to choose from.
         before_norm: Take the feature before the backbone's final norm.
         normalize: Centre each feature by its own mean, and scale it to unit length.
+        sweep_iter: `max_iter` for each fit of a sweep, which starts from the last.
     """
 
     l2: float | Sequence[float] = tuple(np.logspace(-6, 5, 45).tolist())
     before_norm: bool = False
     normalize: bool = False
     intercept: bool = True
-    tolerance: float = 1e-4
+    tolerance: float = 1e-8
     max_iter: int = 1000
+    sweep_iter: int = 100
 
     def __post_init__(self) -> None:
         check_positive('tolerance', self.tolerance)
         check_count('max_iter', self.max_iter)
+        check_count('sweep_iter', self.sweep_iter)
         self.strengths = swept('l2', self.l2)[::-1]
         self.solver = Solver(self.intercept, self.tolerance, self.max_iter)
 
@@ -51,7 +54,8 @@ class Regression:
         """Choose `l2` on the held-out images."""
         if len(self.strengths) == 1:
             return dict(chosen=dict(l2=self.strengths[0]))
-        fits = self.solver.path(*fitted, len(task.train.classes), self.strengths)
+        solver = replace(self.solver, max_iter=self.sweep_iter)
+        fits = solver.path(*fitted, len(task.train.classes), self.strengths)
         shown = with_bar(fits, 'Choosing l2', len(self.strengths))
         scores = [fit.score(*held_out)[task.metric] for fit in shown]
         candidates = [dict(l2=strength) for strength in self.strengths]

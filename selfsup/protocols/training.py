@@ -1,9 +1,7 @@
 """What `linear` and `finetune` share: training a `Classifier` on our runner."""
 
 import gc
-import hashlib
 import json
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -17,11 +15,12 @@ from selfsup.datasets import ImageSource
 from selfsup.datasets.subset import Subset
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.features import FeatureExtractor
-from selfsup.engine.process import checkpoint_to_resume, is_restart
-from selfsup.errors import UserError, check_count, check_flag
+from selfsup.engine.plan import fitting_batch
+from selfsup.engine.process import checkpoint_to_resume, job_dir
+from selfsup.errors import UserError, check_flag
 from selfsup.evaluation.metrics import Scores, predict, score
 from selfsup.models.algorithms import Classifier
-from selfsup.ops.collectives import on_first_rank, world_size
+from selfsup.ops.collectives import on_first_rank
 from selfsup.protocols.base import Task, labels_of
 from selfsup.protocols.supervised import Division, Supervised
 
@@ -96,22 +95,7 @@ class Training(Supervised):
             task.train.identity(),
             task.seed,
         ]
-        digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
-        stem = f'{type(self).__name__.lower()}_{digest[:8]}_'
-
-        def pick() -> Path:
-            earlier = sorted(Path('work_dirs').glob(f'{stem}*'))
-            if earlier and (task.resume or is_restart()):
-                return earlier[-1]
-            return Path('work_dirs', stem + time.strftime('%Y%m%d_%H%M%S'))
-
-        return on_first_rank(pick)
-
-    def batch_for(self, images: int) -> int:
-        check_count('batch_size', self.batch_size)
-        if images < max(2, world_size()):
-            raise UserError(f'{images} training image(s) are too few for a batch.')
-        return min(self.batch_size, images // world_size() * world_size())
+        return job_dir(type(self).__name__.lower(), job, task.resume)
 
     def train(
         self,
@@ -138,7 +122,7 @@ class Training(Supervised):
             views=dict(image=dict(transforms=transforms)),
             preprocess=asdict(view),
             train_dataloader=dict(
-                batch_size=self.batch_for(len(indices)),
+                batch_size=fitting_batch(self.batch_size, len(indices)),
                 num_workers=self.num_workers,
                 cache_gb=self.cache_gb,
             ),
@@ -161,7 +145,8 @@ class Training(Supervised):
         runner = SelfSupRunner(cfg, task.device, last, encoder, images)
         classifier = runner.train()
         assert isinstance(classifier, Classifier)
-        return classifier.eval()
+        classifier.eval()
+        return classifier
 
     def score(
         self, task: Task, classifier: Classifier, images: ImageSource, copies: slice

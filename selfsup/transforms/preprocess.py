@@ -1,13 +1,14 @@
 """What an encoder expects of its input: the test view and the normalisation."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from selfsup.errors import UserError, check_choice, check_count
+from selfsup.errors import UserError, check_choice, check_count, construct
 from selfsup.transforms.base import ValueRange, map_pixels
 from selfsup.transforms.geometry import INTERPOLATIONS, resize
 
@@ -44,6 +45,12 @@ class Preprocess:
             )
         # For each device and row width: making them anew would stall a GPU.
         self._affine: dict[tuple[torch.device, int], Tensor] = {}
+
+    def changed(self, options: Any) -> 'Preprocess':
+        """Return a copy with the fields that a user's `preprocess` options set."""
+        if not isinstance(options, Mapping):
+            raise UserError('Name a part of preprocess, as in preprocess.crop=224.')
+        return construct(Preprocess, asdict(self) | dict(options), 'preprocess')
 
     def test_view(self, image: np.ndarray) -> np.ndarray:
         """Return the crop×crop×C view, in the image's own type."""

@@ -16,7 +16,7 @@ import selfsup
 from selfsup import UserError
 from selfsup.checkpoints.format import read_checkpoint
 from selfsup.figures.pictures import hide_patches
-from selfsup.report.run import Run
+from selfsup.reporting.run import Run
 
 WATCH = {
     'default_hooks.monitor': dict(interval=1, probe=True),

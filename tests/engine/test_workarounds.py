@@ -1,10 +1,11 @@
 """Faults that our code works around. When one of these fails, its workaround can go."""
 
 import pickle
+import sys
 
 import pytest
 import torch
-from helpers import on_ranks
+from helpers import on_ranks, run
 from mmengine.logging import MessageHub
 from mmengine.optim import AmpOptimWrapper
 from mmengine.registry import MODELS
@@ -34,3 +35,8 @@ def test_torchs_sync_batch_norm_needs_a_gpu(tmp_path):
             nn.SyncBatchNorm(2)(torch.ones(2, 2))
 
     on_ranks(2, tmp_path, check)
+
+
+def test_mmpretrain_still_crashes_beside_transformers():
+    done = run(sys.executable, '-c', 'import mmpretrain.models')
+    assert 'multimodal' in done.stderr and done.returncode

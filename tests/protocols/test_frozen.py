@@ -15,7 +15,7 @@ from selfsup import UserError
 from selfsup.cli import main
 from selfsup.datasets import ImageFolder
 from selfsup.datasets.splits import hold_out
-from selfsup.report.run import Run
+from selfsup.reporting.run import Run
 
 
 def features(weights, folder, before_norm=False):

@@ -48,6 +48,8 @@ class Algorithm(nn.Module, ABC):
     optional_views: tuple[str, ...] = ()
     mask_ratios: Mapping[str, float] = {}
     norm_groups: int | None = None
+    takes_micro_batch = True
+    frozen = False
 
     def __init__(self, backbone: Any, neck: Any, head: Any = None) -> None:
         super().__init__()
@@ -87,6 +89,16 @@ class Algorithm(nn.Module, ABC):
 
     def after_update(self, update: Update) -> None:
         """Change any state that moves with the optimizer. A skipped step has none."""
+
+    def freeze_backbone(self) -> None:
+        """Keep the backbone as it is, BN's statistics included."""
+        self.frozen = True
+        self.online.backbone.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> 'Algorithm':
+        super().train(mode)
+        self.online.backbone.train(mode and not self.frozen)
+        return self
 
     def teachers(self) -> dict[str, Teacher]:
         return {n: m for n, m in self.named_modules() if isinstance(m, Teacher)}

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from selfsup.environment import prepare_mmpretrain
 from selfsup.errors import check_count, check_range, construct
 from selfsup.models.algorithms.base import Algorithm, build_after
 from selfsup.models.layers.batch_norm import batch_norms
@@ -46,9 +47,8 @@ class Classifier(Algorithm):
         head = build_after(self.online.backbone, head)
         self.heads = nn.ModuleList(copy.deepcopy(head) for _ in range(copies))
         self.num_classes = head.fc.out_features
-        self.frozen = frozen
         if frozen:
-            self.online.requires_grad_(False).eval()
+            self.freeze_backbone()
         if before_norm:
             self.online.backbone.skip_final_norm()
         if bn_momentum is not None:
@@ -57,15 +57,11 @@ class Classifier(Algorithm):
                 layer.momentum = bn_momentum
         self.mix = None
         if batch_augments:
+            prepare_mmpretrain()
             from mmpretrain.models.utils import RandomBatchAugment  # slow to import
 
             options = dict(augments=list(batch_augments))
             self.mix = construct(RandomBatchAugment, options, 'batch_augments')
-
-    def train(self, mode: bool = True) -> 'Classifier':
-        super().train(mode)
-        self.online.train(mode and not self.frozen)
-        return self
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         view, target = batch['views']['image'], batch['label']

@@ -10,6 +10,7 @@ import torch
 from mmcv.cnn.bricks import DropPath as MMCVDropPath
 from torch import Tensor, nn
 
+from selfsup.environment import prepare_mmpretrain
 from selfsup.errors import UserError, check_choice
 from selfsup.models.backbones.base import Backbone
 from selfsup.models.layers import DropPath
@@ -121,6 +122,7 @@ class MMPretrainBackbone(Adapter):
     """`dict(type='mmpretrain.NAME', **options)`. Its last output is pooled."""
 
     def __init__(self, name: str, **options: Any) -> None:
+        prepare_mmpretrain()
         from mmpretrain.models import VisionTransformer
 
         if 'Pretrained' in str(options.get('init_cfg')):

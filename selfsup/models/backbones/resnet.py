@@ -1,5 +1,8 @@
 """ResNets of any of the papers' depths and widths, from torchvision's blocks."""
 
+from typing import Any
+
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfsup.errors import check_choice, check_count, check_positive
@@ -7,7 +10,7 @@ from selfsup.models.backbones.base import Backbone
 from selfsup.models.layers.init import fan_in_normal_
 from selfsup.registry import MODELS
 
-_BLOCKS_PER_STAGE = {
+BLOCKS_PER_STAGE = {
     10: (1, 1, 1, 1),
     18: (2, 2, 2, 2),
     34: (3, 4, 6, 3),
@@ -22,6 +25,16 @@ _INITS = {
 }
 
 
+def _pad_same(layer: Any, inputs: tuple[Tensor]) -> Tensor:
+    pools = isinstance(layer, nn.MaxPool2d)
+    kernel, stride = (3, 2) if pools else (layer.kernel_size[0], layer.stride[0])
+    pads = []
+    for size in inputs[0].shape[:1:-1]:
+        total = max((-(-size // stride) - 1) * stride + kernel - size, 0)
+        pads += [total // 2, total - total // 2]
+    return F.pad(inputs[0], pads, value=-float('inf') if pools else 0)
+
+
 @MODELS.register_module()
 class ResNet(Backbone):
     """ResNet v1 with the stride on the 3×3 convolution, and torchvision's names.
@@ -32,7 +45,11 @@ class ResNet(Backbone):
         zero_init_residual: Start each block's last BN at γ = 0.
         init: 'fan_out' draws convolutions from N(0, 2/fan_out), as torchvision does;
             'fan_in' from a truncated N(0, 1/fan_in), as BYOL does.
+        style: For others' weights: 'caffe' has a bottleneck's stride on its first 1×1,
+            and 'haiku' pads as TensorFlow's SAME does, with any odd pixel last.
     """
+
+    dilated = False
 
     def __init__(
         self,
@@ -42,15 +59,19 @@ class ResNet(Backbone):
         cifar_stem: bool = False,
         zero_init_residual: bool = True,
         init: str = 'fan_out',
+        style: str = 'pytorch',
     ) -> None:
         # Importing torchvision takes a second, which other backbones need not wait.
         from torchvision.models.resnet import BasicBlock, Bottleneck
 
         super().__init__()
         check_count('depth', depth)
-        check_choice('depth', str(depth), [str(known) for known in _BLOCKS_PER_STAGE])
+        check_choice('depth', str(depth), [str(known) for known in BLOCKS_PER_STAGE])
         check_choice('init', init, _INITS)
         check_positive('width', width)
+        check_choice('style', style, ['pytorch', 'caffe', 'haiku'])
+        self.depth, self.width, self.cifar_stem = depth, width, cifar_stem
+        self.style = 'pytorch' if style == 'caffe' and depth < 50 else style
         block_type = Bottleneck if depth >= 50 else BasicBlock
         base = channels = round(64 * width)
         kernel, stride = (3, 1) if cifar_stem else (7, 2)
@@ -61,7 +82,7 @@ class ResNet(Backbone):
         self.maxpool = nn.Identity() if cifar_stem else nn.MaxPool2d(3, 2, 1)
         self.stem_stride = 1 if cifar_stem else 4
 
-        for number, count in enumerate(_BLOCKS_PER_STAGE[depth]):
+        for number, count in enumerate(BLOCKS_PER_STAGE[depth]):
             stage, inner = nn.Sequential(), base * 2**number
             for place in range(count):
                 stride = 2 if number and not place else 1
@@ -72,6 +93,8 @@ class ResNet(Backbone):
                 block = block_type(channels, inner, stride, shortcut)
                 if zero_init_residual:
                     nn.init.zeros_(getattr(block, 'bn3', block.bn2).weight)
+                if self.style == 'caffe':
+                    block.conv1.stride, block.conv2.stride = block.conv2.stride, (1, 1)
                 stage.append(block)
                 channels = after
             self.add_module(f'layer{number + 1}', stage)
@@ -79,8 +102,32 @@ class ResNet(Backbone):
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 _INITS[init](layer.weight)
+        if style == 'haiku':
+            self._pad_as_same()
 
-    def _stages(self) -> list[nn.Module]:
+    def _pad_as_same(self) -> None:
+        # With stride 1 the two paddings agree.
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.MaxPool2d) and layer.stride in (
+                2,
+                (2, 2),
+            ):
+                layer.padding = (0, 0)
+                layer.register_forward_pre_hook(_pad_same)
+
+    def dilate_last_stage(self) -> None:
+        """Keep the last stage at the stride of the one before, with the same reach."""
+        first = True  # The convolution that had the stride still sees the old grid.
+        for layer in self.stages()[-1].modules():
+            if not isinstance(layer, nn.Conv2d):
+                continue
+            if layer.kernel_size == (3, 3) and not first:
+                layer.dilation = layer.padding = (2, 2)
+            first = first and layer.stride == (1, 1)
+            layer.stride = (1, 1)
+        self.dilated = True
+
+    def stages(self) -> list[nn.Module]:
         return [self.get_submodule(f'layer{number}') for number in (1, 2, 3, 4)]
 
     def _stem(self, images: Tensor) -> Tensor:
@@ -89,15 +136,15 @@ class ResNet(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         x = self._stem(images)
-        for stage in self._stages():
+        for stage in self.stages():
             x = stage(x)
         return x.mean((2, 3))
 
-    def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
+    def feature_maps(self, images: Tensor, stages: int = 4) -> dict[int, Tensor]:
         x, maps = self._stem(images), {}
-        for number, stage in enumerate(self._stages()):
-            maps[self.stem_stride * 2**number] = x = stage(x)
+        for number, stage in enumerate(self.stages()[:stages]):
+            maps[self.stem_stride * 2 ** min(number, 3 - self.dilated)] = x = stage(x)
         return maps
 
     def blocks(self) -> list[nn.Module]:
-        return [block for stage in self._stages() for block in stage.children()]
+        return [block for stage in self.stages() for block in stage.children()]

@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from selfsup.errors import UserError, check_choice, check_count, check_range, construct
+from selfsup.errors import (
+    UserError,
+    check_choice,
+    check_count,
+    check_positive,
+    check_range,
+    construct,
+)
 from selfsup.models.backbones.base import Backbone
 from selfsup.models.layers import DropPath
 from selfsup.models.layers.conv_stack import conv_stack
@@ -31,7 +38,6 @@ ARCHS = {
     'base': Arch(768, 12, 12, 3072),
     'large': Arch(1024, 24, 16, 4096),
 }
-_NORM_EPS = 1e-6
 
 
 def _take(tokens: Tensor, keep: Tensor) -> Tensor:
@@ -132,11 +138,11 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, arch: Arch, drop_path_rate: float) -> None:
+    def __init__(self, arch: Arch, drop_path_rate: float, norm_eps: float) -> None:
         super().__init__()
-        self.ln1 = nn.LayerNorm(arch.embed_dims, _NORM_EPS)
+        self.ln1 = nn.LayerNorm(arch.embed_dims, norm_eps)
         self.attn = Attention(arch.embed_dims, arch.num_heads)
-        self.ln2 = nn.LayerNorm(arch.embed_dims, _NORM_EPS)
+        self.ln2 = nn.LayerNorm(arch.embed_dims, norm_eps)
         self.ffn = FeedForward(arch.embed_dims, arch.feedforward_channels)
         self.drop_attn = DropPath(drop_path_rate)
         self.drop_ffn = DropPath(drop_path_rate)
@@ -173,6 +179,7 @@ class MaskedViT(Backbone):
         drop_path_rate: float = 0.0,
         pool: str = 'cls',
         stem_channels: Sequence[int] = (),
+        norm_eps: float = 1e-6,
     ) -> None:
         super().__init__()
         if isinstance(arch, str):
@@ -188,6 +195,9 @@ class MaskedViT(Backbone):
         self.in_channels = in_channels
         self.patch_size = patch_size
         self.pool = pool
+        check_positive('norm_eps', norm_eps)
+        self.arch, self.img_size, self.norm_eps = shape, img_size, float(norm_eps)
+        self.has_conv_stem = bool(stem_channels)
         self.grid = self._grid(img_size, img_size)
 
         self.patch_embed = (
@@ -200,9 +210,9 @@ class MaskedViT(Backbone):
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, width))
         rise = drop_path_rate / max(1, shape.num_layers - 1)
         self.layers = nn.ModuleList(
-            Block(shape, rise * depth) for depth in range(shape.num_layers)
+            Block(shape, rise * depth, norm_eps) for depth in range(shape.num_layers)
         )
-        self.ln1 = nn.LayerNorm(width, _NORM_EPS)
+        self.ln1 = nn.LayerNorm(width, norm_eps)
         for layer in self.layers.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=0.02)
@@ -222,7 +232,18 @@ class MaskedViT(Backbone):
         rows, columns = self._grid(height, width)
         return rows * columns
 
-    def _tokens(self, images: Tensor, keep: Tensor | None) -> Tensor:
+    @torch.no_grad()
+    def resize_to(self, img_size: int) -> None:
+        """Store the positions as they are interpolated for this size."""
+        grid = self._grid(img_size, img_size)
+        patches = resize_positions(self.pos_embed[0, 1:], self.grid, grid)
+        self.pos_embed = nn.Parameter(
+            torch.cat([self.pos_embed[:, :1], patches[None]], 1)
+        )
+        self.img_size, self.grid = img_size, grid
+
+    def tokens(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+        """Return what the first block takes: CLS and the kept patches, positioned."""
         positions = self.pos_embed[0, 1:]
         if (grid := self._grid(*images.shape[-2:])) != self.grid:
             positions = resize_positions(positions, self.grid, grid)
@@ -239,13 +260,13 @@ class MaskedViT(Backbone):
         return self.ln1(last(tokens, cls_only=self.pool == 'cls')).mean(1)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._pool(self._tokens(images, None))
+        return self._pool(self.tokens(images))
 
     def forward_kept(self, images: Tensor, keep: Tensor) -> Tensor:
-        return self._pool(self._tokens(images, keep))
+        return self._pool(self.tokens(images, keep))
 
     def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
-        tokens = self._tokens(images, None)
+        tokens = self.tokens(images)
         for block in self.layers:
             tokens = block(tokens)
         patches = self.ln1(tokens[:, 1:]).mT

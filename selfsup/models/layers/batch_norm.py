@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from selfsup.errors import UserError
-from selfsup.ops.collectives import stack_ranks, world_size
+from selfsup.ops.collectives import stack_ranks
 from selfsup.ops.precision import at_least_fp32
 
 _STATISTICS = ('running_mean', 'running_var', 'num_batches_tracked')
@@ -58,7 +58,7 @@ class StatisticsBackup:
 class GlooBatchNorm(_BatchNorm):
     """Takes over a layer's tensors and normalises over all ranks, on any device.
 
-    torch's SyncBatchNorm runs on GPUs only. Ranks must hold equally many samples.
+    torch's SyncBatchNorm runs on GPUs only. Ranks may hold any numbers of samples.
     """
 
     def __init__(self, layer: _BatchNorm) -> None:
@@ -83,13 +83,16 @@ class GlooBatchNorm(_BatchNorm):
             return self.after(super().forward(input))
         x = at_least_fp32(input)
         axes = [0, *range(2, x.ndim)]
-        local_mean = x.mean(axes, keepdim=True)
+        own = x.numel() // x.shape[1]
+        local_mean = x.sum(axes, keepdim=True) / max(own, 1)
         centred = x - local_mean
-        local_var = centred.square().mean(axes, keepdim=True)
-        means, variances = stack_ranks(torch.stack([local_mean, local_var])).unbind(1)
-        mean = means.mean(0)
-        var = (variances + (means - mean).square()).mean(0)
-        self._track(mean, var, count=x.numel() // x.shape[1] * world_size())
+        local_var = centred.square().sum(axes, keepdim=True) / max(own, 1)
+        local = torch.stack([local_mean, local_var, torch.full_like(local_var, own)])
+        means, variances, counts = stack_ranks(local).unbind(1)
+        shares = (counts / counts.sum(0)).detach()
+        mean = (shares * means).sum(0)
+        var = (shares * (variances + (means - mean).square())).sum(0)
+        self._track(mean, var, counts.sum(0).flatten())
         gain = (var + self.eps).rsqrt()
         if self.affine:
             gain = gain * self.weight.view_as(gain)
@@ -99,7 +102,7 @@ class GlooBatchNorm(_BatchNorm):
         return self.after((centred * gain + offset).to(input.dtype))
 
     @torch.no_grad()
-    def _track(self, mean: Tensor, var: Tensor, count: int) -> None:
+    def _track(self, mean: Tensor, var: Tensor, count: Tensor) -> None:
         if self.running_mean is None or self.running_var is None:
             return
         assert self.num_batches_tracked is not None

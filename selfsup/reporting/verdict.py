@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from selfsup.report.accuracy import Exam, lead
+from selfsup.reporting.accuracy import Exam, lead
 
 # The tiny recipes end at 0.9 or more, and their collapsing ablations at 0.2 or less.
 COLLAPSED_SPREAD = 0.3

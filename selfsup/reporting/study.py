@@ -12,11 +12,11 @@ from selfsup.datasets import ImageSource
 from selfsup.engine.features import Extraction, FeatureExtractor
 from selfsup.evaluation.rank import effective_rank
 from selfsup.figures import charts
-from selfsup.report.accuracy import Exam
-from selfsup.report.page import colour, draw_curves, render
-from selfsup.report.run import Run
-from selfsup.report.structure import Structure
-from selfsup.report.verdict import Finding, overall
+from selfsup.reporting.accuracy import Exam
+from selfsup.reporting.page import colour, draw_curves, render
+from selfsup.reporting.run import Run
+from selfsup.reporting.structure import Structure
+from selfsup.reporting.verdict import Finding, overall
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from selfsup.figures import charts
-from selfsup.report.run import Run
+from selfsup.reporting.run import Run
 
 _CURVES = {
     'loss': 'loss',
@@ -44,7 +44,7 @@ def _data_uri(contents: bytes, kind: str) -> str:
 
 def render(**values: Any) -> bytes:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader('selfsup.report', '.'),
+        loader=jinja2.PackageLoader('selfsup.reporting', '.'),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -12,9 +12,9 @@ from helpers import picture, quick_train, run, save
 import selfsup
 from selfsup import UserError
 from selfsup.cli import main
-from selfsup.report.accuracy import Exam, lead
-from selfsup.report.run import Run
-from selfsup.report.verdict import Finding
+from selfsup.reporting.accuracy import Exam, lead
+from selfsup.reporting.run import Run
+from selfsup.reporting.verdict import Finding
 
 HOSTILE = [
     '<img src=x onerror=alert(1)>',
@@ -47,7 +47,7 @@ def hostile(tmp_path_factory):
         for index in range(6):
             file = name + os.fsdecode(b'\xff') * (index == 0) + f'{index}.png'
             save(home / 'images' / name / file, picture([number, index]))
-    return selfsup.write_report(quick_train(home / 'images', home / '<b>run'))
+    return selfsup.report(quick_train(home / 'images', home / '<b>run'))
 
 
 def assert_names_are_text(page):
@@ -121,13 +121,13 @@ def test_runs_stand_beside_their_start_and_other_weights(
 
 
 def test_without_labels_it_says_so(trained, images, tmp_path):
-    out = selfsup.write_report(trained, tmp_path / 'r.html', data=images / 'red')
+    out = selfsup.report(trained, tmp_path / 'r.html', data=images / 'red')
     text = Page(out.read_text()).text
     assert 'Accuracy was not measured' in text and 'Nearest neighbours' in text
     with pytest.raises(UserError, match='has no labels'):
-        selfsup.write_report(trained, out, val_data=images / 'red')
+        selfsup.report(trained, out, val_data=images / 'red')
     with pytest.raises(UserError, match='holds no checkpoint'):
-        selfsup.write_report(images)
+        selfsup.report(images)
 
 
 def test_the_verdict_needs_a_lead_beyond_the_noise():
@@ -166,6 +166,6 @@ def test_nothing_that_a_work_dir_names_is_run(trained, images, tmp_path):
     checkpoint['config']['train_dataloader']['dataset'] = call
     torch.save(checkpoint, tmp_path / 'step_12.pth')
     with pytest.raises(UserError, match='Pass them with --data'):
-        selfsup.write_report(tmp_path)
-    selfsup.write_report(tmp_path, data=images)
+        selfsup.report(tmp_path)
+    selfsup.report(tmp_path, data=images)
     assert not (tmp_path / 'ran').exists()

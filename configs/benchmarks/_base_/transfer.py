@@ -1,0 +1,9 @@
+# What all transfer configs share.
+data = dict()
+train_dataloader = dict(num_workers='auto', cache_gb=4)
+compile = False  # The images' sizes vary.
+find_unused_parameters = True  # A backbone may have layers that only its pooling uses.
+default_hooks = dict(
+    checkpoint=dict(type='CheckpointHook', max_keep_ckpts=1, min_minutes=5),
+    monitor=None,
+)

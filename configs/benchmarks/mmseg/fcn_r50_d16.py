@@ -1,0 +1,10 @@
+# FCN on Cityscapes with an exported ResNet, for tools/downstream/train_openmmlab.py.
+_base_ = ['mmseg::fcn/fcn-d6_r50-d16_4xb2-80k_cityscapes-769x769.py']
+
+# mmseg's own is ResNetV1c, whose stem of three convolutions no export has.
+model = dict(
+    pretrained=None,
+    backbone=dict(
+        type='ResNet', init_cfg=dict(type='Pretrained', checkpoint='THE_EXPORTED_FILE')
+    ),
+)

@@ -1,0 +1,92 @@
+"""`selfsup convert`."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selfsup.apis.load import load
+from selfsup.checkpoints.encoder import Encoder
+from selfsup.checkpoints.foreign.writing import WRITERS, as_native, check
+from selfsup.config import overridden
+from selfsup.errors import UserError, check_choice
+from selfsup.files import PARTIAL_SUFFIX, prepare_output
+from selfsup.models.backbones import MaskedViT
+
+
+def convert(
+    weights: str | Path,
+    to: str,
+    out: str | Path,
+    *,
+    python: str | Path | None = None,
+    branch: str | None = None,
+    seed: int | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    imports: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Write the backbone for another library. `out` appears only if all goes well.
+
+    Returns its `path`, the `lines` that load it, and either the relative `errors` of
+    the target's features by image size, or why that check was `skipped`.
+
+    Args:
+        python: The interpreter of an environment that has the target, to check in.
+        cfg_options: `preprocess.*`. A ViT's positions are resized to `preprocess.crop`.
+    """
+    check_choice('format', to, WRITERS)
+    write, suffixes = WRITERS[to]
+    path = Path(out).expanduser()
+    if path.suffix not in suffixes:
+        kinds = ' or '.join(f'a {s} file' if s else 'a folder' for s in suffixes)
+        raise UserError(f'For {to}, --out must be {kinds}, unlike {path}.')
+    if path.exists():
+        raise UserError(f'{path} exists. Delete it, or pass another --out.')
+    options = overridden({'preprocess': {}}, {}, cfg_options or {})
+    for key in options:
+        check_choice('option', key, ['preprocess'])
+    encoder = load(weights, branch=branch, seed=seed, imports=imports)
+    if to not in ('selfsup', 'onnx', encoder.config['type'].partition('.')[0]):
+        encoder = as_native(encoder)
+    encoder.preprocessing = encoder.preprocessing.changed(options['preprocess'])
+    if to in ('torchvision', 'timm') or 'crop' in options['preprocess']:
+        _fit_positions(encoder)  # Those two take one size only.
+
+    prepare_output(path, path.suffix)
+    with (
+        tempfile.TemporaryDirectory(PARTIAL_SUFFIX, '.', path.parent) as folder,
+        torch.random.fork_rng(devices=[]),
+    ):
+        export = write(encoder, draft := Path(folder, path.name))
+        result = check(encoder, export, draft, python)
+        draft.rename(path)
+    lines = '\n'.join([f'path = {str(path)!r}', *export.lines])
+    print(_summary(encoder, path, to, result), '', lines, sep='\n')
+    return dict(result, path=path, lines=lines)
+
+
+def _fit_positions(encoder: Encoder) -> None:
+    size = encoder.preprocessing.crop
+    if isinstance(vit := encoder.backbone, MaskedViT) and size != vit.img_size:
+        vit.resize_to(size)
+        encoder.config = dict(encoder.config, img_size=size)
+
+
+def _summary(encoder: Encoder, path: Path, to: str, result: Mapping[str, Any]) -> str:
+    if 'skipped' in result:
+        checked = (
+            f'NOT checked in {to}, which fails to import ({result["skipped"]}). '
+            'Pass --python with the interpreter of an environment that has it.'
+        )
+    else:
+        errors = ', '.join(f'{e:.0e} at {s} px' for s, e in result['errors'].items())
+        checked = f'Checked in {to}: it loads whole, with a relative error of {errors}.'
+    view = encoder.preprocessing
+    return (
+        f'Wrote the {encoder.branch} weights of {encoder.source} to {path}\n{checked}\n'
+        '`images` are (N, C, H, W), in RGB order, scaled to [0, 1] and normalised by '
+        f'mean {list(view.mean)} and std {list(view.std)}; the test view is '
+        f'{view.crop} px of {view.resize}. To load it:'
+    )

@@ -1,0 +1,111 @@
+"""Telling which of our backbones a state dict with our names is."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfsup.checkpoints.foreign.renaming import State
+from selfsup.checkpoints.format import load_whole
+from selfsup.errors import UserError
+from selfsup.models.backbones import Backbone, build_backbone
+from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
+
+TOLERANCE = 1e-4  # between two fp32 implementations of one network
+# A state dict does not show the heads, so only the usual widths can be read alone.
+_USUAL_HEADS = {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16}
+
+Native = tuple[Backbone, dict[str, Any]]  # with the config that builds it
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Return the largest difference, as a share of the largest expected value."""
+    if actual.shape != expected.shape:
+        return float('inf')
+    error = (actual - expected).abs().max() / expected.abs().max().clamp_min(1e-30)
+    return float(error.nan_to_num(torch.inf))
+
+
+def _count(state: State, prefix: str) -> int:
+    return len({k[len(prefix) :].split('.')[0] for k in state if k.startswith(prefix)})
+
+
+def _resnet(state: State, style: str = 'pytorch', **_: Any) -> dict[str, Any]:
+    channels, in_channels, kernel = state['conv1.weight'].shape[:3]
+    blocks = tuple(_count(state, f'layer{stage}.') for stage in (1, 2, 3, 4))
+    bottleneck = 'layer1.0.conv3.weight' in state
+    for depth, known in BLOCKS_PER_STAGE.items():
+        if known == blocks and (depth >= 50) == bottleneck:
+            sizes = dict(depth=depth, width=channels / 64, in_channels=in_channels)
+            return dict(type='ResNet', **sizes, cifar_stem=kernel == 3, style=style)
+    raise UserError(f'No ResNet has stages of {blocks} blocks, so some may be missing.')
+
+
+def _vit(
+    state: State, num_heads: int | None = None, norm_eps: float = 1e-6, **_: Any
+) -> dict[str, Any]:
+    width, in_channels, patch = state['patch_embed.projection.weight'].shape[:3]
+    hidden = len(state['layers.0.ffn.layers.0.0.weight'])
+    if not num_heads and (hidden != 4 * width or width not in _USUAL_HEADS):
+        raise UserError(
+            f'This ViT of width {width} is none of the usual ones, and the file does '
+            'not say how many heads it has. Save it with its config.'
+        )
+    arch = dict(
+        embed_dims=width,
+        num_layers=_count(state, 'layers.'),
+        num_heads=num_heads or _USUAL_HEADS[width],
+        feedforward_channels=hidden,
+    )
+    size = patch * round((state['pos_embed'].shape[1] - 1) ** 0.5)
+    sizes = dict(img_size=size, patch_size=patch, in_channels=in_channels)
+    return dict(type='MaskedViT', arch=arch, **sizes, norm_eps=norm_eps)
+
+
+def build_native(state: State, source: object, **known: Any) -> Native:
+    """Build and load the ResNet or ViT that `state` is.
+
+    Args:
+        known: What tensors do not show: `style`, `num_heads` and `norm_eps`.
+    """
+    try:
+        config = (_vit if 'cls_token' in state else _resnet)(state, **known)
+    except (KeyError, IndexError, ValueError) as error:
+        raise UserError(
+            f'The weights in {source} do not fit: {error} is missing or misshapen.'
+        ) from error
+    except UserError as error:
+        raise UserError(f'The weights in {source} do not fit: {error}') from error
+    backbone = build_backbone(config)
+    load_whole(backbone, state, source)
+    return backbone.eval(), config
+
+
+@torch.no_grad()
+def native_twin(
+    state: State, network: nn.Module, pooled: Callable[[Tensor], Tensor]
+) -> Native | None:
+    """Return our backbone that computes what `pooled` does, if there is one.
+
+    Equal names and shapes are not enough: a variant may differ in a stride or an
+    activation. So both are run.
+    """
+    known: Mapping[str, Any] = dict(
+        num_heads=_first(network, 'num_heads'),
+        norm_eps=_first(network, 'eps'),
+        style=getattr(network, 'style', 'pytorch'),
+    )
+    try:
+        backbone, config = build_native(state, 'it', **known)
+    except UserError:
+        return None
+    size = config.get('img_size', 64)
+    shape = (1, config['in_channels'], size, size)
+    images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    same = relative_error(backbone(images), pooled(images)) < TOLERANCE
+    return (backbone, config) if same else None
+
+
+def _first(network: nn.Module, name: str) -> Any:
+    return next((getattr(m, name) for m in network.modules() if hasattr(m, name)), None)

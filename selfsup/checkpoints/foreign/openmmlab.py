@@ -1,0 +1,217 @@
+"""MMPreTrain, MMSelfSup, mmdet and mmseg: a `state_dict`, and the config in `meta`."""
+
+import ast
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selfsup.checkpoints.encoder import Encoder
+from selfsup.checkpoints.foreign.export import (
+    Export,
+    last_map,
+    pixel_statistics,
+    plain,
+    pooling,
+    refuse,
+    state_of,
+)
+from selfsup.checkpoints.foreign.native import Native, native_twin
+from selfsup.checkpoints.foreign.renaming import Renaming, State, below, vit_blocks
+from selfsup.checkpoints.format import load_whole
+from selfsup.checkpoints.trust import vet_backbone
+from selfsup.environment import prepare_mmpretrain
+from selfsup.models.backbones import MaskedViT, ResNet, build_backbone
+from selfsup.transforms import Preprocess
+
+_MMSEG_VIT = Renaming(
+    vit_blocks('layers.#.attn.attn.', qkv='in_proj_', proj='out_proj.')
+)
+# How a backbone was used in its run, as opposed to what it computes.
+_OF_THE_RUN = ('out_indices', 'frozen_stages', 'norm_eval', 'with_cp', '_scope_')
+
+
+def stored_config(contents: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the plain values in a checkpoint's config. It is parsed, never run."""
+    meta = contents.get('meta')
+    text = meta.get('cfg') or meta.get('config') if isinstance(meta, dict) else None
+    values = {}
+    with suppress(SyntaxError, TypeError, ValueError):
+        for line in ast.parse(text or '').body:
+            if isinstance(line, ast.Assign) and isinstance(line.targets[0], ast.Name):
+                with suppress(ValueError):
+                    values[line.targets[0].id] = _literal(line.value)
+    return values
+
+
+def _literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.Call) and getattr(node.func, 'id', None) == 'dict':
+        return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    if isinstance(node, ast.List | ast.Tuple):
+        return [_literal(item) for item in node.elts]
+    return ast.literal_eval(node)
+
+
+def twin(adapter: Any) -> Native | None:
+    """Return our backbone that equals an mmpretrain one. We share its names."""
+    return native_twin(adapter.network.state_dict(), adapter.network, adapter.eval())
+
+
+def read_backbone(config: Mapping[str, Any], state: State, source: object) -> Native:
+    """Build the backbone that the stored config names, as mmpretrain has it."""
+    options = {
+        k: v for k, v in config['model']['backbone'].items() if k not in _OF_THE_RUN
+    }
+    options['type'] = 'mmpretrain.' + options['type'].rpartition('.')[2]
+    if 'SyncBN' in options.get('norm_cfg', {}).get('type', ''):
+        options['norm_cfg'] = dict(options['norm_cfg'], type='BN')
+    options = vet_backbone(options, [])
+    adapter: Any = build_backbone(options)
+    load_whole(adapter.network, state, source)
+    if _takes_bgr(config):
+        first = next(p for p in adapter.parameters() if p.ndim == 4 and p.shape[1] == 3)
+        first.data = first.data.flip(1)
+    return twin(adapter) or (adapter, options)
+
+
+def _data_preprocessor(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config['model'].get('data_preprocessor') or config.get(
+        'data_preprocessor', {}
+    )
+
+
+def _takes_bgr(config: Mapping[str, Any]) -> bool:
+    given = _data_preprocessor(config)
+    converts = given.get('to_rgb') or given.get('bgr_to_rgb')
+    # Files are read as BGR, but CIFAR's arrays are RGB.
+    cifar = 'CIFAR' in str(config.get('train_dataloader'))
+    return len(given.get('mean') or ()) == 3 and not (converts or cifar)
+
+
+def read_preprocessing(
+    config: Mapping[str, Any], usual: Preprocess
+) -> Preprocess | None:
+    """Return the stored normalisation, and the stored test view or else `usual`'s."""
+    given = _data_preprocessor(config)
+    if not given.get('mean'):
+        return None
+    step = -1 if _takes_bgr(config) else 1
+    mean, std = (
+        [value / 255 for value in given[key][::step]] for key in ('mean', 'std')
+    )
+    pipeline = (
+        (config.get('val_dataloader') or {}).get('dataset', {}).get('pipeline', [])
+    )
+    steps = {transform['type']: transform for transform in pipeline}
+    if not {'ResizeEdge', 'CenterCrop'} <= steps.keys():
+        return Preprocess(usual.resize, usual.crop, usual.interpolation, mean, std)
+    resize, crop = steps['ResizeEdge'], steps['CenterCrop']['crop_size']
+    interpolation = resize.get('interpolation', 'bilinear')
+    return Preprocess(resize['scale'], crop, interpolation, mean, std)
+
+
+def write(library: str, encoder: Encoder, path: Path) -> Export:
+    prepare_mmpretrain()  # for the check
+    state, classifies = state_of(encoder.backbone), library == 'mmpretrain'
+    expected, output = last_map(encoder.backbone), ''
+    if classifies and encoder.config['type'].startswith('mmpretrain.'):
+        config = dict(encoder.config_with(None))
+        config['type'] = config['type'].removeprefix('mmpretrain.')
+        state, expected = (
+            below(state, 'network.'),
+            partial(_last_output, encoder.backbone),
+        )
+    elif isinstance(backbone := plain(encoder, library), ResNet):
+        config = _resnet(backbone, library)
+    elif library == 'mmseg':
+        config, state = _mmseg_vit(backbone), _MMSEG_VIT.theirs(state)
+    elif classifies:
+        config, expected, output = _vit(backbone), backbone, ''
+        if backbone.pool != 'cls':
+            config['out_type'], output = 'raw', pooling(backbone)
+    else:
+        config = dict(_vit(backbone), out_type='featmap')
+        config['type'] = 'mmpretrain.VisionTransformer'
+
+    # A whole classifier's names for mmpretrain, whose tools expect them.
+    prefix = 'backbone.' * classifies
+    order = 'to_rgb' if classifies else 'bgr_to_rgb'
+    normalisation = dict(pixel_statistics(encoder), **{order: True})
+    torch.save(
+        dict(
+            state_dict={prefix + key: value for key, value in state.items()},
+            meta=dict(cfg=_config_text(config, normalisation, encoder.preprocessing)),
+        ),
+        path,
+    )
+    weights = "torch.load(path, weights_only=True)['state_dict']"
+    holder = 'torch.nn.ModuleDict(dict(backbone=model))' if classifies else 'model'
+    lines = [
+        f'import torch, {library}.models',
+        f'from {library}.registry import MODELS',
+        f'backbone = {config!r}',
+        f'data_preprocessor = {normalisation!r}',
+        f'model = MODELS.build(dict(backbone, _scope_={library!r}))',
+        f'{holder}.load_state_dict({weights})',
+        'model.eval()',
+        f'features = model(images)[-1]{output}',
+    ]
+    return Export(
+        lines, expected, any_size=type(encoder.backbone) in (ResNet, MaskedViT)
+    )
+
+
+def _last_output(adapter: Any, images: torch.Tensor) -> torch.Tensor:
+    return adapter.network(images)[-1]
+
+
+def _config_text(backbone: dict, normalisation: dict, view: Preprocess) -> str:
+    pipeline = [
+        dict(type='ResizeEdge', scale=view.resize, interpolation=view.interpolation),
+        dict(type='CenterCrop', crop_size=view.crop),
+    ]
+    values = dict(
+        model=dict(backbone=backbone),
+        data_preprocessor=normalisation,
+        val_dataloader=dict(dataset=dict(pipeline=[] if view.squash else pipeline)),
+    )
+    return ''.join(f'{key} = {value!r}\n' for key, value in values.items())
+
+
+def _resnet(resnet: ResNet, library: str) -> dict[str, Any]:
+    refuse(library, f'ResNet-{resnet.depth}', unless=resnet.depth not in (10, 200))
+    if library != 'mmpretrain':
+        refuse(library, 'ResNet with a 3×3 stem', unless=not resnet.cifar_stem)
+    return dict(
+        type='ResNet_CIFAR' if resnet.cifar_stem else 'ResNet',
+        depth=resnet.depth,
+        in_channels=resnet.in_channels,
+        stem_channels=resnet.conv1.out_channels,
+        base_channels=resnet.conv1.out_channels,
+        style=resnet.style,
+    )
+
+
+def _sizes(vit: MaskedViT) -> dict[str, Any]:
+    return dict(
+        type='VisionTransformer',
+        img_size=vit.img_size,
+        patch_size=vit.patch_size,
+        in_channels=vit.in_channels,
+        norm_cfg=dict(type='LN', eps=vit.norm_eps),
+    )
+
+
+def _vit(vit: MaskedViT) -> dict[str, Any]:
+    return dict(_sizes(vit), arch=vit.arch._asdict())
+
+
+def _mmseg_vit(vit: MaskedViT) -> dict[str, Any]:
+    width, depth, heads, hidden = vit.arch
+    refuse('mmseg', 'ViT with this MLP width', unless=hidden % width == 0)
+    arch = dict(embed_dims=width, num_layers=depth, num_heads=heads)
+    norms = dict(patch_bias=True, final_norm=True)  # It has neither by default.
+    return dict(_sizes(vit), **arch, mlp_ratio=hidden // width, **norms)

@@ -1,0 +1,1 @@
+"""Putting a backbone under a detector, a segmenter or a depth head."""

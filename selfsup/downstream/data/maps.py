@@ -1,0 +1,163 @@
+"""A label or a depth for each pixel, in image files that are read as raw values."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from selfsup.downstream.data.base import (
+    VOID,
+    Annotated,
+    DataOptions,
+    Packed,
+    Target,
+    in_threads,
+)
+from selfsup.downstream.data.layouts import Listing, read_lines
+from selfsup.errors import UserError, check_positive
+from selfsup.evaluation import pixels
+
+MAP_SUFFIXES = (
+    '.png',
+    '.tif',
+    '.tiff',
+    '.bmp',
+    '.pgm',
+)  # JPEG would change the values.
+_MAX_CLASSES = 4096
+
+
+def read_values(file: Path) -> np.ndarray:
+    """Return the H×W numbers in a file; for a palette, its indices, not its colours."""
+    try:
+        with Image.open(file) as image:
+            values = np.asarray(ImageOps.exif_transpose(image))
+    except (OSError, SyntaxError) as error:
+        raise UserError(f'{file} is empty, cut short or not an image.') from error
+    if values.ndim == 2:
+        return values.astype(np.uint8) if values.dtype == bool else values
+    if values.shape[2] > 2 and (values[..., 1:3] != values[..., :1]).any():
+        raise UserError(
+            f'{file} is in colour. Save one value for each pixel: grey or a palette.'
+        )
+    return values[..., 0]
+
+
+class _Maps(Annotated):
+    def __init__(self, root: Path, listing: Listing) -> None:
+        super().__init__(root, listing.images, listing.split)
+        self._files = Packed(listing.annotations)
+
+    def file(self, index: int) -> Path:
+        return self.root / self._files[index]
+
+    def checked_values(self, index: int) -> np.ndarray:
+        values = read_values(self.file(index))
+        self.check_size(index, values.shape, self.file(index))
+        return values
+
+
+class ClassMaps(_Maps):
+    """A split. With no `like`, the training split, it reads its classes itself.
+
+    Attributes:
+        numbers: The class, or VOID, that each value in the files stands for.
+    """
+
+    numbers: dict[int, int]
+
+    def __init__(
+        self,
+        root: Path,
+        listing: Listing,
+        options: DataOptions,
+        like: 'ClassMaps | None',
+    ) -> None:
+        super().__init__(root, listing)
+        held = in_threads(
+            lambda i: np.unique(self.checked_values(i)).tolist(), range(len(self))
+        )
+        if like:
+            self.classes, self.numbers = like.classes, like.numbers
+        elif listing.annotations[0].endswith('_gtFine_labelIds.png'):
+            self._number_as_cityscapes()
+        else:
+            self._number(sorted(set().union(*held)), options)
+        for index, values in enumerate(held):
+            if strays := [value for value in values if value not in self.numbers]:
+                raise UserError(
+                    f'{self.file(index)} has the label {strays[0]}, which is none of '
+                    f'the {len(self.classes)} classes. Mend it, or set data.void or '
+                    'data.classes.'
+                )
+        self._values, self._numbers = np.array(sorted(self.numbers.items())).T
+
+    def _number_as_cityscapes(self) -> None:
+        from torchvision.datasets import Cityscapes
+
+        kinds = [kind for kind in Cityscapes.classes if not kind.ignore_in_eval]
+        self.classes = [kind.name for kind in kinds]
+        self.numbers = dict.fromkeys(range(34), VOID) | {
+            k.id: k.train_id for k in kinds
+        }
+
+    def _number(self, present: list[int], options: DataOptions) -> None:
+        void = [] if options.void is None else np.atleast_1d(options.void).tolist()
+        names: int | Sequence[str] | None = options.classes
+        if names is None and (self.root / 'classes.txt').is_file():
+            names = read_lines(self.root / 'classes.txt')
+        if names is None or isinstance(names, int):
+            named = {
+                value: str(value) for value in (range(names) if names else present)
+            }
+        else:
+            named = dict(enumerate(names))
+        named = {value: name for value, name in named.items() if value not in void}
+        if not 2 <= len(named) <= _MAX_CLASSES:
+            raise UserError(
+                f'The maps of {self.split} in {self.root} have {len(named)} class(es), '
+                f'beside the void {void}. If that is a class, set data.void=None.'
+            )
+        self.classes = list(named.values())
+        self.numbers = dict.fromkeys(void, VOID) | {v: n for n, v in enumerate(named)}
+
+    def target(self, index: int, size: tuple[int, ...]) -> Target:
+        places = self._values.searchsorted(read_values(self.file(index)))
+        return dict(map=self._numbers.astype(np.int16)[places])
+
+    def record(
+        self, index: int, prediction: Target, window: tuple[slice, slice]
+    ) -> Any:
+        truth = self.target(index, ())['map'][window]
+        return pixels.class_counts(prediction['map'], truth, len(self.classes))
+
+    def score(self, records: list[Any]) -> dict[str, Any]:
+        return pixels.iou_scores(np.sum(records, 0), self.classes)
+
+
+class DepthMaps(_Maps):
+    """Zero, an integer type's highest value, and non-finite values are void."""
+
+    def __init__(self, root: Path, listing: Listing, metres_per_unit: float) -> None:
+        super().__init__(root, listing)
+        check_positive('metres_per_unit', metres_per_unit)
+        self.metres_per_unit = metres_per_unit
+        in_threads(lambda index: self.checked_values(index).size, range(len(self)))
+
+    def target(self, index: int, size: tuple[int, ...]) -> Target:
+        values = read_values(self.file(index))
+        highest = np.inf if values.dtype.kind == 'f' else np.iinfo(values.dtype).max
+        metres = values.astype(np.float32) * np.float32(self.metres_per_unit)
+        return dict(map=np.where((values > 0) & (values < highest), metres, VOID))
+
+    def record(
+        self, index: int, prediction: Target, window: tuple[slice, slice]
+    ) -> Any:
+        return pixels.depth_sums(
+            prediction['map'], self.target(index, ())['map'][window]
+        )
+
+    def score(self, records: list[Any]) -> dict[str, Any]:
+        return pixels.depth_scores(np.sum(records, 0))

@@ -1,0 +1,76 @@
+"""Scoring a trained task, and drawing a few of its predictions."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from selfsup.datasets.workers import map_in_workers
+from selfsup.downstream.data.base import Annotated, Target
+from selfsup.downstream.models import DenseTask
+from selfsup.downstream.pipeline import ScoredView
+from selfsup.downstream.runner import TransferRunner
+from selfsup.engine.process import alone, memory_reused, with_bar
+from selfsup.figures import predictions as drawing
+from selfsup.figures.pictures import encode
+from selfsup.ops.collectives import gather_objects, rank, world_size
+from selfsup.ops.precision import full_fp32
+
+_PICTURES = 8
+
+
+@torch.no_grad()
+def score(
+    runner: TransferRunner, images: Annotated, view: ScoredView
+) -> dict[str, Any]:
+    """Predict each image once and alone, so that neither ranks nor padding matter."""
+    task = runner.algorithm.eval()
+    assert isinstance(task, DenseTask)
+    folder = Path(runner.work_dir, 'predictions')
+    folder.mkdir(exist_ok=True)
+    drawn = set(np.linspace(0, len(images) - 1, _PICTURES, dtype=int))
+
+    def load(index: int) -> tuple[Any, ...]:
+        image = images.read(index)
+        part = image[window := view.window(image)]
+        pixels = torch.from_numpy(view.resized(part))
+        return pixels, part.shape[:2], window, part if index in drawn else None
+
+    own = range(rank(), len(images), world_size())
+    loaded = map_in_workers(load, own, min(runner.stream.workers, len(own) // 16))
+    records = {}
+    with full_fp32(runner.plan.precision), memory_reused(runner.device):
+        for index, (pixels, size, window, shown) in with_bar(
+            zip(own, loaded, strict=True), 'Scoring', len(own)
+        ):
+            inputs = runner.preprocess.normalize(pixels[None].to(runner.device))
+            found = {
+                k: v.cpu().numpy() for k, v in task.predict(inputs, tuple(size)).items()
+            }
+            records[index] = images.record(index, found, window)
+            if shown is not None:
+                picture = _draw(shown, found, images, index, window)
+                name = f'{index}_{Path(images.path(index)).stem[:100]}.jpg'
+                (folder / name).write_bytes(encode(picture))
+    for others in gather_objects(records):
+        records |= others
+    return alone(lambda: images.score([records[index] for index in range(len(images))]))
+
+
+def _draw(
+    image: np.ndarray, found: Target, images: Annotated, index: int, window: tuple
+) -> np.ndarray:
+    """Show the prediction at the left, and the annotation at the right."""
+    truth = images.target(index, image.shape[:2])
+    if 'boxes' in found:
+        sides = [
+            drawing.objects(image, each, images.classes) for each in (found, truth)
+        ]
+    elif images.classes:
+        sides = [
+            drawing.classes(image, m) for m in (found['map'], truth['map'][window])
+        ]
+    else:
+        sides = drawing.depths(found['map'], truth['map'][window])
+    return np.hstack(sides)

@@ -1,0 +1,8 @@
+"""`selfsup convert`, where OpenMMLab users look for it."""
+
+import sys
+
+from selfsup.cli import main
+
+if __name__ == '__main__':
+    main(['convert', *sys.argv[1:]])

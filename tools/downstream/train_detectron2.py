@@ -1,0 +1,70 @@
+"""Train a detectron2 config on an exported ResNet. It does not need selfsup.
+
+The backbone's options and normalisation come from the file, and it loads whole or the
+run stops: detectron2's own loader only logs what did not fit.
+"""
+
+import argparse
+import pickle
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode, get_cfg
+from detectron2.engine import DefaultTrainer, default_setup, launch
+from detectron2.evaluation import COCOEvaluator, PascalVOCDetectionEvaluator
+
+
+class ArraysOnly(pickle.Unpickler):
+    """Refuses a file that names anything else, and so could run code."""
+
+    def find_class(self, module: str, name: str) -> object:
+        known = ('_reconstruct', 'ndarray', 'dtype')
+        if (
+            module not in ('numpy', 'numpy.core.multiarray', 'numpy._core.multiarray')
+            or name not in known
+        ):
+            raise SystemExit(f'The file names {module}.{name}, so it is no export.')
+        return super().find_class(module, name)
+
+
+class Trainer(DefaultTrainer):
+    @classmethod
+    def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> object:
+        if dataset_name.startswith('voc'):
+            return PascalVOCDetectionEvaluator(dataset_name)
+        return COCOEvaluator(dataset_name, output_dir=cfg.OUTPUT_DIR)
+
+
+def load_whole(model: torch.nn.Module, arrays: dict) -> None:
+    resnet = getattr(model.backbone, 'bottom_up', model.backbone)
+    stages = dict(resnet.named_children())
+    if hasattr(model.roi_heads, 'res5'):  # C4 has the last stage in its head.
+        stages['res5'] = model.roi_heads.res5
+    state = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    torch.nn.ModuleDict(stages).load_state_dict(state)
+    print(f'Loaded all {len(state)} tensors of the backbone.')
+
+
+def train(args: argparse.Namespace) -> None:
+    with Path(args.export).open('rb') as file:
+        export, cfg = ArraysOnly(file).load(), get_cfg()
+    cfg.merge_from_file(args.config)
+    cfg.merge_from_list([part for pair in export['options'].items() for part in pair])
+    cfg.merge_from_list(['MODEL.WEIGHTS', '', 'OUTPUT_DIR', args.work_dir, *args.opts])
+    default_setup(cfg, args)
+    trainer = Trainer(cfg)
+    load_whole(getattr(trainer.model, 'module', trainer.model), export['model'])
+    trainer.resume_or_load(args.resume)
+    trainer.train()
+
+
+if __name__ == '__main__':
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('config')
+    parser.add_argument('export', help='from `selfsup convert --to detectron2`')
+    parser.add_argument('--work-dir', required=True)
+    parser.add_argument('--resume', action='store_true')
+    parser.add_argument('--num-gpus', type=int, default=1)
+    parser.add_argument('--opts', nargs='+', default=[], metavar='KEY VALUE')
+    options = parser.parse_args()
+    launch(train, options.num_gpus, dist_url='auto', args=(options,))
