@@ -21,6 +21,8 @@ def pytest_configure(config):
     torch.set_num_threads(1)  # A forked rank would hang on its parent's thread pool.
     if config.option.markexpr != 'gpu':
         os.environ['CUDA_VISIBLE_DEVICES'] = ''
+        # After an ONNX export, a first backward would start threads that bar forking.
+        (2 * torch.ones((), requires_grad=True)).backward()
 
 
 @pytest.fixture(autouse=True)

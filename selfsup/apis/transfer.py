@@ -69,6 +69,8 @@ def transfer(
     given = {key: value for key, value in named.items() if value is not None}
     import_modules(imports)
     cfg = load_transfer_config(config, cfg_options or {}, given)
+    if 'train_cfg.max_steps' not in (cfg_options or {}):
+        _keep_images_seen(cfg, load_transfer_config(config))
     options = construct(DataOptions, cfg.pop('data'), 'data')
     view = construct(ScoredView, cfg.pop('test_view'), 'test_view')
     kind = _annotations(cfg)
@@ -113,6 +115,18 @@ def transfer(
             for path in filter(None, (folder / 'result.json', target)):
                 write_whole(path, text.encode())
     return json.loads(text)
+
+
+def _keep_images_seen(cfg: Config, written: Config) -> None:
+    """Give a smaller batch more steps, as its rate is lower."""
+    steps, batch = (
+        cfg.train_cfg.get('max_steps'),
+        cfg.train_dataloader.get('batch_size'),
+    )
+    check_count('batch_size', batch)
+    if isinstance(steps, int):
+        own = written.train_dataloader.get('batch_size', batch)
+        cfg.train_cfg.max_steps = -(-steps * own // batch)
 
 
 def _annotations(cfg: Config) -> str:

@@ -39,6 +39,11 @@ def read_weights(
         path = Path(weights).expanduser()
         if (path / 'config.json').is_file() and not newest_checkpoint(path):
             return reading.read_folder(path, source)
+        if (
+            path.name in reading.WEIGHT_FILES
+            and path.with_name('config.json').is_file()
+        ):
+            return reading.read_folder(path.parent, source)
         contents = read_inertly(path := find_checkpoint(path))
         if isinstance(contents, dict) and contents.get('format') == FORMAT:
             return restore_encoder(read_checkpoint(path), branch, path)

@@ -76,5 +76,6 @@ def _average_precision(
     best_later = np.maximum.accumulate(precision[::-1])[::-1]
     if not eleven_points:
         return float(best_later[hits].sum() / objects)
-    reached = (10 * found).searchsorted(np.arange(11) * objects)
+    # In floats, as detectron2 has it: a recall of exactly 0.3 misses the fourth point.
+    reached = (found / objects).searchsorted(np.arange(0, 1.1, 0.1))
     return float(np.append(best_later, 0)[reached].mean())

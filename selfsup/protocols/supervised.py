@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from selfsup.datasets import ImageSource
 from selfsup.datasets.labelled import shown_classes
 from selfsup.datasets.splits import Amount, SplitFiles, draw, draw_labelled, hold_out
 from selfsup.datasets.subset import Subset
@@ -71,9 +70,11 @@ class Supervised(Protocol):
         return Division(np.setdiff1d(labelled, held_out), held_out, labelled)
 
 
-def check_can_choose(held_out: ImageSource, most: int) -> None:
+def check_can_choose(held_out: Subset, most: int) -> None:
     """Refuse to sweep on images that leave out most classes."""
-    if 2 * len(shown_classes(held_out)) < min(len(held_out.classes), most):
+    if 2 * len(shown_classes(held_out)) < min(
+        len(shown_classes(held_out.source)), most
+    ):
         raise UserError(
             f'The {len(held_out)} training image(s) left over are of too few classes '
             'to choose among the swept settings. Add images, or give each setting one '

@@ -366,3 +366,12 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
     path.write_text('<html>404</html>')
     with pytest.raises(UserError, match='not a checkpoint'):
         selfsup.load(path)
+
+
+def test_a_run_of_timms_keeps_its_variant_and_normalisation(saved):
+    model = scrambled(timm.create_model('resnetblur18', num_classes=5))
+    args = argparse.Namespace(mean=[0.5] * 3, std=None, img_size=64)
+    run = dict(arch='resnetblur18', version=2, state_dict=model.state_dict(), args=args)
+    path, model.fc = saved(run), torch.nn.Identity()
+    view = check(path, model).preprocessing
+    assert (view.mean, view.crop) == ([0.5] * 3, 64)

@@ -156,7 +156,7 @@ def test_a_wrong_export_is_caught_and_not_kept(
 
 
 def test_an_unchecked_export_says_so(weights, tmp_path, capsys):
-    result = selfsup.convert(weights('vit'), 'detectron2', tmp_path / 'out.pkl')
+    result = selfsup.convert(weights('resnet18'), 'detectron2', tmp_path / 'out.pkl')
     assert (
         'errors' not in result
         and 'NOT checked in detectron2' in capsys.readouterr().out
@@ -195,6 +195,15 @@ def test_trained_weights_in_each_real_target(
     home = dict(mmdet='openmmlab', mmseg='openmmlab', detectron2='detectron2').get(to)
     python, is_vit = home and environment(home).python, 'vit' in name
     out = tmp_path / f'out{ENDINGS.get(to, ".pth")}'
+    if is_vit and to == 'detectron2':
+        with pytest.raises(UserError, match='No release of detectron2 has a ViT'):
+            selfsup.convert(pretrained(name), to, out)
+        python = environment(home)
+        assert (
+            python('-c', 'import detectron2.modeling as m; print("ViT" in dir(m))')
+            == 'False\n'
+        )
+        return
     errors = selfsup.convert(pretrained(name), to, out, python=python)['errors']
     if is_vit and len(errors) == 1:  # a target that takes one size
         options = dict(preprocess=dict(resize=288, crop=288))

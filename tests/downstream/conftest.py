@@ -115,11 +115,8 @@ def layout(tmp_path):
                         depth=np.uint16(millimetres),
                         xml=voc_xml(image, objects),
                     )[kind]
-                    put(
-                        root
-                        / f'annotations/{split}/{n}.{"xml" if kind == "xml" else "png"}',
-                        contents,
-                    )
+                    suffix = 'xml' if kind == 'xml' else 'png'
+                    put(root / f'annotations/{split}/{n}.{suffix}', contents)
             if kind == 'voc':
                 for task in ('Main', 'Segmentation'):
                     put(

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 from helpers import picture
@@ -11,6 +12,7 @@ from PIL import Image
 from selfsup import UserError
 from selfsup.datasets.decode import read_image, shown_size
 from selfsup.downstream.data.base import DataOptions
+from selfsup.downstream.data.maps import read_values
 from selfsup.downstream.data.opening import open_splits
 from selfsup.downstream.pipeline import Pipeline, ScoredView
 from selfsup.transforms import Preprocess
@@ -69,6 +71,10 @@ def test_a_devkit_joins_its_years_and_scores_the_first(layout, tmp_path):
     train, test = opened('boxes', tmp_path)
     assert (train.split, len(train)) == ('VOC2007/trainval + VOC2012/trainval', 24)
     assert (test.split, len(test)) == ('VOC2007/test', 7)
+    shutil.rmtree(tmp_path / 'VOC2007')
+    assert opened('boxes', tmp_path)[0].split == 'VOC2012/trainval'
+    with pytest.raises(UserError, match=r'no .*VOC2007'):
+        opened('boxes', tmp_path, years=[2007, 2012])
 
 
 def test_class_names_and_void_values_are_the_users_to_give(layout):
@@ -212,3 +218,50 @@ def test_the_scored_view_is_centred_and_never_padded():
     assert image[ScoredView(crop=(60, 21)).window(image)].shape == (48, 21, 3)
     assert ScoredView(crop=(60, 21)).window(image)[1] == slice(22, 43)
     assert ScoredView(short_side=96, max_side=100).resized(image).shape == (74, 100, 3)
+
+
+@pytest.mark.parametrize(
+    ('name', 'contents'),
+    [
+        (
+            'a.png',
+            cv2.imencode('.png', np.uint16([[[2] * 3, [3000] * 3]]))[1].tobytes(),
+        ),
+        ('a.pgm', b'P5 2 1 10000 ' + np.array([2, 3000], '>u2').tobytes()),
+    ],
+)
+def test_no_format_rescales_a_map(name, contents, tmp_path):
+    (tmp_path / name).write_bytes(contents)
+    (tmp_path / 'few.pgm').write_bytes(b'P5 3 1 2 \0\1\2')
+    assert read_values(tmp_path / name).tolist() == [[2, 3000]]
+    assert read_values(tmp_path / 'few.pgm').tolist() == [[0, 1, 2]]
+
+
+def test_the_unit_of_depth_is_not_guessed(layout):
+    root = layout('depth')
+    for split, message in dict(val='units may differ', train='does not tell').items():
+        for file in root.glob(f'annotations/{split}/*'):
+            Image.new('F', Image.open(file).size, 3.0).save(file.with_suffix('.tif'))
+            file.unlink()
+        with pytest.raises(UserError, match=message):
+            opened('depth', root)
+    assert opened('depth', root, metres_per_unit=1)[1].target(0, ())['map'].max() == 3
+
+
+@pytest.mark.parametrize(
+    ('part', 'change', 'message'),
+    [
+        ('images', dict(id=113), 'gives 2 images the id 113'),
+        ('annotations', dict(segmentation=[[1, 1, 7, 6]]), 'has no mask'),
+        ('annotations', dict(segmentation=dict(size=[1, 1])), 'mask of another size'),
+    ],
+)
+def test_faults_in_a_scored_coco_file_show_before_training(
+    part, change, message, layout
+):
+    file = (root := layout('coco')) / 'annotations/instances_val2017.json'
+    listed = json.loads(file.read_text())
+    listed[part][0].update(change)
+    file.write_text(json.dumps(listed))
+    with pytest.raises(UserError, match=message):
+        opened('instances', root)

@@ -89,7 +89,7 @@ def voc_case(layout):
 
 def test_voc_scores_are_those_of_detectron2s_evaluator(voc_case):
     # The next test computes these with it.
-    expected = {True: (0, 0, 0), False: (0, 0, 0)}
+    expected = {True: (75.6818, 21.8449, 30.9311), False: (75.5, 20.719, 30.6758)}
     for eleven_points, values in expected.items():
         scores = voc_case[2](eleven_points)
         assert [scores[key] for key in ('AP50', 'AP75', 'AP')] == pytest.approx(

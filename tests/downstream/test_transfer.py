@@ -10,6 +10,7 @@ from selfsup import UserError
 from selfsup.cli import main
 from selfsup.config import load_transfer_config, shipped_benchmarks
 from selfsup.downstream.models.depth import UpProjection, reverse_huber
+from selfsup.downstream.models.segmentation import at_cell_centres
 from selfsup.models.backbones import ResNet
 from selfsup.ops.schedules import Progress, Schedule
 
@@ -235,3 +236,22 @@ def test_the_rate_drops_at_the_papers_steps():
     steps = [0, 100, 17_999, 18_000, 21_999, 22_000]
     values = [schedule(Progress(step, 24_000, 1034)) for step in steps]
     assert values == pytest.approx([0.001, 1, 1, 0.1, 0.1, 0.01])
+
+
+@pytest.mark.parametrize('size', [(33, 49), (32, 64)])
+def test_a_resnets_cells_are_put_back_on_their_own_pixels(size):
+    columns = torch.arange(size[1]).float().expand(1, 1, *size)
+    coarse = columns[..., ::16, ::16]
+    expected = columns.clamp_max(coarse.max())
+    torch.testing.assert_close(at_cell_centres(coarse, 16, size), expected)
+
+
+def test_a_smaller_batch_sees_as_many_images(layout, small, tmp_path):
+    cfg = load_transfer_config(
+        'small_depth', {'train_cfg.max_steps': 1, 'pipeline': []}
+    )
+    cfg.pop('micro_batch')
+    cfg.dump(tmp_path / 'short.py')
+    how = dict(data=layout('depth'), work_dir=tmp_path / 'run', batch_size=2)
+    selfsup.transfer(tmp_path / 'short.py', small['resnet'], **how)
+    assert last_checkpoint(tmp_path / 'run')['step'] == 4

@@ -7,7 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, SMALL_VIT, last_checkpoint, on_ranks, train_small
+from helpers import (
+    ROOT,
+    SMALL_VIT,
+    last_checkpoint,
+    on_ranks,
+    train_small,
+    write_classes,
+)
 from mmpretrain.models import VisionTransformer
 
 import selfsup
@@ -141,13 +148,15 @@ def test_resuming_finds_the_same_job_and_refuses_other_weights(
         evaluate('linear', trained / 'step_3.pth', hard, work_dir, resume=True)
 
 
-def test_a_finished_run_is_scored_again_among_fewer_classes(trained, hard, tmp_path):
+def test_a_finished_run_is_scored_again_among_fewer_classes(trained, images, tmp_path):
+    green = write_classes(tmp_path, 4, seed=5, names=['green']) / 'green'
     for name in ('red', 'blue'):
-        shutil.copytree(hard['val_data'] / name, tmp_path / 'val' / name)
-    job = ('linear', trained, dict(hard, val_data=tmp_path / 'val'), tmp_path / 'run')
+        shutil.copytree(green, tmp_path / 'val' / name)
+    sets = dict(data=images, val_data=tmp_path / 'val')
+    job = ('linear', trained, sets, tmp_path / 'run')
     among_all = evaluate(*job)
     among_two = evaluate(*job, resume=True, only_scored_classes=True)
-    assert among_two['top1'] > among_all['top1']
+    assert among_two['top1'] == 50 > among_all['top1']
     with pytest.raises(UserError, match='Set `lr` in place of'):
         evaluate(*job, **{'optimizer.lr': 0.1})
 
@@ -194,3 +203,11 @@ def test_the_heads_losses_and_gradients_follow_their_formulas():
             torch.autograd.grad(v, head.fc.weight, retain_graph=True) for v in pair
         )
         torch.testing.assert_close(*gradients)
+
+
+def test_a_short_probe_keeps_nothing_of_its_initial_variance(trained, hard, tmp_path):
+    plain = dict(transforms=[dict(type='RandomResizedCrop', scale=(1, 1))], lr=0.1)
+    evaluate('linear', trained, hard, tmp_path, **plain, epochs=1, batch_size=45)
+    actual = selfsup.embed(trained, hard['data'])['features'].var(0).mean()
+    stored = last_checkpoint(tmp_path)['state_dict']['heads.0.norm.running_var']
+    assert stored.mean() == pytest.approx(actual, rel=0.5) and actual < 0.3

@@ -8,23 +8,36 @@ import argparse
 import pickle
 from pathlib import Path
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode, get_cfg
 from detectron2.engine import DefaultTrainer, default_setup, launch
 from detectron2.evaluation import COCOEvaluator, PascalVOCDetectionEvaluator
+from detectron2.layers import get_norm
+from detectron2.modeling.roi_heads import ROI_HEADS_REGISTRY, Res5ROIHeads
+
+vars(np).update(str=str)  # The VOC code of detectron2 0.6 still uses it.
 
 
 class ArraysOnly(pickle.Unpickler):
     """Refuses a file that names anything else, and so could run code."""
 
     def find_class(self, module: str, name: str) -> object:
-        known = ('_reconstruct', 'ndarray', 'dtype')
-        if (
-            module not in ('numpy', 'numpy.core.multiarray', 'numpy._core.multiarray')
-            or name not in known
-        ):
+        if (module, name) != ('numpy', 'ndarray'):
             raise SystemExit(f'The file names {module}.{name}, so it is no export.')
-        return super().find_class(module, name)
+        return lambda shape, _, data: np.frombuffer(data, '<f4').reshape(shape)
+
+
+@ROI_HEADS_REGISTRY.register()
+class Res5ROIHeadsWithNorm(Res5ROIHeads):
+    """C4's head with the BN after it that MoCo's and SimSiam's recipes have."""
+
+    def __init__(self, cfg: CfgNode, input_shape: dict) -> None:
+        super().__init__(cfg, input_shape)
+        self.norm = get_norm(cfg.MODEL.RESNETS.NORM, self.res5[-1].out_channels)
+
+    def _shared_roi_transform(self, features: list, boxes: list) -> torch.Tensor:
+        return self.norm(super()._shared_roi_transform(features, boxes))
 
 
 class Trainer(DefaultTrainer):

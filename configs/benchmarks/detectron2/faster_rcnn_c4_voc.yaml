@@ -1,11 +1,15 @@
 # Faster R-CNN C4 on VOC 2007 + 2012, for tools/downstream/train_detectron2.py.
 MODEL:
   WEIGHTS: THE_EXPORTED_FILE
+  # Those of the ImageNet recipes. The script takes the export's own.
+  PIXEL_MEAN: [123.675, 116.28, 103.53]
+  PIXEL_STD: [58.395, 57.12, 57.375]
   BACKBONE: {FREEZE_AT: 0}
-  RESNETS: {NORM: SyncBN}
+  RESNETS: {STRIDE_IN_1X1: false, NORM: SyncBN}
   RPN: {PRE_NMS_TOPK_TEST: 6000, POST_NMS_TOPK_TEST: 1000}
-  ROI_HEADS: {NAME: Res5ROIHeads, NUM_CLASSES: 20}
+  ROI_HEADS: {NAME: Res5ROIHeadsWithNorm, NUM_CLASSES: 20}
 INPUT:
+  FORMAT: RGB
   MIN_SIZE_TRAIN: [480, 512, 544, 576, 608, 640, 672, 704, 736, 768, 800]
 DATASETS:
   TRAIN: [voc_2007_trainval, voc_2012_trainval]

@@ -40,7 +40,7 @@ _PREFIXES = dict(
 _FIRST_TENSORS = ('conv1.weight', 'cls_token', 'class_token')
 _HEADS = ('fc.', 'fc1.', 'fc2.', 'head.', 'heads.')
 _CIFAR_VIEW = dict(mean=(0.4914, 0.4822, 0.4465), std=(0.2470, 0.2435, 0.2616))
-_WEIGHT_FILES = ('model.safetensors', 'pytorch_model.bin')
+WEIGHT_FILES = ('model.safetensors', 'pytorch_model.bin')
 _KNOWN = (
     'selfsup, SimSiam, MSN, PIC, BYOL, MMSelfSup, MMPreTrain and solo-learn '
     "checkpoints, and torchvision's and timm's ResNets and ViTs"
@@ -51,6 +51,9 @@ def read_file(contents: Any, path: Path, branch: str | None) -> Encoder:
     """Return the encoder in what `read_inertly` found in a file."""
     if not isinstance(contents, dict):
         raise UserError(f'{path} holds no state dict. We read {_KNOWN}.')
+    if {'arch', 'version', 'state_dict'} <= contents.keys():
+        check_choice('branch', branch or 'online', ['online'])
+        return _read_timm_run(contents, path)
     stored, known = openmmlab.stored_config(contents), {}
     described = isinstance(stored.get('model'), dict) and 'backbone' in stored['model']
     if 'experiment_state' in contents:
@@ -77,10 +80,19 @@ def read_file(contents: Any, path: Path, branch: str | None) -> Encoder:
         backbone, config = build_native(state, path, **known)
     usual = _usual_view(config, 'bicubic' if known else 'bilinear')
     view = openmmlab.read_preprocessing(stored, usual) if described else None
-    official = {'experiment_state', 'target_encoder', 'arch', 'opt'} & contents.keys()
+    official = {'experiment_state', 'target_encoder', 'opt'} & contents.keys() or (
+        'arch' in contents and below(_tensors(contents.get('state_dict')), 'predictor.')
+    )
     if view is None and not official:
         _tell_assumption(path, usual)
     return Encoder(backbone, config, view or usual, str(path), branch)
+
+
+def _read_timm_run(contents: dict[str, Any], path: Path) -> Encoder:
+    """Read what timm's train.py saves: its variants share names with plain networks."""
+    options = getattr(contents.get('args'), 'state', None) or {}
+    state = _tensors(contents['state_dict'])
+    return timm.read_run(str(contents['arch']), options, state, str(path))
 
 
 def _tensors(state: Any) -> State:
@@ -121,9 +133,9 @@ def _tell_assumption(source: object, view: Preprocess) -> None:
 
 def read_folder(folder: Path, source: str) -> Encoder:
     """Read a model that transformers or timm has saved."""
-    files = [folder / name for name in _WEIGHT_FILES if (folder / name).is_file()]
+    files = [folder / name for name in WEIGHT_FILES if (folder / name).is_file()]
     if not files:
-        raise UserError(f'{source} has neither {" nor ".join(_WEIGHT_FILES)}.')
+        raise UserError(f'{source} has neither {" nor ".join(WEIGHT_FILES)}.')
     state, processor = (
         _tensors(read_inertly(files[0])),
         folder / 'preprocessor_config.json',
@@ -149,7 +161,7 @@ def read_hub(name: str) -> Encoder:
     from huggingface_hub import snapshot_download
 
     try:
-        for weights in _WEIGHT_FILES:
+        for weights in WEIGHT_FILES:
             wanted = ['config.json', 'preprocessor_config.json', weights]
             folder = Path(snapshot_download(name, allow_patterns=wanted))
             if (folder / weights).is_file():

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from selfsup.checkpoints.foreign.export import (
 from selfsup.checkpoints.foreign.native import Native, native_twin
 from selfsup.checkpoints.foreign.renaming import Renaming, State, below, vit_blocks
 from selfsup.checkpoints.format import load_whole
-from selfsup.checkpoints.trust import vet_backbone
+from selfsup.checkpoints.trust import check_timm_name, vet_backbone
 from selfsup.errors import UserError, check_choice, construct
 from selfsup.models.backbones import MaskedViT, ResNet, build_backbone
 from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
@@ -78,6 +79,27 @@ def read_folder(about: Mapping[str, Any], state: State, source: str) -> Encoder:
     model = construct(timm.create_model, options, source)
     load_whole(model, state, source)
     return _adopt(model, config, about['pretrained_cfg'], source)
+
+
+def read_run(
+    name: str, options: Mapping[str, Any], state: State, source: str
+) -> Encoder:
+    """Read a checkpoint of timm's train.py, which ran with `options`."""
+    import timm
+
+    check_timm_name(name)
+    usual = timm.models.get_pretrained_cfg(name)
+    view = asdict(usual) if usual else {}
+    keys = ('mean', 'std', 'interpolation', 'crop_pct', 'input_size')
+    view |= {key: options[key] for key in keys if options.get(key)}
+    if size := options.get('img_size'):
+        view['input_size'] = (view['input_size'][0], size, size)
+    classes = len(state.get(f'{view["classifier"]}.weight', ()))
+    about = dict(architecture=name, num_classes=classes, pretrained_cfg=view)
+    about['model_args'] = options.get('model_kwargs') or {}
+    if options.get('gp'):
+        about['global_pool'] = options['gp']
+    return read_folder(about, state, source)
 
 
 def twin(model: Any) -> Native | None:

@@ -127,15 +127,15 @@ def read_processor(about: Mapping[str, Any]) -> Preprocess:
         cropped = about.get('do_center_crop', False)
         crop = side(about['crop_size']) if cropped else crop
         squash = not cropped if isinstance(size, int) else not size.get('shortest_edge')
-    if about['resample'] not in _RESAMPLE:
+    # ViT's first processors left it out.
+    if (resample := about.get('resample', 2)) not in _RESAMPLE:
         raise UserError(
             'The image processor resizes neither bilinearly nor bicubically.'
         )
     mean, std = [0.0] * 3, [1.0] * 3
     if about.get('do_normalize', True):
         mean, std = about['image_mean'], about['image_std']
-    interpolation = _RESAMPLE[about['resample']]
-    return Preprocess(resize, crop, interpolation, mean, std, squash=squash)
+    return Preprocess(resize, crop, _RESAMPLE[resample], mean, std, squash=squash)
 
 
 def write(encoder: Encoder, path: Path) -> Export:

@@ -29,21 +29,21 @@ class DataOptions:
     Attributes:
         train_split: The name of the split to learn from, if not the usual one.
         test_split: The same for the split to score.
-        years: In a VOCdevkit, those to learn from. The first is scored.
+        years: In a VOCdevkit, those to learn from; by default all. The first is scored.
         eleven_points: Score VOC boxes as in 2007, not by the area under the curve.
         classes: The number or the names of the labels 0, 1, … in class maps. By default
             the lines of classes.txt, or else the values in the training maps.
         void: The values in class maps that do not count.
-        metres_per_unit: Of depth maps.
+        metres_per_unit: Of depth maps. By default 16-bit ones hold millimetres.
     """
 
     train_split: str | None = None
     test_split: str | None = None
-    years: Sequence[int] = (2007, 2012)
+    years: Sequence[int] = ()
     eleven_points: bool = False
     classes: int | Sequence[str] | None = None
     void: int | Sequence[int] | None = 255
-    metres_per_unit: float = 0.001
+    metres_per_unit: float | None = None
 
 
 class Packed(Generic[T]):

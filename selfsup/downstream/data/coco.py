@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ def find_file(root: Path, splits: Sequence[str]) -> Path | None:
     files = [*root.glob('[!.]*.json'), *root.glob('[!.]*/[!.]*.json')]
     files = [file for file in files if 'instances' in file.name] or files
     for split in splits:
-        named = [f for f in files if split in str(f.relative_to(root)).lower()]
+        named = [f for f in files if split.lower() in str(f.relative_to(root)).lower()]
         # 'val' must not find trainval.json, and nor must 'train'.
         named = [f for f in named if 'trainval' not in f.name or 'trainval' in split]
         if len(named) > 1:
@@ -51,6 +51,9 @@ class COCOInstances(Annotated):
             kinds = dict(sorted((c['id'], c['name']) for c in listed['categories']))
             self.classes = list(classes or dict.fromkeys(kinds.values()))
             self._sizes = np.array([[i['height'], i['width']] for i in images], int)
+            ((number, count),) = Counter(i['id'] for i in images).most_common(1)
+            if count > 1:
+                raise UserError(f'{file} gives {count} images the id {number!r}.')
             by_image = defaultdict(list)
             for listing in listed['annotations']:
                 by_image[listing['image_id']].append(self._read(listing, kinds))
@@ -63,10 +66,18 @@ class COCOInstances(Annotated):
             raise UserError(
                 f'{file} annotates image {next(iter(by_image))}, which it lacks.'
             )
-        sizes = self._sizes.tolist()
-        in_threads(
-            lambda index: self.check_size(index, sizes[index], file), range(len(self))
-        )
+        in_threads(self._check_sizes, range(len(self)))
+
+    def _check_sizes(self, index: int) -> None:
+        self.check_size(index, size := self._sizes[index].tolist(), self.file)
+        for each in self._objects[index]:
+            if (
+                isinstance(runs := each['segmentation'], dict)
+                and runs.get('size') != size
+            ):
+                raise UserError(
+                    f'{self.file} has a mask of another size than {self.path(index)}.'
+                )
 
     def _read(self, listing: dict[str, Any], kinds: dict[int, str]) -> dict[str, Any]:
         where = f'Annotation {listing.get("id")} in {self.file}'
@@ -78,7 +89,11 @@ class COCOInstances(Annotated):
         _, _, width, height = box = [float(value) for value in listing['bbox']]
         if not (np.isfinite(box).all() and min(width, height) >= 0):
             raise UserError(f'{where} has the impossible box {box}.')
-        if self.masks and not listing.get('segmentation') and width * height:
+        outline = (listing.get('segmentation') or []) if self.masks else None
+        if isinstance(outline, list):
+            flat = outline and not isinstance(outline[0], list)
+            outline = [p for p in ([outline] if flat else outline) if len(p) >= 6]
+        if self.masks and not outline and min(width, height) >= 1:
             raise UserError(
                 f'{where} has no mask. For boxes alone, set model.masks=False.'
             )
@@ -87,21 +102,17 @@ class COCOInstances(Annotated):
             category_id=self.classes.index(name),
             iscrowd=int(listing.get('iscrowd', 0)),
             area=listing.get('area', width * height),
-            segmentation=listing.get('segmentation') if self.masks else None,
+            segmentation=outline,
         )
 
     def _encoded(self, outline: Any, index: int) -> Any:
         """Return any of COCO's forms of a mask as compressed runs."""
         height, width = self._sizes[index].tolist()
         if isinstance(outline, dict):
-            if outline['size'] != [height, width]:
-                raise UserError(
-                    f'{self.file} has a mask of another size than {self.path(index)}.'
-                )
             packed = not isinstance(outline['counts'], list)
             return outline if packed else rle.frPyObjects(outline, height, width)
-        if polygons := [points for points in outline or () if len(points) >= 6]:
-            return rle.merge(rle.frPyObjects(polygons, height, width))
+        if outline:
+            return rle.merge(rle.frPyObjects(outline, height, width))
         return rle.encode(np.zeros((height, width), np.uint8, 'F'))
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:

@@ -87,9 +87,12 @@ def cityscapes(root: Path, role: str, options: DataOptions) -> Listing | None:
 
 def voc(root: Path, role: str, options: DataOptions, boxes: bool) -> Listing | None:
     """List a Pascal VOC folder, or some years of a VOCdevkit."""
-    homes = [root / f'VOC{year}' for year in options.years]
-    if not any(home.is_dir() for home in homes):
-        homes = [root]
+    homes = sorted(root.glob('VOC[0-9][0-9][0-9][0-9]'))
+    if homes and options.years:
+        homes = [root / f'VOC{year}' for year in options.years]
+    if absent := [home for home in homes if not home.is_dir()]:
+        raise UserError(f'There is no {absent[0]}. Add it, or set data.years.')
+    homes = homes or [root]
     lists = Path('ImageSets', 'Main' if boxes else 'Segmentation')
 
     def first(home: Path, names: Iterable[str]) -> str | None:

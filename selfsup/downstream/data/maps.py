@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -19,13 +20,8 @@ from selfsup.downstream.data.layouts import Listing, read_lines
 from selfsup.errors import UserError, check_positive
 from selfsup.evaluation import pixels
 
-MAP_SUFFIXES = (
-    '.png',
-    '.tif',
-    '.tiff',
-    '.bmp',
-    '.pgm',
-)  # JPEG would change the values.
+# JPEG would change the values.
+MAP_SUFFIXES = ('.png', '.tif', '.tiff', '.bmp', '.pgm')
 _MAX_CLASSES = 4096
 
 
@@ -33,9 +29,16 @@ def read_values(file: Path) -> np.ndarray:
     """Return the H×W numbers in a file; for a palette, its indices, not its colours."""
     try:
         with Image.open(file) as image:
-            values = np.asarray(ImageOps.exif_transpose(image))
-    except (OSError, SyntaxError) as error:
-        raise UserError(f'{file} is empty, cut short or not an image.') from error
+            # Pillow would rescale a PGM, and cut 16-bit colour down to 8 bits.
+            altered = image.format == 'PPM' or image.mode in ('RGB', 'RGBA')
+            values: Any = np.asarray(ImageOps.exif_transpose(image))
+        if altered:
+            flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR
+            values = cv2.imdecode(np.fromfile(file, np.uint8), flags)
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(
+            f'{file} is empty, cut short, too large or not an image.'
+        ) from error
     if values.ndim == 2:
         return values.astype(np.uint8) if values.dtype == bool else values
     if values.shape[2] > 2 and (values[..., 1:3] != values[..., :1]).any():
@@ -140,11 +143,31 @@ class ClassMaps(_Maps):
 class DepthMaps(_Maps):
     """Zero, an integer type's highest value, and non-finite values are void."""
 
-    def __init__(self, root: Path, listing: Listing, metres_per_unit: float) -> None:
+    kind: np.dtype
+
+    def __init__(
+        self,
+        root: Path,
+        listing: Listing,
+        metres_per_unit: float | None,
+        like: 'DepthMaps | None',
+    ) -> None:
         super().__init__(root, listing)
-        check_positive('metres_per_unit', metres_per_unit)
-        self.metres_per_unit = metres_per_unit
-        in_threads(lambda index: self.checked_values(index).size, range(len(self)))
+        kinds = in_threads(lambda i: self.checked_values(i).dtype, range(len(self)))
+        self.kind = like.kind if like else kinds[0]
+        for index, kind in enumerate(kinds):
+            if kind != self.kind:
+                raise UserError(
+                    f'{self.file(index)} holds {kind} and other depth maps hold '
+                    f'{self.kind}, so their units may differ. Save all alike.'
+                )
+        if metres_per_unit is None and self.kind not in (np.uint16, np.int32):
+            raise UserError(
+                f'{self.file(0)} holds {self.kind}, which does not tell its unit. Set '
+                'data.metres_per_unit: 1 if it holds metres.'
+            )
+        self.metres_per_unit = 0.001 if metres_per_unit is None else metres_per_unit
+        check_positive('metres_per_unit', self.metres_per_unit)
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:
         values = read_values(self.file(index))

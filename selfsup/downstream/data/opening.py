@@ -67,7 +67,7 @@ def _open(
 ) -> Annotated | None:
     if kind == 'depth':
         listing = layouts.paired(root, role, options, MAP_SUFFIXES)
-        return listing and DepthMaps(root, listing, options.metres_per_unit)
+        return listing and DepthMaps(root, listing, options.metres_per_unit, train)
     if kind == 'classes':
         listing = (
             layouts.paired(root, role, options, MAP_SUFFIXES)

@@ -21,24 +21,19 @@ class Segmenter(DenseTask):
     annotations = 'classes'
 
     @abstractmethod
-    def coarse_logits(self, images: Tensor) -> Tensor:
-        """Return (N, classes, h, w) that span the images."""
-
-    def _logits(self, images: Tensor, size: Any) -> Tensor:
-        with self.reduced():
-            logits = self.coarse_logits(images)
-        return resized(at_least_fp32(logits), size)
+    def logits(self, images: Tensor) -> Tensor:
+        """Return (N, classes, H, W) in fp32, for the images' own pixels."""
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         truth = torch.stack([target['map'] for target in batch['targets']]).long()
-        logits = self._logits(self.images_of(batch), truth.shape[1:])
+        logits = self.logits(self.images_of(batch))
         total = F.cross_entropy(logits, truth, ignore_index=-1, reduction='sum')
         # Over the global batch's counted pixels, of which a rank may have none.
         counted = mean_over_ranks((truth >= 0).sum().to(total.dtype))
         return {'loss': total / counted.clamp_min(1e-6)}
 
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
-        return {'map': self._logits(image, size)[0].argmax(0)}
+        return {'map': resized(self.logits(image), size)[0].argmax(0)}
 
 
 @MODELS.register_module()
@@ -68,9 +63,20 @@ class FCN(Segmenter):
             nn.Conv2d(channels, num_classes, 1),
         )
 
-    def coarse_logits(self, images: Tensor) -> Tensor:
-        maps = self.maps(images)
-        return self.head(maps[max(maps)])
+    def logits(self, images: Tensor) -> Tensor:
+        with self.reduced():
+            stride, last = max(self.maps(images).items())
+            coarse = at_least_fp32(self.head(last))
+        if not isinstance(self.online.backbone, ResNet):
+            return resized(coarse, images.shape[2:])
+        return at_cell_centres(coarse, stride, images.shape[2:])
+
+
+def at_cell_centres(coarse: Tensor, stride: int, size: Sequence[int]) -> Tensor:
+    """Enlarge a map whose cell j is centred on pixel stride·j, as a ResNet's is."""
+    rows, columns = (stride * (side - 1) + 1 for side in coarse.shape[2:])
+    fine = F.interpolate(coarse, (rows, columns), mode='bilinear', align_corners=True)
+    return F.pad(fine, (0, size[1] - columns, 0, size[0] - rows), 'replicate')
 
 
 @MODELS.register_module()
@@ -94,8 +100,11 @@ class PyramidSegmenter(Segmenter):
             nn.Conv2d(channels, num_classes, 1),
         )
 
-    def coarse_logits(self, images: Tensor) -> Tensor:
-        finest, *coarser = self.pyramid(self.maps(padded(images, self.strides[-1])))
-        logits = self.head(sum((resized(x, finest.shape[2:]) for x in coarser), finest))
-        rows, columns = (-(-side // self.strides[0]) for side in images.shape[2:])
-        return logits[..., :rows, :columns]
+    def logits(self, images: Tensor) -> Tensor:
+        whole = padded(images, self.strides[-1])
+        with self.reduced():
+            finest, *coarser = self.pyramid(self.maps(whole))
+            summed = sum((resized(x, finest.shape[2:]) for x in coarser), finest)
+            coarse = at_least_fp32(self.head(summed))
+        rows, columns = images.shape[2:]
+        return resized(coarse, whole.shape[2:])[..., :rows, :columns]

@@ -63,6 +63,12 @@ class Classifier(Algorithm):
             options = dict(augments=list(batch_augments))
             self.mix = construct(RandomBatchAugment, options, 'batch_augments')
 
+    def before_step(self, index: Tensor) -> None:
+        # A plain mean at first: after a short run, the initial variance of 1 would
+        # still outweigh that of small features.
+        for layer in batch_norms(self.heads):
+            layer.momentum = max(0.1, 1 / (1 + self.progress.updates))
+
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         view, target = batch['views']['image'], batch['label']
         if self.mix:
