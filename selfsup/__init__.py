@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 from selfsup.errors import UserError
 
 if TYPE_CHECKING:
+    from selfsup.apis.check import check
     from selfsup.apis.config import write_config
     from selfsup.apis.convert import convert
     from selfsup.apis.embed import embed
     from selfsup.apis.evaluate import evaluate
     from selfsup.apis.load import load
+    from selfsup.apis.pack import pack
     from selfsup.apis.report import report
     from selfsup.apis.train import train
     from selfsup.apis.transfer import transfer
@@ -18,31 +20,22 @@ if TYPE_CHECKING:
 __version__ = '0.1.0'
 __all__ = [
     'UserError',
+    'check',
     'convert',
     'embed',
     'evaluate',
     'load',
+    'pack',
     'report',
     'train',
     'transfer',
     'write_config',
 ]
 
-_VERB_MODULES = {
-    'convert': 'convert',
-    'embed': 'embed',
-    'evaluate': 'evaluate',
-    'load': 'load',
-    'train': 'train',
-    'transfer': 'transfer',
-    'write_config': 'config',
-    'report': 'report',
-}
-
 
 def __getattr__(name: str) -> Any:
     # Verbs load on first use, so that `selfsup --help` does not wait for torch.
-    if name not in _VERB_MODULES:
+    if name not in __all__:
         raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
     import_module('selfsup.environment').check_installation()
-    return getattr(import_module(f'selfsup.apis.{_VERB_MODULES[name]}'), name)
+    return getattr(import_module(f'selfsup.apis.{name.removeprefix("write_")}'), name)

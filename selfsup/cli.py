@@ -18,6 +18,7 @@ _FORMATS = (
     'torchvision, timm, transformers, mmpretrain, mmdet, mmseg, detectron2, onnx or '
     'selfsup'
 )
+_DATA = 'a folder of images, a list file or shards'
 _CONFIG = "a config file, or a shipped config's name such as msn/vit_b"
 
 
@@ -26,14 +27,32 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f'{message}. See `{self.prog} --help`.')
 
 
-def _add_train(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
-    verb = verbs.add_parser('train', parents=shared, help='pretrain an encoder')
-    verb.set_defaults(function='train')
+def _add_run(
+    verbs: Any, shared: list[argparse.ArgumentParser], name: str, about: str
+) -> Any:
+    verb = verbs.add_parser(name, parents=shared, help=about)
+    verb.set_defaults(function=name)
     add = verb.add_argument
     add('config', metavar='CONFIG', help=_CONFIG)
-    add('--data', metavar='PATH', help='a folder of images; labels are not needed')
+    add('--data', metavar='PATH', help=f'{_DATA}; labels are not needed')
     add('--val-data', metavar='PATH', help='labelled images, for a kNN curve')
     add('--init', metavar='WEIGHTS', help=f'start from these: {_WEIGHTS}')
+    return add
+
+
+def _add_check(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
+    add = _add_run(verbs, shared, 'check', "try a run's data, memory and speed first")
+    add('--out', metavar='F.jpg', help='gets a sheet of views; by default views.jpg')
+    add('--seconds', type=float, metavar='N', help='how long to try; by default 40')
+
+
+def _add_pack(verbs: Any) -> None:
+    verb = verbs.add_parser('pack', help='copy images into a few large shards')
+    verb.set_defaults(function='pack')
+    add = verb.add_argument
+    add('path', metavar='PATH', help='a folder of images, or a list file')
+    add('--out', required=True, metavar='DIR', help='a new folder')
+    add('--shard-gb', type=float, metavar='N', help='the size of each; by default 2')
 
 
 def _add_config(verbs: Any) -> None:
@@ -48,7 +67,7 @@ def _add_embed(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     verb.set_defaults(function='embed')
     add = verb.add_argument
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
-    add('path', metavar='PATH', help='an image, or a folder of them')
+    add('path', metavar='PATH', help=f'an image, or {_DATA}')
     add('--out', required=True, metavar='F.npz', help='gets `features` and `paths`')
 
 
@@ -115,11 +134,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
     computing = _Parser(add_help=False, parents=[building])
     computing.add_argument('--precision', choices=['auto', 'fp32', 'bf16', 'fp16'])
-    training = _Parser(add_help=False)
-    add = training.add_argument
-    add('--work-dir', metavar='DIR', help='where checkpoints and logs go')
+    sizing = _Parser(add_help=False)
+    add = sizing.add_argument
     add('--epochs', type=float, metavar='N', help='schedules follow this length')
     add('--batch-size', type=int, metavar='N', help='the global batch, over all ranks')
+    training = _Parser(add_help=False, parents=[sizing])
+    add = training.add_argument
+    add('--work-dir', metavar='DIR', help='where checkpoints and logs go')
     add('--resume', action='store_true', help="continue the work dir's run, if any")
     reading = _Parser(add_help=False)
     reading.add_argument(
@@ -129,7 +150,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog='selfsup', description=selfsup.__doc__)
     parser.add_argument('--version', action='version', version=selfsup.__version__)
     verbs = parser.add_subparsers(required=True, metavar='VERB')
-    _add_train(verbs, [computing, training])
+    _add_run(verbs, [computing, training], 'train', 'pretrain an encoder')
+    _add_check(verbs, [computing, sizing])
+    _add_pack(verbs)
     _add_config(verbs)
     _add_embed(verbs, [computing, reading])
     _add_eval(verbs, [computing, reading, training])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _MMCV_PACKAGES = ('mmcv', 'mmcv-lite', 'mmcv-full', 'onedl-mmcv')
 _FIRST_GPU = Path('/dev/nvidia0')
+_CONTAINER_LIMIT = Path('/sys/fs/cgroup/memory.max')
 
 
 def check_installation() -> None:
@@ -53,6 +54,27 @@ def usable_cores() -> int:
     import joblib
 
     return joblib.cpu_count()
+
+
+def _kilobytes(file: str, key: str) -> int:
+    return 1024 * int(Path(file).read_text().partition(f'{key}:')[2].split()[0])
+
+
+def host_memory() -> int:
+    """Return the bytes that are free, within any container's limit."""
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else 'max'
+    free = _kilobytes('/proc/meminfo', 'MemAvailable')
+    return free if limit == 'max' else min(free, int(limit) - own_memory('VmRSS'))
+
+
+def own_memory(key: str) -> int:
+    """Return this process's resident bytes: 'VmRSS' now, or 'VmHWM' at their peak."""
+    return _kilobytes('/proc/self/status', key)
+
+
+def restart_peak_memory() -> None:
+    with suppress(OSError):  # Some sandboxes lack it; the peak is then an earlier one.
+        Path('/proc/self/clear_refs').write_text('5')
 
 
 def local_rank() -> int:

@@ -16,6 +16,14 @@ class Diverged(UserError):
     """Weights give losses or features that are not finite. All ranks raise it."""
 
 
+class Unreadable(UserError):
+    """One image cannot be used. The message names it, and the work may go on."""
+
+
+class Unfit(UserError):
+    """Why some pixels cannot be used, as a sentence that lacks the image's name."""
+
+
 def suggest(word: object, known: Collection[str], usual: Collection[str] = ()) -> str:
     """Return a sentence that offers the nearest known word, or else the usual ones."""
     by_lower = {name.lower(): name for name in known}

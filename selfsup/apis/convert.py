@@ -84,9 +84,18 @@ def _summary(encoder: Encoder, path: Path, to: str, result: Mapping[str, Any]) -
         errors = ', '.join(f'{e:.0e} at {s} px' for s, e in result['errors'].items())
         checked = f'Checked in {to}: it loads whole, with a relative error of {errors}.'
     view = encoder.preprocessing
+    values = (
+        f'in RGB order, scaled to [0, 1] and normalised by mean {list(view.mean)} and '
+        f'std {list(view.std)}'
+    )
+    if not view.ordinary:
+        own, (low, high) = view.in_file_units(), view.value_range
+        values = (
+            f"the files' own values, clipped to between {low} and {high} and "
+            f'normalised by mean {own["mean"]} and std {own["std"]}'
+        )
     return (
         f'Wrote the {encoder.branch} weights of {encoder.source} to {path}\n{checked}\n'
-        '`images` are (N, C, H, W), in RGB order, scaled to [0, 1] and normalised by '
-        f'mean {list(view.mean)} and std {list(view.std)}; the test view is '
+        f'`images` are (N, C, H, W), {values}; the test view is '
         f'{view.crop} px of {view.resize}. To load it:'
     )

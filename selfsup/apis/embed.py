@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.apis.load import load
-from selfsup.config import overridden
+from selfsup.apis.fitting import read_for
+from selfsup.config import import_modules, overridden
 from selfsup.datasets.build import open_dataset
+from selfsup.datasets.faults import tell_left_out
+from selfsup.datasets.subset import without
 from selfsup.engine.features import Extraction
 from selfsup.engine.process import joined_ranks
 from selfsup.errors import construct
@@ -29,27 +31,34 @@ def embed(
 ) -> dict[str, np.ndarray]:
     """Return the (N, D) float32 `features` and the `paths` of the images at `path`.
 
+    Images that cannot be used get no row, and are listed as `unreadable`.
     Under torchrun the ranks share the work, and only rank 0's arrays have rows.
 
     Args:
-        out: An .npz file that gets the same two arrays.
+        out: An .npz file that gets the same arrays.
         cfg_options: `batch_size`, `num_workers`, `preprocess.crop` and the like.
     """
     target = None if out is None else prepare_output(out, '.npz')
     options = construct(Extraction, overridden({}, {}, cfg_options or {}), 'embed')
+    import_modules(imports)
     with joined_ranks() as device:
         images = open_dataset(path)
-        encoder = load(weights, branch=branch, seed=seed, imports=imports)
-        features = options.extractor(encoder, device, precision)(images).numpy()
+        encoder = read_for(images, weights, branch, seed, options.preprocess, False)
+        found, faults = options.extractor(encoder, device, precision).of_usable(images)
+        tell_left_out(faults)
         writes = rank() == 0
+    features, unreadable = found.numpy(), np.array([*map(images.path, faults)], str)
+    images = without(images, faults)
     # Two passes, since a list of the paths would be larger than the array.
     rows = range(len(features))
     longest = max((len(images.path(index)) for index in rows), default=1)
     paths = np.fromiter(map(images.path, rows), f'U{longest}', len(rows))
+    arrays: Any = dict(features=features, paths=paths, unreadable=unreadable)
     if target and writes:
         with atomic_path(target) as partial, partial.open('wb') as file:
-            np.savez(file, features=features, paths=paths)
+            np.savez(file, **arrays)
         print(
             f'Wrote {len(features):,} features of width {features.shape[1]} to {target}'
+            + f'; {len(faults):,} unreadable image(s) were left out' * bool(faults)
         )
-    return {'features': features, 'paths': paths}
+    return arrays

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import selfsup
-from selfsup.apis.load import load
+from selfsup.apis.fitting import read_for
 from selfsup.config import import_modules, overridden, read_benchmark
 from selfsup.datasets import ImageSource
+from selfsup.datasets.faults import Faults
 from selfsup.engine.plan import Randomness
 from selfsup.engine.process import joined_ranks
 from selfsup.errors import UserError, check_choice, construct
@@ -19,6 +20,7 @@ from selfsup.ops.collectives import rank
 from selfsup.ops.precision import resolve_precision
 from selfsup.protocols import PROTOCOLS, Protocol, Task
 from selfsup.protocols.sets import Layout
+from selfsup.protocols.sifting import run_on_usable
 from selfsup.protocols.training import Training
 
 
@@ -47,7 +49,7 @@ def evaluate(
     The result holds the scores in percent, and the settings, weights and data.
 
     Args:
-        data: Class-per-folder images to learn from, or the folder of `dataset`.
+        data: Labelled images to learn from, or the folder of `dataset`.
         val_data: Those to score.
         recipe: A file of the protocol's settings, or a shipped one's name.
         dataset: A file that describes a published data set, or a shipped one's name.
@@ -72,10 +74,11 @@ def evaluate(
     target = None if out is None else prepare_output(out, '.json')
 
     with joined_ranks() as device:
+        sets = layout.open(chosen, data, val_data)
         task = Task(
             seed=Randomness(seed or 0).seed,
-            **layout.open(chosen, data, val_data),
-            encoder=load(weights, branch=branch, seed=seed),
+            **sets,
+            encoder=read_for(sets['train'], weights, branch, seed, chosen.preprocess),
             device=device,
             precision=resolve_precision(precision, device),
             weights=str(weights),
@@ -83,15 +86,16 @@ def evaluate(
             work_dir=Path(work_dir).expanduser() if work_dir else None,
             resume=resume,
         )
+        scores, (left_train, left_test) = run_on_usable(chosen, task)
         result = dict(
             protocol=protocol,
-            **chosen.run(task),
+            **scores,
             recipe=str(recipe or 'default'),
             settings=asdict(chosen),
             **_describe(chosen, task),
             dataset=dataset and str(dataset),
-            data=_describe_set(task.train, data or val_data),
-            val_data=_describe_set(task.test, val_data or data),
+            data=_describe_set(task.train, data or val_data, left_train),
+            val_data=_describe_set(task.test, val_data or data, left_test),
         )
         text = json.dumps(result, indent=2) + '\n'
         if rank() == 0:
@@ -131,10 +135,13 @@ def _describe(protocol: Protocol, task: Task) -> dict[str, Any]:
     )
 
 
-def _describe_set(images: ImageSource, path: str | Path | None) -> dict[str, Any]:
+def _describe_set(
+    images: ImageSource, path: str | Path | None, faults: Faults
+) -> dict[str, Any]:
     return dict(
         path=str(path),
-        images=len(images),
+        images=len(images) - len(faults),
+        unreadable=[images.path(index) for index in faults],
         classes=len(images.classes),
         identity=images.identity(),
     )
@@ -146,6 +153,8 @@ def _provenance(result: Mapping[str, Any]) -> str:
         f'{result.get("images", scored["images"]):,} images of {scored["path"]}; '
         f'{result["branch"]} weights of {result["weights"]}'
     )
+    if left := {*result['data']['unreadable'], *scored['unreadable']}:
+        line += f'\n{len(left):,} unreadable image(s) were left out.'
     if result['picked_on_val_data']:
         line += (
             "\nThese images picked this checkpoint as its run's best, so the score is "

@@ -9,7 +9,7 @@ from typing import Any
 from mmengine.config import Config
 
 import selfsup
-from selfsup.apis.load import load
+from selfsup.apis.fitting import read_for
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.foreign.writing import as_native
 from selfsup.config import custom_imports, import_modules, load_transfer_config
@@ -80,8 +80,10 @@ def transfer(
     folders = Path(data).expanduser(), Path(val_data).expanduser() if val_data else None
 
     with joined_ranks() as device:
-        encoder = as_native(load(weights, branch=branch, seed=seed))
         train, test = build_once_per_node(lambda: open_splits(kind, *folders, options))
+        encoder = as_native(
+            read_for(train, weights, branch, seed, cfg.get('preprocess'))
+        )
         _complete(cfg, encoder, train, imports)
         # Scoring may change on a resume; what the labels mean may not.
         cfg.labels = [train.classes, options.void, options.metres_per_unit]
@@ -102,7 +104,9 @@ def transfer(
             classes=train.classes,
             data=dict(path=str(data), split=train.split, images=len(train)),
             val_data=dict(
-                path=str(val_data or data), split=test.split, images=len(test)
+                path=str(val_data or data),
+                split=test.split,
+                images=len(test) - len(scores['unreadable']),
             ),
             images_in_both_sets=count_shared(train, test),
             settings=dict(cfg.to_dict(), data=asdict(options), test_view=asdict(view)),
@@ -167,6 +171,8 @@ def _summary(scores: Mapping[str, Any], result: Mapping[str, Any]) -> str:
         f'{scored["images"]:,} images of {scored["split"]} in {scored["path"]}; '
         f'{result["branch"]} weights of {result["weights"]}',
     ]
+    if left := scores['unreadable']:
+        lines.append(f'{len(left):,} unreadable image(s) were left out.')
     if shared := result['images_in_both_sets']:
         lines.append(
             f'{shared:,} of them were trained on, so the score shows only the fit.'

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from selfsup.checkpoints.foreign.renaming import below
 from selfsup.checkpoints.format import load_whole, write_checkpoint
 from selfsup.checkpoints.trust import vet_backbone
 from selfsup.datasets import ImageSource
-from selfsup.datasets.decode import read_image
-from selfsup.errors import UserError, check_choice, construct
+from selfsup.datasets.bands import as_image
+from selfsup.datasets.decode import from_pillow, read_image
+from selfsup.errors import Unfit, UserError, check_choice, construct
 from selfsup.models.backbones import Backbone, build_backbone
 from selfsup.transforms import Preprocess
 
@@ -59,15 +61,20 @@ class Encoder(nn.Module):
         return self.backbone(images)
 
     def preprocess(self, image: Any) -> Tensor:
-        """Turn a path, a PIL image or an H×W×3 uint8 RGB array into (C, H, W) input."""
-        if isinstance(image, str | Path):
-            image = read_image(image)
-        elif hasattr(image, 'convert'):
-            image = np.asarray(image.convert('RGB'))
-        if getattr(image, 'dtype', None) != np.uint8 or image.shape[2:] != (3,):
-            raise UserError('Pass a path, a PIL image or an H×W×3 uint8 RGB array.')
-        view = self.preprocessing.test_view(image)
-        return self.preprocessing.normalize(torch.from_numpy(view.copy()))
+        """Turn a path, a PIL image or an H×W×C array into (C, H, W) input."""
+        view, name = self.preprocessing, 'The image'
+        try:
+            if isinstance(image, str | Path):
+                image = read_image(name := str(image), view.leeway)
+            elif isinstance(image, Image.Image):
+                image = from_pillow(image)
+            elif isinstance(image, np.ndarray) and image.ndim in (2, 3):
+                image = as_image(image, band_axis=2)
+            else:
+                raise UserError('Pass a path, a PIL image or an H×W×C array.')
+            return view.normalize(torch.from_numpy(view.test_view(image).copy()))
+        except Unfit as reason:
+            raise UserError(f'{name} {reason}') from reason
 
     def config_with(self, drop_path_rate: float | None) -> dict[str, Any]:
         """Return `config` for more training, whose recipe sets the drop path anew."""

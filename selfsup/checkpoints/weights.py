@@ -1,6 +1,6 @@
 """From any WEIGHTS to an encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,19 @@ from selfsup.transforms import Preprocess
 
 
 def read_weights(
-    weights: str | Path, branch: str | None = None, seed: int | None = None
+    weights: str | Path,
+    branch: str | None = None,
+    seed: int | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Encoder:
-    """Return the encoder that `weights` names. `seed` is for `random:`."""
+    """Return the encoder of `weights`. `seed` and `options` are for `random:`."""
     source = str(weights)
     kind, _, name = source.partition(':')
     if branch and name and kind in ('random', 'timm', 'hf'):
         raise UserError(f'{source} is one network. Leave --branch out.')
     with torch.random.fork_rng(devices=[]):  # Building draws initial weights.
         if kind == 'random' and name:
-            cfg = load_config(name).to_dict()
+            cfg = load_config(name, options or {}).to_dict()
             seed = cfg['randomness']['seed'] if seed is None else seed
             preprocessing = construct(Preprocess, cfg['preprocess'], 'preprocess')
             config, imports = cfg['model']['backbone'], custom_imports(cfg)

@@ -6,32 +6,41 @@ from typing import Any
 
 import numpy as np
 
+from selfsup.datasets.decode import Leeway
 from selfsup.datasets.files import ImageFiles
 from selfsup.errors import UserError
 from selfsup.registry import DATASETS
 
 
 class MMPretrainDataset(ImageFiles):
-    """`dict(type='mmpretrain.NAME', root=..., **options)`; `root` is its `data_root`.
+    """`dict(type='mmpretrain.NAME', **options)`. `root` replaces its `data_root`.
 
     Only its list of images and labels is used. The files are read as ours are.
     """
 
-    def __init__(self, name: str, root: str | Path, **options: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        root: str | Path | None = None,
+        data_root: str | Path | None = None,
+        short_side: int | None = None,
+        **options: Any,
+    ) -> None:
         if options.get('pipeline'):
             raise UserError(
                 "Leave `pipeline` out: the config's views are made instead."
             )
-        root = Path(root).expanduser().absolute()
+        root = Path(root or data_root or '').expanduser().absolute()
         try:
             theirs = DATASETS.build(
                 dict(options, type=f'mmpretrain.{name}', data_root=str(root))
             )
         except (OSError, RuntimeError) as error:
             raise UserError(f'{root} does not hold {name}: {error}') from error
-        items = [theirs.get_data_info(index) for index in range(len(theirs))]
-        if not items:
+        if not (items := [theirs.get_data_info(n) for n in range(len(theirs))]):
             raise UserError(f'{name} lists no images in {root}.')
+        if not {'img', 'img_path'} & items[0].keys():
+            raise UserError(f'The items of {name} have neither img nor img_path.')
         self._arrays = None
         if 'img' in items[0]:  # CIFAR and MNIST come decoded, in RGB or grey.
             self._arrays = np.stack([np.atleast_3d(item['img']) for item in items])
@@ -39,7 +48,7 @@ class MMPretrainDataset(ImageFiles):
             names = [f'{name}[{split}, {index}]' for index in range(len(items))]
         else:
             names = [os.path.relpath(item['img_path'], root) for item in items]
-        super().__init__(root, names)
+        super().__init__(root, names, short_side)
 
         labels = [item.get('gt_label', -1) for item in items]
         self.classes = [str(name) for name in theirs.CLASSES or ()]
@@ -63,8 +72,8 @@ class MMPretrainDataset(ImageFiles):
     def stored_bytes(self, index: int) -> int:
         return super().stored_bytes(index) if self._arrays is None else 0
 
-    def original(self, index: int) -> np.ndarray:
+    def decoded(self, index: int, leeway: Leeway | None) -> np.ndarray:
         if self._arrays is None:
-            return super().original(index)
+            return super().decoded(index, leeway)
         image = self._arrays[index]
         return np.broadcast_to(image, (*image.shape[:2], 3)).copy()

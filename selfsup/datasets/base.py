@@ -2,9 +2,13 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
+
+from selfsup.datasets.decode import Leeway
+from selfsup.errors import Unreadable
 
 
 class ImageSource(ABC):
@@ -17,18 +21,22 @@ class ImageSource(ABC):
         labels: (N,) places in `classes`, or -1. Where an image may show several
             classes, (N, C): 1 for present, 0 for absent, -1 for not to be counted.
         empty_classes: Folders that stand beside the classes and hold no image.
+        passed_over: The number of files that were not taken for images, by suffix.
+        unlabelled_because: Why a set that seems to have labels has none.
     """
 
     classes: list[str]
     labels: np.ndarray
     empty_classes: Sequence[str] = ()
+    passed_over: Mapping[str, int] = {}
+    unlabelled_because = ''
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @abstractmethod
     def read(self, index: int) -> np.ndarray:
-        """Return the H×W×C image, in RGB order."""
+        """Return the H×W×C image, in RGB order, or raise `Unreadable`."""
 
     @abstractmethod
     def path(self, index: int) -> str:
@@ -37,6 +45,10 @@ class ImageSource(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Identify the images and their order, wherever they are mounted."""
+
+    def read_reduced(self, index: int, leeway: Leeway | None) -> np.ndarray:
+        """Return the image, perhaps smaller by up to what `leeway` answers."""
+        return self.read(index)
 
     def original(self, index: int) -> np.ndarray:
         """Return the image as it is stored, before any shrinking."""
@@ -50,5 +62,6 @@ class ImageSource(ABC):
         """Tell this set from one with equal names: two splits may both count from 0."""
         digest = hashlib.sha256(self.fingerprint().encode())
         for index in np.linspace(0, len(self) - 1, 4, dtype=int):
-            digest.update(self.original(index).tobytes())
+            with suppress(Unreadable):
+                digest.update(self.original(index).tobytes())
         return digest.hexdigest()[:16]

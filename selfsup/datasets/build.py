@@ -7,16 +7,20 @@ from typing import Any
 
 from selfsup.datasets.adapter import MMPretrainDataset
 from selfsup.datasets.base import ImageSource
+from selfsup.datasets.lists import LIST_SUFFIXES
 from selfsup.datasets.node import build_once_per_node
+from selfsup.datasets.shards import holds_shards
 from selfsup.errors import UserError, construct
 from selfsup.ops.collectives import gather_objects
 from selfsup.registry import DATASETS
 
 
 def open_dataset(cfg: Any) -> ImageSource:
-    """Open a folder's path or a config; a source passes through. All ranks call it."""
+    """Open a path or a config; a source passes through. All ranks call it."""
     if isinstance(cfg, str | Path):
         cfg = dict(type='ImageFolder', root=cfg)
+    if isinstance(cfg, Mapping) and cfg.get('type') == 'ImageFolder':
+        cfg = dict(cfg, type=_kind_of(cfg.get('root')))
     library, _, name = str(isinstance(cfg, Mapping) and cfg.get('type')).partition('.')
     if isinstance(cfg, ImageSource):
         images = cfg
@@ -35,3 +39,11 @@ def open_dataset(cfg: Any) -> ImageSource:
             'The nodes see different files in the data folder. Give each the same.'
         )
     return images
+
+
+def _kind_of(root: Any) -> str:
+    """Let `--data` be a list or shards where a config expects a folder."""
+    path = Path(str(root)).expanduser()
+    if path.suffix.lower() in LIST_SUFFIXES and path.is_file():
+        return 'ImageList'
+    return 'ImageShards' if holds_shards(path) else 'ImageFolder'

@@ -6,6 +6,8 @@ import struct
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
+from selfsup.datasets.decode import Leeway
+from selfsup.datasets.faults import probes
 from selfsup.datasets.node import NodeMemory
 
 _HEADER = struct.Struct('3q8s')  # height, width, channels, NumPy type
@@ -14,8 +16,8 @@ _PROBES = 16
 
 def estimate_decoded_bytes(source: ImageSource) -> int:
     """Estimate the size of the whole decoded set from a few evenly spaced images."""
-    probes = np.linspace(0, len(source) - 1, min(_PROBES, len(source)), dtype=int)
-    return int(np.mean([source.read(index).nbytes for index in probes]) * len(source))
+    sizes = [image.nbytes for image in probes(source, _PROBES, source.read)]
+    return int(np.mean(sizes) * len(source))
 
 
 def cache_budget(gigabytes: float) -> int:
@@ -24,14 +26,16 @@ def cache_budget(gigabytes: float) -> int:
     return int(min(gigabytes * 1e9, memory / 4))
 
 
-class DecodedCache:
+class DecodedCache(ImageSource):
     """Keeps each image as it is first read, until `budget` bytes are used.
 
+    One whose scale depends on its crops is not kept, so that the cache changes no run.
     All ranks must construct it.
     """
 
     def __init__(self, source: ImageSource, budget: int) -> None:
         self._source = source
+        self.classes, self.labels = source.classes, source.labels
         table_bytes = 8 * (len(source) + 1)
         self._memory = NodeMemory(max(table_bytes, budget))
         self._read_only = self._memory.buffer.toreadonly()
@@ -42,11 +46,27 @@ class DecodedCache:
     def used_bytes(self) -> int:
         return self._table.nbytes + self._table[-1]
 
+    def path(self, index: int) -> str:
+        return self._source.path(index)
+
+    def fingerprint(self) -> str:
+        return self._source.fingerprint()
+
     def read(self, index: int) -> np.ndarray:
+        return self.read_reduced(index, None)
+
+    def read_reduced(self, index: int, leeway: Leeway | None) -> np.ndarray:
         if offset := self._table[index]:
             return self._image_at(offset, self._read_only)
-        image = self._source.read(index)
-        self._keep(index, image)
+        asked = []
+
+        def noted(*size: int) -> float:
+            asked.append(size)
+            return leeway(*size) if leeway else 1
+
+        image = self._source.read_reduced(index, noted)
+        if not (asked and leeway):
+            self._keep(index, image)
         return image
 
     def _keep(self, index: int, image: np.ndarray) -> None:

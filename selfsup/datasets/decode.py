@@ -1,51 +1,183 @@
-"""From a file to pixels."""
+"""From a file's bytes to the picture that a viewer shows, whatever its name says.
 
+An 8-bit picture is H×W×3 RGB. Others keep their channels, as uint8, uint16 or float32.
+"""
+
+import io
+import logging
+import struct
+from collections.abc import Callable
 from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
-from selfsup.errors import UserError
+from selfsup.datasets.bands import as_image, check_size, read_npy, read_tiff
+from selfsup.errors import Unfit, Unreadable
 
 IMAGE_SUFFIXES = tuple(
     f'.{suffix}'
-    for suffix in 'bmp gif jfif jpe jpeg jpg pbm pgm png ppm tif tiff webp'.split()  # noqa: SIM905
+    for suffix in 'avif bmp gif jfif jpe jpeg jpg npy pbm pgm png ppm tif tiff webp'.split()  # noqa: E501, SIM905
 )
+MAX_FILE_BYTES = 2 * 10**9
+# Given an image's height and width, by how much its sides may shrink.
+Leeway = Callable[[int, int], float]
+
+_JPEG, _PNG = b'\xff\xd8\xff', b'\x89PNG'
+_TIFF = (b'II*\0', b'MM\0*', b'II+\0', b'MM\0+')
+_PILLOWS = ('AVIF', 'BMP', 'GIF', 'PPM', 'TIFF', 'WEBP')  # Others may run programs.
+_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_LARGE_PIXELS = 2 * 10**6  # Smaller photographs are always decoded whole.
+_REDUCED = {
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,  # These are the factors' bits alone.
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+}
+# They would remark on each file's profile or tags, in each epoch.
+for _library in ('imagecodecs', 'tifffile'):
+    logging.getLogger(_library).setLevel(logging.CRITICAL)
 
 
-def read_image(path: str | Path) -> np.ndarray:
-    """Return H×W×3 uint8 RGB, turned as the file's EXIF orientation says."""
+def read_bytes(path: str | Path) -> bytes:
     try:
         with open(path, 'rb', buffering=0) as file:  # noqa: PTH123 (a Path costs time)
-            data = np.frombuffer(file.read(), np.uint8)
-        image = cv2.imdecode(data, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+            if file.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
+                raise Unreadable(f'{path} is larger than 2 GB. Cut it into tiles.')
+            file.seek(0)
+            return file.read()
     except OSError as error:
-        raise UserError(f'Cannot read {path}: {error.strerror}.') from error
-    except cv2.error:
-        image = None
-    if image is None:
-        raise UserError(
-            f'{path} is empty, cut short or not an image. Mend or remove it.'
-        )
-    if image.dtype != np.uint8:
-        # Keeping the top 8 bits would turn 12-bit data black without a word.
-        raise UserError(f'{path} holds {image.dtype} values. Convert it to 8 bits.')
+        raise Unreadable(f'{path} cannot be read: {error.strerror}.') from error
+
+
+def read_image(path: str | Path, leeway: Leeway | None = None) -> np.ndarray:
+    return decode(read_bytes(path), path, leeway)
+
+
+def looks_like_image(path: str) -> bool:
+    """Tell a picture by its start. TIFF's would fit cameras' raw files too."""
+    try:
+        with open(path, 'rb', buffering=0) as file:  # noqa: PTH123
+            start = file.read(12)
+    except OSError:
+        return False
+    return start.startswith((_JPEG, _PNG, b'GIF87a', b'GIF89a')) or start[8:] == b'WEBP'
+
+
+def decode(data: bytes, name: object, leeway: Leeway | None = None) -> np.ndarray:
+    """Decode a file. With `leeway`, a large JPEG may come at 1/2, 1/4 or 1/8 scale."""
+    try:
+        if data.startswith(_JPEG):
+            return _jpeg(data, leeway)
+        if data.startswith(_PNG):
+            return _png(data)
+        if data.startswith(b'\x93NUMPY'):
+            return _shown(read_npy(data))
+        if data.startswith(_TIFF) and (tiff := read_tiff(data)):
+            return _shown(*tiff)
+        return _by_pillow(data)
+    except (Unfit, Image.DecompressionBombError) as error:
+        reason = error if isinstance(error, Unfit) else 'has too many pixels to decode.'
+        raise Unreadable(f'{name} {reason}') from error
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # A damaged file can make a decoder raise anything.
+        raise Unreadable(f'{name} is empty, cut short or not an image.') from error
+
+
+def _jpeg(data: bytes, leeway: Leeway | None) -> np.ndarray:
+    height, width = _jpeg_size(data)
+    check_size(height, width)
+    flags = cv2.IMREAD_COLOR_RGB
+    if leeway and height * width >= _LARGE_PIXELS:
+        most = leeway(*_header_size(io.BytesIO(data)))
+        flags |= next((flag for factor, flag in _REDUCED.items() if factor <= most), 0)
+    # A broken download may end in zeros, which would decode as a grey area.
+    return _by_opencv(data.rstrip(b'\0'), flags)
+
+
+def _jpeg_size(data: bytes) -> tuple[int, int]:
+    """Find the frame's header. Pillow would take as long as a small image's pixels."""
+    place = 2
+    while (marker := data[(place := data.index(255, place)) + 1]) not in _FRAME_MARKERS:
+        padding = marker in (0, 255)
+        place += 1 if padding else 2 + (data[place + 2] << 8 | data[place + 3])
+    return struct.unpack_from('>HH', data, place + 5)
+
+
+def _png(data: bytes) -> np.ndarray:
+    import imagecodecs  # OpenCV would drop a grey image's transparent value.
+
+    check_size(*struct.unpack_from('>II', data, 16)[::-1])
+    image = np.atleast_3d(imagecodecs.png_decode(data))
+    tagged = b'eXIf' in data[: data.find(b'IDAT')] or b'Raw profile' in data[:4096]
+    turn = _orientation(Image.open(io.BytesIO(data))) if tagged else 1
+    return _shown(image, image.shape[2] in (2, 4), turn)
+
+
+def _by_pillow(data: bytes) -> np.ndarray:
+    image = Image.open(io.BytesIO(data), formats=_PILLOWS)
+    check_size(image.height, image.width)
+    if image.format == 'PPM':  # Pillow would cut 16-bit colour down to 8 bits.
+        deep = _by_opencv(data, cv2.IMREAD_UNCHANGED)
+        if deep.dtype != np.uint8:
+            return np.atleast_3d(deep)[..., ::-1].copy()
+    return from_pillow(image)
+
+
+def from_pillow(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith(('I', 'F')):  # Converting would cut these off at 255.
+        return _shown(as_image(np.array(image), 2), False, _orientation(image))
+    alpha = image.has_transparency_data
+    # Pillow turns a TIFF as it loads it, and then drops the tag.
+    pixels = np.array(image.convert('RGBA' if alpha else 'RGB'))
+    return _shown(pixels, alpha, _orientation(image))
+
+
+def _by_opencv(data: bytes, flags: int) -> np.ndarray:
+    if (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is None:
+        raise ValueError('OpenCV decoded nothing.')
     return image
 
 
-def shown_size(path: str | Path) -> tuple[int, int]:
-    """Return the height and width that `read_image` gives, from the file's header."""
+def _shown(image: np.ndarray, alpha: bool = False, orientation: int = 1) -> np.ndarray:
+    """Lay H×W×C on white if its last channel is `alpha`, and turn it upright."""
+    if alpha:
+        white = np.iinfo(image.dtype).max
+        colour, opacity = image[..., :-1], image[..., -1:]
+        if opacity.min() < white:
+            shade = (white - colour) * (opacity / np.float32(white))
+            colour = white - shade.round().astype(image.dtype)
+        image = colour
+    if 5 <= orientation <= 8:
+        image = image.swapaxes(0, 1)
+    rows = -1 if orientation in (3, 4, 7, 8) else 1
+    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    image = np.ascontiguousarray(image[::rows, ::columns])
+    if image.dtype == np.uint8 and image.shape[2] == 1:
+        return cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)
+    return image
+
+
+def _orientation(image: Image.Image) -> int:
+    # The base class's, since a PNG's own would decode it to look further.
     try:
-        with Image.open(path) as image:
-            # The base class's, since a PNG's own would decode it to look further.
-            turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) > 4
-            # Pillow has already turned a TIFF's size.
-            return image.size if turned and image.format != 'TIFF' else image.size[::-1]
-    except OSError as error:
-        raise UserError(
-            f'Cannot read {path}: {error.strerror or "it is no image"}.'
-        ) from error
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, TypeError, ValueError, struct.error):  # Viewers go on too.
+        return 1
+
+
+def _header_size(file: str | Path | io.BytesIO) -> tuple[int, int]:
+    with Image.open(file, formats=('JPEG', 'PNG', 'BMP', 'WEBP')) as image:
+        return image.size if 5 <= _orientation(image) <= 8 else image.size[::-1]
+
+
+def shown_size(path: str | Path) -> tuple[int, ...]:
+    """Return the height and width that `read_image` gives; if it can, by the header."""
+    try:
+        return _header_size(path)
+    except (OSError, Image.DecompressionBombError):
+        return read_image(path).shape[:2]
 
 
 def shrink(image: np.ndarray, short_side: int) -> np.ndarray:
@@ -54,4 +186,5 @@ def shrink(image: np.ndarray, short_side: int) -> np.ndarray:
     if factor >= 1:
         return image
     size = (round(image.shape[1] * factor), round(image.shape[0] * factor))
-    return cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+    parts = (image[..., n : n + 4] for n in range(0, image.shape[2], 4))  # its limit
+    return np.dstack([cv2.resize(x, size, interpolation=cv2.INTER_AREA) for x in parts])

@@ -1,6 +1,5 @@
 """A list of image files below one folder."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,12 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
-from selfsup.datasets.decode import read_image, shrink
+from selfsup.datasets.decode import Leeway, decode, read_bytes, shrink
+from selfsup.datasets.names import Names
 from selfsup.errors import check_count
 
 
 class ImageFiles(ImageSource):
-    """The files `names`, relative to `root`. A subclass sets the labels."""
+    """The files `names`, absolute or relative to `root`. A subclass sets the labels.
+
+    Args:
+        short_side: Shrink larger images to this as they are read, so that a recipe
+            with small views is fast on photographs too.
+    """
 
     def __init__(
         self, root: Path, names: Iterable[str], short_side: int | None = None
@@ -22,24 +27,36 @@ class ImageFiles(ImageSource):
             check_count('short_side', short_side)
         self.root, self.short_side = root, short_side
         self._prefix = str(root / 'x')[:-1]  # Joining Paths is slow.
-        # One array, not a list: reference counts would copy a list into each worker.
-        encoded = [os.fsencode(name) + b'\0' for name in names]
-        self._names = np.frombuffer(b''.join(encoded), np.uint8)
-        self._starts = np.cumsum([0, *map(len, encoded)])
+        self.names = Names(names)
 
     def path(self, index: int) -> str:
-        name = self._names[self._starts[index] : self._starts[index + 1] - 1]
-        return self._prefix + os.fsdecode(name.tobytes())
+        name = self.names[index]
+        return name if name.startswith('/') else self._prefix + name
 
     def stored_bytes(self, index: int) -> int:
-        return os.stat(self.path(index)).st_size  # noqa: PTH116 (a Path costs time)
+        try:
+            return os.stat(self.path(index)).st_size  # noqa: PTH116 (a Path costs time)
+        except OSError:
+            return 0
+
+    def encoded(self, index: int, path: str) -> bytes:
+        """Return the contents of the file at `index`, whose `path` is given."""
+        return read_bytes(path)
+
+    def decoded(self, index: int, leeway: Leeway | None) -> np.ndarray:
+        path = self.path(index)
+        return decode(self.encoded(index, path), path, leeway)
 
     def original(self, index: int) -> np.ndarray:
-        return read_image(self.path(index))
+        return self.decoded(index, None)
 
     def read(self, index: int) -> np.ndarray:
-        image = self.original(index)
-        return shrink(image, self.short_side) if self.short_side else image
+        return self.read_reduced(index, None)
+
+    def read_reduced(self, index: int, leeway: Leeway | None) -> np.ndarray:
+        if not (side := self.short_side):
+            return self.decoded(index, leeway)
+        return shrink(self.decoded(index, lambda *size: min(size) / side), side)
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._names.data).hexdigest()[:16]
+        return self.names.fingerprint

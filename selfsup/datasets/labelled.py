@@ -3,23 +3,23 @@
 import copy
 import hashlib
 import unicodedata
-from pathlib import Path
+from contextlib import suppress
 
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
 from selfsup.datasets.subset import Subset
-from selfsup.errors import UserError
+from selfsup.errors import Unreadable, UserError
 
 
 def check_labelled(images: ImageSource, where: object) -> None:
     """Refuse a set without classes, or with a class folder that holds no image."""
-    if not images.classes:
-        raise UserError(
-            f'{where} has no labels. Put every image in the folder of its class, as in '
-            f'{Path(str(where), "cat", "1.jpg")}, with two classes or more that are '
-            'not empty.'
+    if len(images.classes) < 2:
+        mend = images.unlabelled_because or (
+            'Put every image in the folder of its class, as in cat/1.jpg, or list it '
+            'with its class. Two classes or more must have images.'
         )
+        raise UserError(f'{where} has no labels. {mend}')
     if empty := images.empty_classes:
         raise UserError(
             f'{len(empty)} class folder(s) in {where} are empty: '
@@ -79,9 +79,13 @@ def copies(train: ImageSource, scored: ImageSource) -> np.ndarray:
         return [(label.tobytes(), images.stored_bytes(index)) for index, label in rows]
 
     def pixels(images: ImageSource, own: list, other: list) -> dict[int, bytes]:
-        wanted = set(other)
-        alike = (index for index, key in enumerate(own) if key in wanted)
-        return {i: hashlib.sha256(images.original(i).tobytes()).digest() for i in alike}
+        wanted, digests = set(other), {}
+        for index in (index for index, key in enumerate(own) if key in wanted):
+            with suppress(Unreadable):
+                digests[index] = hashlib.sha256(
+                    images.original(index).tobytes()
+                ).digest()
+        return digests
 
     ours, theirs = keys(train), keys(scored)
     seen = set(pixels(scored, theirs, ours).values())

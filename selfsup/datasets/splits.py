@@ -35,6 +35,14 @@ def sample(images: ImageSource, count: int, seed: object = 0) -> ImageSource:
     return images if len(images) <= count else Subset(images, draw(images, count, seed))
 
 
+def any_sample(images: ImageSource, count: int, seed: int = 0) -> ImageSource:
+    """The same with no regard to classes, at a cost that does not grow with the set."""
+    chosen = np.random.default_rng(seed).choice(
+        len(images), min(count, len(images)), False
+    )
+    return Subset(images, np.sort(chosen))
+
+
 def hold_out(images: ImageSource, count: int, seed: object = 0) -> np.ndarray:
     """Pick up to `count` indices in the classes' proportions, leaving one of each."""
     order, places, sizes = _shuffled(images, seed)

@@ -2,8 +2,9 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,26 +13,35 @@ from torch.utils.data import default_collate
 
 from selfsup.datasets.build import open_dataset
 from selfsup.datasets.cache import DecodedCache, cache_budget, estimate_decoded_bytes
+from selfsup.datasets.faults import Faults, Tolerance, probes, read_as
 from selfsup.datasets.workers import (
     check_shared_memory,
     map_in_workers,
     resolve_workers,
 )
-from selfsup.errors import UserError, check_count, check_range
+from selfsup.errors import Unreadable, UserError, check_count, check_range
 from selfsup.ops import seeds
 from selfsup.ops.collectives import gather_objects, own_rows, world_size
 from selfsup.registry import DATA_SAMPLERS
 from selfsup.structures import Targets, ViewShape
 
+if TYPE_CHECKING:
+    from selfsup.transforms import Preprocess
+
+_ATTEMPTS = 50
+
 
 class RawBatch(Targets):
-    """A `Batch` on the host: `images` are (V, B, H, W, C) in the files' own type."""
+    """A `Batch` on the host: `images` are (V, B, H, W, C) as the transforms give them.
+
+    Its `faults` are the images that others took the place of.
+    """
 
     images: dict[str, Tensor]
     seeds: dict[str, Tensor]
     index: Tensor
     label: Tensor
-    global_index: Tensor
+    faults: Faults
 
 
 class TrainStream:
@@ -39,16 +49,19 @@ class TrainStream:
 
     Args:
         make_views: Turns an image into lists of crops, by the views' names.
+        preprocess: Gives the images the encoder's channels and range.
         batch_size: The global batch.
         num_workers: Processes for each rank; 'auto' shares out the node's cores.
         cache_gb: Keep the decoded set in memory if it fits in this, for each node.
+        max_unreadable: The share of unusable images past which the run stops.
     """
 
     fixed_size = True
 
     def __init__(
         self,
-        make_views: Callable[..., Any],
+        make_views: Any,
+        preprocess: 'Preprocess',
         seed: int,
         epochs: float,
         dataset: Any,
@@ -56,6 +69,7 @@ class TrainStream:
         sampler: Any = None,
         num_workers: int | str = 'auto',
         cache_gb: float = 4.0,
+        max_unreadable: float = 0.05,
     ) -> None:
         check_count('batch_size', batch_size)
         check_range('cache_gb', cache_gb, 0, math.inf)
@@ -64,7 +78,7 @@ class TrainStream:
                 f'{world_size()} ranks cannot share a global batch of {batch_size}. '
                 f'Pass a --batch-size that is a multiple of {world_size()}.'
             )
-        self.make_views = make_views
+        self.make_views, self.preprocess = make_views, preprocess
         self.seed = seed
         self.batch_size = batch_size
         self.workers = resolve_workers(num_workers)
@@ -72,6 +86,7 @@ class TrainStream:
         self.fingerprint = self.dataset.fingerprint()
         self.decoded_bytes = estimate_decoded_bytes(self.dataset)
         size = len(self.dataset)
+        self.tolerance = Tolerance(size, max_unreadable)
         if batch_size > size:
             raise UserError(
                 f'The batch of {batch_size} is larger than the data set of {size} '
@@ -86,17 +101,17 @@ class TrainStream:
         )
         budget = min(gather_objects(cache_budget(cache_gb)))
         self.cached = max(gather_objects(self.decoded_bytes)) <= budget
-        reader = DecodedCache(self.dataset, budget) if self.cached else self.dataset
-        self._read = reader.read
+        self.reader = (
+            DecodedCache(self.dataset, budget) if self.cached else self.dataset
+        )
 
         # One image now shows a faulty transform before anything is written.
-        example = self.load((np.zeros(world_size(), int), 0))['images']
+        example = self.collate([next(probes(self.dataset, 16, self.sample))])['images']
         self.views = {n: ViewShape(len(v), *v.shape[2:4]) for n, v in example.items()}
         if not example:
             raise UserError('The config has no view with a count above 0.')
-        self.channels = next(iter(example.values())).shape[-1]
-        image_bytes = sum(view.nbytes for view in example.values())
-        check_shared_memory(self.workers, image_bytes * batch_size // world_size())
+        self.view_bytes = sum(view.nbytes for view in example.values())
+        check_shared_memory(self.workers, self.view_bytes * batch_size // world_size())
 
     def batches(self, steps: range, pin_memory: bool = False) -> Iterator[RawBatch]:
         """Yield this rank's share of the global batches at `steps`."""
@@ -105,20 +120,15 @@ class TrainStream:
 
     def load(self, job: tuple[np.ndarray, int]) -> RawBatch:
         """Make this rank's views of a global batch that starts at a given position."""
-        global_index, first = torch.tensor(job[0], dtype=torch.int64), job[1]
-        indices = own_rows(global_index).clone()
-        positions = first + own_rows(torch.arange(len(global_index)))
+        drawn, first = torch.tensor(job[0], dtype=torch.int64), job[1]
+        positions = first + own_rows(torch.arange(len(drawn)))
         image_seeds = seeds.derive(torch.tensor(self.seed), seeds.SAMPLE, positions)
-        samples = []
-        for index, seed in zip(indices.tolist(), image_seeds.tolist(), strict=True):
-            # The global generators, so that other libraries' transforms follow too.
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed >> 32)
-            image = self._read(index)
-            image.flags.writeable = False  # All views start from it.
-            samples.append(self.sample(index, image))
-        collated = self.collate(samples)
+        faults: Faults = {}
+        pairs = zip(own_rows(drawn).tolist(), image_seeds.tolist(), strict=True)
+        used, samples = zip(
+            *(self._usable(*pair, faults) for pair in pairs), strict=True
+        )
+        indices, collated = torch.tensor(used), self.collate(samples)
         images = collated['images']
         counts = [len(view) for view in images.values()]
         crop_seeds = seeds.random_bits(image_seeds, seeds.VIEW, sum(counts)).T
@@ -127,13 +137,34 @@ class TrainStream:
             seeds=dict(zip(images, crop_seeds.contiguous().split(counts), strict=True)),
             index=indices,
             label=torch.from_numpy(self.dataset.labels[indices.numpy()]),
-            global_index=global_index,
+            faults=faults,
         )
 
-    def sample(self, index: int, image: np.ndarray) -> Any:
-        return self.make_views(image)
+    def _usable(self, index: int, seed: int, faults: Faults) -> tuple[int, Any]:
+        """Sample an image, or another that the seed picks, and say which it was."""
+        for attempt in range(_ATTEMPTS):
+            # The global generators, so that other libraries' transforms follow too.
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed >> 32)
+            try:
+                return index, self.sample(index)
+            except Unreadable as fault:
+                faults[index] = last = str(fault)
+            index = random.Random(f'{seed} {attempt}').randrange(len(self.dataset))
+        raise UserError(
+            f'{_ATTEMPTS} images in a row could not be used. Is the data still there? '
+            f'The last: {last}'
+        )
 
-    def collate(self, samples: list[Any]) -> dict[str, Any]:
+    def sample(self, index: int) -> Any:
+        boxes: dict[str, Any] = {}
+        leeway = partial(self.make_views.draw_boxes, boxes)
+        image = read_as(self.reader, index, self.preprocess.conform, leeway)
+        image.flags.writeable = False  # All views start from it.
+        return self.make_views(image, self.preprocess.view_range, boxes)
+
+    def collate(self, samples: Sequence[Any]) -> dict[str, Any]:
         """Return the batch's `images`, and any `targets`."""
         crops = {name: [sample[name] for sample in samples] for name in samples[0]}
         return dict(images={name: _stack(name, each) for name, each in crops.items()})

@@ -1,10 +1,12 @@
 """Some of a set's images."""
 
 import hashlib
+from collections.abc import Collection
 
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
+from selfsup.datasets.decode import Leeway
 
 
 class Subset(ImageSource):
@@ -18,6 +20,9 @@ class Subset(ImageSource):
     def read(self, index: int) -> np.ndarray:
         return self.source.read(self.indices[index])
 
+    def read_reduced(self, index: int, leeway: Leeway | None) -> np.ndarray:
+        return self.source.read_reduced(self.indices[index], leeway)
+
     def original(self, index: int) -> np.ndarray:
         return self.source.original(self.indices[index])
 
@@ -30,3 +35,9 @@ class Subset(ImageSource):
     def fingerprint(self) -> str:
         chosen = hashlib.sha256(self.indices.tobytes()).hexdigest()[:8]
         return f'{self.source.fingerprint()}-{chosen}'
+
+
+def without(images: ImageSource, places: Collection[int]) -> ImageSource:
+    if not places:
+        return images
+    return Subset(images, np.delete(np.arange(len(images)), list(places)))

@@ -55,8 +55,8 @@ class Pipeline:
     def __init__(
         self, transforms: Sequence[Mapping[str, Any]], view: Preprocess, masks: bool
     ) -> None:
-        low, high = self.value_range = view.value_range
-        self.mean_colour = [round(low + share * (high - low)) for share in view.mean]
+        self.value_range = view.view_range
+        self.mean_colour = [round(255 * m) if view.ordinary else m for m in view.mean]
         self._fill = {
             tv_tensors.Image: self.mean_colour,
             'others': 0 if masks else VOID,

@@ -1,5 +1,6 @@
 """Our runner, fed with annotated images."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from mmengine.config import Config
 
+from selfsup.datasets.faults import read_as
 from selfsup.datasets.stream import TrainStream
 from selfsup.downstream.data.base import VOID
 from selfsup.downstream.pipeline import Pipeline
@@ -21,10 +23,11 @@ class AnnotatedStream(TrainStream):
     # Tuning cuDNN anew for each shape would cost more than it gains.
     fixed_size = False
 
-    def sample(self, index: int, image: np.ndarray) -> Any:
+    def sample(self, index: int) -> Any:
+        image = read_as(self.reader, index, self.preprocess.conform, None)
         return self.make_views(image, self.dataset.target(index, image.shape[:2]))
 
-    def collate(self, samples: list[Any]) -> dict[str, Any]:
+    def collate(self, samples: Sequence[Any]) -> dict[str, Any]:
         images, targets = zip(*samples, strict=True)
         height, width, channels = np.max([image.shape for image in images], 0)
         stacked = np.empty((1, len(images), height, width, channels), images[0].dtype)

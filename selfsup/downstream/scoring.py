@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from selfsup.datasets.faults import of_all_ranks, read_as, tell_left_out
 from selfsup.datasets.workers import map_in_workers
 from selfsup.downstream.data.base import Annotated, Target
 from selfsup.downstream.models import DenseTask
 from selfsup.downstream.pipeline import ScoredView
 from selfsup.downstream.runner import TransferRunner
 from selfsup.engine.process import alone, memory_reused, with_bar
+from selfsup.errors import Unreadable, UserError
 from selfsup.figures import predictions as drawing
 from selfsup.figures.pictures import encode
 from selfsup.ops.collectives import gather_objects, rank, world_size
@@ -27,35 +29,46 @@ def score(
     """Predict each image once and alone, so that neither ranks nor padding matter."""
     task = runner.algorithm.eval()
     assert isinstance(task, DenseTask)
+    preprocess = runner.preprocess
     folder = Path(runner.work_dir, 'predictions')
     folder.mkdir(exist_ok=True)
     drawn = set(np.linspace(0, len(images) - 1, _PICTURES, dtype=int))
 
-    def load(index: int) -> tuple[Any, ...]:
-        image = images.read(index)
+    def load(index: int) -> tuple[Any, ...] | str:
+        try:
+            image = read_as(images, index, preprocess.conform, None)
+        except Unreadable as fault:
+            return str(fault)
         part = image[window := view.window(image)]
         pixels = torch.from_numpy(view.resized(part))
         return pixels, part.shape[:2], window, part if index in drawn else None
 
     own = range(rank(), len(images), world_size())
     loaded = map_in_workers(load, own, min(runner.stream.workers, len(own) // 16))
-    records = {}
+    records, faults = {}, {}
     with full_fp32(runner.plan.precision), memory_reused(runner.device):
-        for index, (pixels, size, window, shown) in with_bar(
-            zip(own, loaded, strict=True), 'Scoring', len(own)
-        ):
-            inputs = runner.preprocess.normalize(pixels[None].to(runner.device))
+        for index, item in with_bar(zip(own, loaded, strict=True), 'Scoring', len(own)):
+            if isinstance(item, str):
+                faults[index] = item
+                continue
+            pixels, size, window, shown = item
+            inputs = preprocess.normalize(pixels[None].to(runner.device))
             found = {
                 k: v.cpu().numpy() for k, v in task.predict(inputs, tuple(size)).items()
             }
             records[index] = images.record(index, found, window)
             if shown is not None:
+                shown = preprocess.displayed(preprocess.normalize(torch.tensor(shown)))
                 picture = _draw(shown, found, images, index, window)
                 name = f'{index}_{Path(images.path(index)).stem[:100]}.jpg'
                 (folder / name).write_bytes(encode(picture))
     for others in gather_objects(records):
         records |= others
-    return alone(lambda: images.score([records[index] for index in range(len(images))]))
+    tell_left_out(faults := of_all_ranks(faults))
+    if not records:
+        raise UserError(f'No image of {images.split} can be used.')
+    scores = alone(lambda: images.score(dict(sorted(records.items()))))
+    return dict(scores, unreadable=[images.path(index) for index in faults])
 
 
 def _draw(

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageSource
+from selfsup.datasets.faults import Faults, of_all_ranks, read_as
 from selfsup.datasets.workers import (
     check_shared_memory,
     map_in_workers,
@@ -18,7 +21,7 @@ from selfsup.datasets.workers import (
 )
 from selfsup.engine.process import memory_reused, with_bar
 from selfsup.environment import out_of_memory_means
-from selfsup.errors import Diverged, UserError, check_count
+from selfsup.errors import Diverged, Unreadable, UserError, check_count
 from selfsup.evaluation.saliency import saliency
 from selfsup.models.backbones import Backbone
 from selfsup.ops import seeds
@@ -33,6 +36,7 @@ from selfsup.transforms import Preprocess
 
 # A default batch holds this many pixels: activations then stay in a CPU's caches.
 _BATCH_PIXELS = {'cpu': 16 * 224**2, 'cuda': 128 * 224**2}
+_MOVED_ROWS = 4096
 
 
 @contextmanager
@@ -65,11 +69,7 @@ class FeatureExtractor:
     ) -> None:
         self.backbone = backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         backbone.check_size(preprocess.crop, preprocess.crop)
-        if (channels := backbone.in_channels or 3) != 3 or len(preprocess.mean) != 3:
-            raise UserError(
-                f'Images are read as RGB; the backbone takes {channels} channel(s), '
-                f'and preprocess.mean has {len(preprocess.mean)}.'
-            )
+        backbone.check_channels(len(preprocess.mean))
         self.preprocess, self.device = preprocess, device
         self.precision = resolve_precision(precision, device)
         fitting = max(1, _BATCH_PIXELS[device.type] // preprocess.crop**2)
@@ -86,6 +86,20 @@ class FeatureExtractor:
         """Return (N, D) float32 features, or what `then` makes of each batch."""
         with self.backbone.skip_final_norm() if before_norm else nullcontext():
             return self._map(images, lambda x, _: self.backbone(x), then)
+
+    def of_usable(self, images: ImageSource) -> tuple[Tensor, Faults]:
+        """Return the features of all but the faulty images, and those."""
+        faults: Faults = {}
+        rows = self._map(images, lambda x, _: self.backbone(x), None, faults)
+        if len(faults) == len(images):
+            raise UserError(f'No image can be used. {faults[0]}')
+        # In place, since a copy would double the memory.
+        bounds = [*faults, len(images)] if rank() == 0 else []
+        for gone, (first, end) in enumerate(pairwise(bounds), 1):
+            for start in range(first + 1, end, _MOVED_ROWS):
+                part = rows[start : min(start + _MOVED_ROWS, end)].clone()
+                rows[start - gone : start - gone + len(part)] = part
+        return rows[: len(images) - len(faults)], faults
 
     def check_mask(self, ratio: float) -> int:
         """Refuse a mask that the backbone cannot take, and count a view's patches."""
@@ -135,19 +149,23 @@ class FeatureExtractor:
         images: ImageSource,
         encode: Callable[[Tensor, range], Tensor],
         then: Callable[[Tensor], Tensor] | None,
+        faults: Faults | None = None,
     ) -> Tensor:
+        """Unless `faults` is there to note them, all ranks raise `Unreadable`."""
         batches = -(-len(images) // self.batch_size)
         firsts = (-(-batches * r // world_size()) for r in range(world_size() + 1))
         bounds = [min(first * self.batch_size, len(images)) for first in firsts]
         own = range(bounds[rank()], bounds[rank() + 1])
-        rows, broken = torch.empty(0), None
+        rows, broken, met = torch.empty(0), None, Faults()
         with (
             torch.no_grad(),
             _evaluating(self.backbone),
             memory_reused(self.device),
             full_fp32(self.precision),
         ):
-            for job, inputs in self._batches(images, own):
+            for job, inputs in self._batches(images, own, met):
+                if met and faults is None:
+                    break
                 with (
                     out_of_memory_means(
                         f'--cfg-options batch_size={-(-len(job) // 2)}'
@@ -163,6 +181,10 @@ class FeatureExtractor:
                     count = len(own) if rank() else len(images)
                     rows = outputs.new_empty(count, *outputs.shape[1:], device='cpu')
                 rows[job.start - own.start : job.stop - own.start] = outputs
+        if met := of_all_ranks(met):
+            if faults is None:
+                raise Unreadable(met[min(met)])
+            faults |= met
         for path in filter(None, gather_objects(broken)):
             raise Diverged(
                 f'The feature of {path} is not finite in {self.precision}. Try '
@@ -172,24 +194,35 @@ class FeatureExtractor:
         return rows if rank() == 0 else torch.empty(0)
 
     def _batches(
-        self, images: ImageSource, own: range
+        self, images: ImageSource, own: range, met: Faults
     ) -> Iterator[tuple[range, Tensor]]:
         def jobs() -> Iterable[range]:
             return (own[i : i + self.batch_size] for i in starts)
 
-        def load(job: range) -> Tensor:
-            views = [self.preprocess.test_view(images.read(index)) for index in job]
-            return default_collate([torch.from_numpy(view.copy()) for view in views])
+        view = self.preprocess
+        # It holds a faulty image's place in the batch. Its row is never given out.
+        blank = view.test_view(np.zeros((1, 1, len(view.mean)), np.uint8))
+
+        def load(job: range) -> tuple[Tensor, Faults]:
+            views, faults = [], {}
+            for index in job:
+                try:
+                    views.append(read_as(images, index, view.test_view, view.leeway))
+                except Unreadable as fault:
+                    views.append(blank)
+                    faults[index] = str(fault)
+            return default_collate([torch.from_numpy(x.copy()) for x in views]), faults
 
         if not (starts := range(0, len(own), self.batch_size)):
             return
         workers = min(self.workers, len(starts) - 1)
-        check_shared_memory(workers, load(own[:1]).nbytes * self.batch_size)
+        check_shared_memory(workers, blank.nbytes * self.batch_size)
         batches = map_in_workers(load, jobs(), workers, self.device.type == 'cuda')
-        pairs: Iterable[tuple[range, Tensor]] = zip(jobs(), batches, strict=True)
+        pairs: Iterable[tuple[range, Any]] = zip(jobs(), batches, strict=True)
         if self.shows_progress:
             pairs = with_bar(pairs, f'Embedding {len(images):,} images', len(starts))
-        for job, raw in pairs:
+        for job, (raw, faults) in pairs:
+            met |= faults
             yield job, self.preprocess.normalize(raw.to(self.device, non_blocking=True))
 
 

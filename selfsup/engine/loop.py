@@ -10,12 +10,13 @@ import torch
 from mmengine.runner import BaseLoop
 from torch import Tensor
 
+from selfsup.datasets.faults import of_all_ranks
 from selfsup.datasets.stream import RawBatch, TrainStream
 from selfsup.errors import Diverged, UserError
 from selfsup.models.algorithms import Update
 from selfsup.models.layers.batch_norm import StatisticsBackup
 from selfsup.ops import seeds
-from selfsup.ops.collectives import mean_over_ranks, rank
+from selfsup.ops.collectives import mean_over_ranks, rank, stack_hosts
 from selfsup.structures import Batch, View
 
 if TYPE_CHECKING:
@@ -66,10 +67,15 @@ class StepLoop(BaseLoop):
             asked = time.perf_counter()
             raw = next(batches)
             waited = time.perf_counter() - asked
-            batch = self._on_device(raw)
+            batch, (global_index, replaced) = (
+                self.on_device(raw),
+                self.global_index(raw),
+            )
+            if replaced:
+                self._name_faults(raw, step - first + 1)
             about = dict(batch_idx=place, data_batch=batch)
             runner.call_hook('before_train_iter', **about)
-            scalars = self.step(batch, raw['global_index'], waited)
+            scalars = self.step(batch, global_index, waited)
             runner.call_hook('after_train_iter', **about, outputs=scalars)
             if place + 1 == per_epoch or step + 1 == self.max_iters:
                 # As in MMEngine, `epoch` is still that of the epoch that has ended.
@@ -79,7 +85,18 @@ class StepLoop(BaseLoop):
             self._give_up()
         runner.call_hook('after_train')
 
-    def _on_device(self, raw: RawBatch) -> Batch:
+    def global_index(self, raw: RawBatch) -> tuple[Tensor, bool]:
+        """Return the global batch's images, and whether any stand in for others."""
+        own = torch.cat([raw['index'], torch.tensor([len(raw['faults'])])])
+        shares = stack_hosts(own)
+        return shares[:, :-1].T.flatten(), bool(shares[:, -1].numpy().any())
+
+    def _name_faults(self, raw: RawBatch, steps: int) -> None:
+        stream, faults = self.runner.stream, of_all_ranks(raw['faults'])
+        for fault in stream.tolerance.note(faults, steps * stream.batch_size):
+            self.runner.logger.warning(f'Replaced by other images: {fault}')
+
+    def on_device(self, raw: RawBatch) -> Batch:
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(self.runner.device, non_blocking=True)
 

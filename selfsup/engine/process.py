@@ -20,7 +20,7 @@ from rich.progress import track
 from threadpoolctl import threadpool_limits
 
 from selfsup.checkpoints.work_dir import newest_checkpoint
-from selfsup.environment import local_ranks, pick_device
+from selfsup.environment import local_ranks, pick_device, usable_cores
 from selfsup.errors import UserError
 from selfsup.ops.collectives import gather_objects, on_first_rank, rank
 
@@ -83,9 +83,10 @@ def alone(function: Callable[[], T]) -> T:
 
     def with_all_cores() -> T:
         threads = torch.get_num_threads()
-        torch.set_num_threads(threads * local_ranks())
+        # More threads than cores spin, and are many times slower.
+        torch.set_num_threads(count := min(threads * local_ranks(), usable_cores()))
         try:
-            with threadpool_limits(threads * local_ranks(), 'blas'):
+            with threadpool_limits(count, 'blas'):
                 return function()
         finally:
             torch.set_num_threads(threads)

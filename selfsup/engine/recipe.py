@@ -17,7 +17,10 @@ _FREE_KEYS = (
     'precision',
     'randomness.deterministic',
     'train_dataloader.cache_gb',
-    'train_dataloader.dataset.root',  # The files are the run's `data`.
+    'train_dataloader.dataset.data_prefix',  # The files are the run's `data`.
+    'train_dataloader.dataset.data_root',
+    'train_dataloader.dataset.root',
+    'train_dataloader.max_unreadable',
     'train_dataloader.num_workers',
     'visualizer',
     'work_dir',

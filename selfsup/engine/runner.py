@@ -8,7 +8,6 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -33,7 +32,7 @@ from selfsup.engine.process import memory_reused
 from selfsup.engine.recipe import check_same_recipe
 from selfsup.engine.summary import describe_run
 from selfsup.environment import out_of_memory_means
-from selfsup.errors import UserError, construct
+from selfsup.errors import construct
 from selfsup.models.algorithms.base import build_algorithm
 from selfsup.models.layers import Branch
 from selfsup.models.layers.batch_norm import synchronize_batch_norms
@@ -80,8 +79,8 @@ class SelfSupRunner(Runner):
         epochs = construct(TrainCfg, cfg.train_cfg, 'train_cfg').max_epochs
         given: Any = {} if dataset is None else {'dataset': dataset}
         self.stream = construct(
-            partial(self.stream_factory(cfg), randomness.seed, epochs, **given),
-            cfg.train_dataloader,
+            partial(self.stream_factory(cfg), self.preprocess, randomness.seed, epochs),
+            {**cfg.train_dataloader, **given},
             'train_dataloader',
         )
         set_random_seed(randomness.seed)
@@ -138,16 +137,11 @@ class SelfSupRunner(Runner):
         self.logger.setLevel(logging.INFO)
 
     def stream_factory(self, cfg: Config) -> Callable[..., TrainStream]:
-        views = partial(MultiView(cfg.views), value_range=self.preprocess.value_range)
-        return partial(TrainStream, views)
+        return partial(TrainStream, MultiView(cfg.views))
 
     def _prepare_backbone(self) -> None:
-        backbone, channels = self.algorithm.online.backbone, self.stream.channels
-        if {len(self.preprocess.mean), backbone.in_channels or channels} != {channels}:
-            raise UserError(
-                f'The views have {channels} channels (grey files are read as RGB), and '
-                "so must preprocess.mean, preprocess.std and the backbone's input."
-            )
+        backbone = self.algorithm.online.backbone
+        backbone.check_channels(len(self.preprocess.mean))
         # The test view too, or the run would end in an encoder that cannot embed.
         backbone.check_size(self.preprocess.crop, self.preprocess.crop)
         backbone.prepare({view[1:] for view in self.stream.views.values()})
@@ -214,7 +208,7 @@ class SelfSupRunner(Runner):
             with (
                 full_fp32(self.plan.precision),
                 memory_reused(self.device),
-                self._explain_out_of_memory(),
+                out_of_memory_means(self.less_memory()),
             ):
                 self.train_loop.run()
         finally:
@@ -224,16 +218,13 @@ class SelfSupRunner(Runner):
                 self._lock.close()
         return self.algorithm
 
-    def _explain_out_of_memory(self) -> AbstractContextManager:
-        images = self.stream.batch_size // self.world_size // self.plan.accumulate
+    def less_memory(self) -> str:
+        """Return the option that about halves a step's memory."""
         if not self.algorithm.takes_micro_batch:
-            return out_of_memory_means(
-                f'--cfg-options accumulate={2 * self.plan.accumulate}'
-            )
+            return f'--cfg-options accumulate={2 * self.plan.accumulate}'
+        images = self.stream.batch_size // self.world_size // self.plan.accumulate
         half = max(1, (self.plan.micro_batch or images) // 2)
-        return out_of_memory_means(
-            f'--cfg-options micro_batch={half}, and keep the batch'
-        )
+        return f'--cfg-options micro_batch={half}, and keep the batch'
 
     def _run(self) -> dict[str, Any]:
         """Describe the run, as `check_same_recipe` compares it."""

@@ -32,6 +32,15 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
         f'Data: {len(stream.dataset):,} images, about {stream.decoded_bytes / 1e9:.2f} '
         f'GB decoded, {place}; {views}'
     )
+    if others := stream.dataset.passed_over:
+        counts = (f'{count:,} {suffix}' for suffix, count in list(others.items())[:6])
+        yield f'Passed over, as no images that we read: {", ".join(counts)} file(s)'
+    if not runner.preprocess.ordinary:
+        view = runner.preprocess
+        yield (
+            f'Pixels: {len(view.mean)} channel(s), from {view.value_range[0]} to '
+            f'{view.value_range[1]}; in shares, mean {view.mean}, std {view.std}'
+        )
     batch = (
         f'Batch: {stream.batch_size}, {stream.batch_size // runner.world_size} per rank'
     )

@@ -93,6 +93,14 @@ def _host_group(world: object) -> Any:
     return dist.new_group(backend='gloo', timeout=timedelta(days=20))
 
 
+def stack_hosts(value: Tensor) -> Tensor:
+    """Return (R, ...), every rank's CPU `value`, without waiting for a device."""
+    stacked = value.repeat(world_size(), *[1] * value.ndim)
+    if world_size() > 1:
+        dist.all_gather(list(stacked), value, _host_group(dist.group.WORLD))
+    return stacked
+
+
 def collect_rows_(rows: Tensor, bounds: Sequence[int]) -> None:
     """Fill rank 0's `rows[bounds[r]:bounds[r + 1]]` with rank r's CPU `rows`."""
     for sender in range(1, world_size()):

@@ -12,6 +12,8 @@ from selfsup.checkpoints.work_dir import BEST, START, newest_checkpoint
 from selfsup.engine.hooks.sample_views import SHEET
 from selfsup.errors import UserError
 
+_PATH_SOURCES = ('ImageFolder', 'ImageList', 'ImageShards')
+
 
 class Run:
     """A run, finished or not, as of its last checkpoint.
@@ -44,9 +46,9 @@ class Run:
 
     @property
     def data(self) -> str | None:
-        """The folder that it trained on, if it was one."""
+        """The images that it trained on, if a path names them."""
         dataset = self.config['train_dataloader'].get('dataset', {})
-        return dataset.get('root') if dataset.get('type') == 'ImageFolder' else None
+        return dataset.get('root') if dataset.get('type') in _PATH_SOURCES else None
 
     @property
     def val_data(self) -> str | None:

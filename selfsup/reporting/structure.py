@@ -35,7 +35,8 @@ class Structure:
         self.queries = np.linspace(0, len(self.images) - 1, count, dtype=int)
 
     def _thumbnail(self, index: int) -> np.ndarray:
-        return self.extract.preprocess.thumbnail(self.images.read(index))
+        view = self.extract.preprocess
+        return view.thumbnail(self.images.read_reduced(index, view.leeway))
 
     def _label(self, index: int) -> str:
         classes = self.images.classes

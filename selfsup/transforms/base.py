@@ -26,6 +26,8 @@ def map_pixels(
     """
     if image.dtype == np.uint8 and image.shape[2] == 3 and value_range == (0, 255):
         return function(image)
+    if image.dtype == np.float32 and value_range == (0, 1):
+        return np.atleast_3d(function(image)).clip(0, 1)
     low, high = value_range
     unit = function((image.astype(np.float32) - low) / (high - low))
     # OpenCV drops the channel axis of a grey image.

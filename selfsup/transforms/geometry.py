@@ -22,7 +22,7 @@ def resize(
     """Resize a uint8 or float32 image with PIL's antialiased kernels."""
     grows = height >= image.shape[0] and width >= image.shape[1]
     # OpenCV is faster, but its kernel equals PIL's only in this case.
-    if grows and interpolation == 'bilinear':
+    if grows and interpolation == 'bilinear' and 1 < image.shape[2] <= 4:
         return cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
     # Dense channels-last memory selects torch's vectorised uint8 kernel.
     planes = torch.from_numpy(image.copy()[None].transpose(0, 3, 1, 2))
@@ -82,7 +82,10 @@ class RandomResizedCrop(BaseTransform):
 
     def transform(self, results: Results) -> Results:
         image = results['img']
-        top, left, height, width = self.draw_box(*image.shape[:2])
+        if (box := results.pop('box', None)) is None:
+            top, left, height, width = self.draw_box(*image.shape[:2])
+        else:  # in shares of the sides, drawn before the image was decoded
+            top, left, height, width = (box * (image.shape[:2] * 2)).round().astype(int)
         crop = image[top : top + height, left : left + width]
         results['img'] = map_pixels(self._resize, crop, results['value_range'])
         return results

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfsup.errors import UserError, check_choice, check_count, construct
+from selfsup.errors import Unfit, UserError, check_choice, check_count, construct
 from selfsup.transforms.base import ValueRange, map_pixels
 from selfsup.transforms.geometry import INTERPOLATIONS, resize
+from selfsup.transforms.pixels import grey_weights
 
 # A longer image is cut to this shape first: resizing a strip whole takes gigabytes.
 _MAX_ASPECT = 8
@@ -20,8 +21,13 @@ _MAX_ASPECT = 8
 class Preprocess:
     """Resize the short side to `resize`, cut the centre `crop`, and normalise.
 
-    `mean` and `std` are per channel, as shares of `value_range`. With `squash`, both
-    sides are resized to `resize`.
+    `mean` and `std` are per channel, as shares of white. With `squash`, both sides are
+    resized to `resize`.
+
+    Attributes:
+        value_range: Black and white in files deeper than 8 bits, each a number or one
+            for each channel. (0, 255) means that no such files are expected.
+        view_range: The same in what `conform` gives.
     """
 
     resize: int = 256
@@ -29,20 +35,27 @@ class Preprocess:
     interpolation: str = 'bilinear'
     mean: Sequence[float] = (0.485, 0.456, 0.406)
     std: Sequence[float] = (0.229, 0.224, 0.225)
-    value_range: ValueRange = (0, 255)
+    value_range: tuple[Any, Any] = (0, 255)
     squash: bool = False
 
     def __post_init__(self) -> None:
         check_count('crop', self.crop)
         check_count('resize', self.resize, least=self.crop)
         check_choice('interpolation', self.interpolation, INTERPOLATIONS)
-        low, high = self.value_range
-        self.value_range = (low, high)
         if len(self.mean) != len(self.std) or not all(0 < s <= 1 for s in self.std):
             raise UserError(
                 'mean and std need one value per channel, as shares of white (0.229, '
                 f'not 58.4), not {self.mean} and {self.std}.'
             )
+        low, high = self.value_range
+        self.value_range = (low, high)
+        bounds = (np.array(each, float) for each in (low, high))
+        self._low, self._high = (np.broadcast_to(x, len(self.mean)) for x in bounds)
+        if not (np.isfinite(self._high - self._low) & (self._low < self._high)).all():
+            raise UserError(f'value_range must be (low, high), not {self.value_range}.')
+        self.eight_bit = self.value_range == (0, 255)
+        self.ordinary = self.eight_bit and len(self.mean) == 3
+        self.view_range: ValueRange = (0, 255) if self.ordinary else (0, 1)
         # For each device and row width: making them anew would stall a GPU.
         self._affine: dict[tuple[torch.device, int], Tensor] = {}
 
@@ -52,11 +65,64 @@ class Preprocess:
             raise UserError('Name a part of preprocess, as in preprocess.crop=224.')
         return construct(Preprocess, asdict(self) | dict(options), 'preprocess')
 
+    def in_file_units(self) -> dict[str, list[float]]:
+        """Return the `mean` and `std` of the values that the files hold."""
+        span = self._high - self._low
+        exact = dict(mean=self._low + span * self.mean, std=span * self.std)
+        return {k: [float(f'{x:.9g}') for x in values] for k, values in exact.items()}
+
+    @classmethod
+    def from_file_units(cls, value_range: Any, **fields: Any) -> 'Preprocess':
+        """Build one whose `mean` and `std` are given as `in_file_units` gives them."""
+        low, high = (np.array(each, float) for each in value_range)
+        fields['mean'] = ((np.array(fields['mean']) - low) / (high - low)).tolist()
+        fields['std'] = (np.array(fields['std']) / (high - low)).tolist()
+        return cls(**fields, value_range=value_range)
+
+    def for_hubs(self) -> dict[str, Any]:
+        """Return `mean` and `std` for timm and transformers, with any `value_range`.
+
+        They scale 8-bit values to [0, 1] before these apply, and leave others alone.
+        """
+        if self.eight_bit:
+            return dict(mean=list(self.mean), std=list(self.std))
+        return dict(self.in_file_units(), value_range=self.value_range)
+
+    @classmethod
+    def from_hubs(cls, value_range: Any, **fields: Any) -> 'Preprocess':
+        return (
+            cls.from_file_units(value_range, **fields) if value_range else cls(**fields)
+        )
+
+    def conform(self, image: np.ndarray) -> np.ndarray:
+        """Give a file's pixels our channels, as uint8 RGB or else float32 in [0, 1]."""
+        have, want = image.shape[2], len(self.mean)
+        if self.ordinary and have == 3 and image.dtype == np.uint8:
+            return image
+        if have != want and {have, want} != {1, 3}:
+            raise Unfit(f'has {have} channel(s), and the encoder takes {want}.')
+        if have > want:
+            grey = image @ grey_weights(3).astype(np.float32)[:, None] / 0.9999
+            image = (
+                grey if image.dtype.kind == 'f' else grey.round().astype(image.dtype)
+            )
+        low, high = self._low, self._high
+        if image.dtype == np.uint8 or self.eight_bit:
+            low, high = np.zeros(want), np.full(want, _white(image))
+        with np.errstate(over='ignore'):
+            unit = (image - low.astype('f4')) / (high - low).astype('f4')
+        unit = np.fmin(np.fmax(unit, 0), 1, dtype='f4')  # These turn NaN into black.
+        return (unit * 255).round().astype(np.uint8) if self.ordinary else unit
+
+    def leeway(self, height: int, width: int) -> float:
+        """Leave twice the view's detail, so that features hardly move."""
+        return min(height, width) / (2 * self.resize)
+
     def test_view(self, image: np.ndarray) -> np.ndarray:
-        """Return the crop×crop×C view, in the image's own type."""
+        """Return the crop×crop×C view of a file's pixels, conformed."""
         if not self.squash:
             image = _centre(image, _MAX_ASPECT * min(image.shape[:2]))
-        return map_pixels(self._resize_and_crop, image, self.value_range)
+        return map_pixels(self._resize_and_crop, self.conform(image), self.view_range)
 
     def _resize_and_crop(self, image: np.ndarray) -> np.ndarray:
         short = min(image.shape[:2])
@@ -66,10 +132,10 @@ class Preprocess:
         return _centre(resize(image, height, width, self.interpolation), self.crop)
 
     def normalize(self, images: Tensor) -> Tensor:
-        """Turn raw (..., H, W, C) into float32 (..., C, H, W), channels last."""
+        """Turn (..., H, W, C) views into float32 (..., C, H, W), channels last."""
         key = (images.device, images.shape[-2])
         if key not in self._affine:
-            low, high = self.value_range
+            low, high = self.view_range
             mean, std = torch.tensor([self.mean, self.std], dtype=torch.float64)
             gain = 1 / (std * (high - low))
             affine = torch.stack([gain, -low * gain - mean / std]).float()
@@ -91,6 +157,23 @@ class Preprocess:
         unit = images.cpu().movedim(-3, -1).numpy() * self.std + self.mean
         shown = unit[..., :3] if unit.shape[-1] >= 3 else unit[..., [0, 0, 0]]
         return (shown * 255).round().clip(0, 255).astype(np.uint8)
+
+
+def _white(image: np.ndarray) -> int:
+    """Return the value that a viewer shows as white, if it would show a picture."""
+    if image.dtype == np.uint8:
+        return 255
+    white = 65535 if image.dtype == np.uint16 else 1
+    low, high = np.fmin.reduce(image, None), np.fmax.reduce(image, None)
+    if not (
+        high == low == 0 or (low > -white / 100 and white / 4 < high < 1.01 * white)
+    ):
+        raise Unfit(
+            f'holds values from {low:g} to {high:g}, which as an 8-bit picture would '
+            'be black or white. Give their range, as in --cfg-options '
+            'preprocess.value_range=0,4095.'
+        )
+    return white
 
 
 def _centre(image: np.ndarray, side: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From one image to all of a recipe's views."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 from selfsup.errors import UserError, check_choice, check_count, construct
 from selfsup.registry import TRANSFORMS
 from selfsup.transforms.base import Results, ValueRange
+from selfsup.transforms.geometry import RandomResizedCrop
 
 Transform = Callable[[Results], Results]
+Boxes = dict[str, np.ndarray]  # for each view, (crops, 4) shares of the image's sides
 
 
 def build_transform(cfg: Any) -> Transform:
@@ -19,6 +22,11 @@ def build_transform(cfg: Any) -> Transform:
         return transform
 
     def swap_channels(results: Results) -> Results:
+        if results['img'].dtype != np.uint8:
+            raise UserError(
+                f'{type(transform).__name__} assumes 8-bit colour, which these images '
+                "are not. Use selfsup's transforms."
+            )
         results['img'] = results['img'][..., ::-1].copy()
         return results
 
@@ -76,19 +84,36 @@ class MultiView:
         # The intermediate images that following views start from.
         self._wanted = {(r.follow, r.shared) for r in self.recipes.values() if r.follow}
 
+    def draw_boxes(self, boxes: Boxes, height: int, width: int) -> float:
+        """Draw all first crops now, and tell how far the image may shrink for them."""
+        fresh = {n: r for n, r in self.recipes.items() if not (r.follow and r.shared)}
+        crops: Any = {n: next(iter(r.transforms), None) for n, r in fresh.items()}
+        if any(type(crop) is not RandomResizedCrop for crop in crops.values()):
+            return 1
+        leeway = math.inf
+        for name, crop in crops.items():
+            drawn = np.array(
+                [crop.draw_box(height, width) for _ in range(fresh[name].count)]
+            )
+            leeway = min(leeway, drawn[:, 2:].min() / crop.size)
+            boxes[name] = drawn / (height, width, height, width)
+        return leeway
+
     def __call__(
-        self, image: np.ndarray, value_range: ValueRange
+        self, image: np.ndarray, value_range: ValueRange, boxes: Boxes | None = None
     ) -> dict[str, list[np.ndarray]]:
         stages: dict[tuple[str, int], np.ndarray] = {}
         views: dict[str, list[np.ndarray]] = {}
         for name, recipe in self.recipes.items():
             views[name] = []
-            for _ in range(recipe.count):
+            for number in range(recipe.count):
                 start, done = image, 0
                 if recipe.follow and recipe.shared:
                     done = recipe.shared
                     start = stages[recipe.follow, done].copy()
                 results: Results = {'img': start, 'value_range': value_range}
+                if boxes and name in boxes:
+                    results['box'] = boxes[name][number]
                 for transform in recipe.transforms[done:]:
                     results = transform(results)
                     done += 1

@@ -1,14 +1,11 @@
+import os
 import shutil
 
-import cv2
-import numpy as np
 import pytest
 from helpers import picture, save
-from PIL import Image, ImageOps
 
 from selfsup import UserError
 from selfsup.datasets import ImageFolder
-from selfsup.datasets.decode import read_image
 
 
 def folder_of(root, *names):
@@ -47,34 +44,35 @@ def test_the_fingerprint_follows_the_names_not_the_mount_point(images, tmp_path)
     assert ImageFolder(moved).fingerprint() != ImageFolder(images).fingerprint()
 
 
-def test_pixels_are_rgb_and_upright(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(picture(0)).save(tmp_path / 'turned.jpg', exif=exif)
-    theirs = ImageOps.exif_transpose(Image.open(tmp_path / 'turned.jpg'))
-    assert (
-        np.abs(read_image(tmp_path / 'turned.jpg') - np.asarray(theirs, int)).max() <= 2
+def test_each_folder_is_listed_once_however_it_is_linked(tmp_path):
+    root = tmp_path / 'train'
+    for name in ('train/a/1.png', 'train/b/1.png', 'val/1.png', 'far/1.png'):
+        save(tmp_path / name, picture(0))
+    links = {'a/b': 'train/b', 'b/a': 'train/a', 'a/up': '.', 'c': 'far', 'd': 'far'}
+    links |= {'self': 'train/self', 'b/gone.png': 'nothing'}
+    for name, target in links.items():
+        (root / name).symlink_to(tmp_path / target)
+    os.mkfifo(root / 'a/pipe.png')
+    names = ImageFolder(root).names
+    expected = ['a/1.png', 'b/1.png', 'b/gone.png', 'c/1.png']
+    assert [names[index] for index in range(len(names))] == expected
+
+
+def test_contents_count_more_than_names(tmp_path):
+    for name in ('a.jpg', 'b', 'c.jpg_large', os.fsdecode(b'\xff.PNG'), '写真 1.tif'):
+        save(tmp_path / 'made.png', picture(0)).rename(tmp_path / name)
+    for name in ('Thumbs.db', 'README', 'phone.HEIC'):
+        (tmp_path / name).write_text('no picture')
+    images = ImageFolder(tmp_path)
+    assert len(images) == 5 and all(
+        (images.read(i) == picture(0)).all() for i in range(5)
     )
+    assert images.passed_over == {'.db': 1, 'suffixless': 1, '.heic': 1}
 
 
 def test_short_side_only_shrinks(images):
     assert ImageFolder(images, short_side=24).read(0).shape == (24, 32, 3)
     assert ImageFolder(images, short_side=99).read(0).shape == (48, 64, 3)
-
-
-@pytest.mark.parametrize('suffix', ['.jpg', '.png'])
-@pytest.mark.parametrize('share', [0, 0.7])
-def test_a_cut_file_is_named(tmp_path, suffix, share):
-    path = save(tmp_path / f'cut{suffix}', picture(0))
-    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
-    with pytest.raises(UserError, match=f'cut{suffix} is empty, cut short'):
-        read_image(path)
-
-
-def test_sixteen_bits_are_refused_not_blackened(tmp_path):
-    cv2.imwrite(str(tmp_path / 'deep.png'), np.full((4, 4), 4095, np.uint16))
-    with pytest.raises(UserError, match='uint16'):
-        read_image(tmp_path / 'deep.png')
 
 
 def test_an_empty_folder_is_named(tmp_path):

@@ -1,22 +1,22 @@
 import shutil
-from functools import partial
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import on_ranks
+from helpers import on_ranks, save
 from hypothesis import given
 from hypothesis import strategies as st
 
 from selfsup import UserError
-from selfsup.datasets import EpochSampler, ImageFolder
+from selfsup.datasets import EpochSampler, ImageFolder, decode
 from selfsup.datasets.cache import DecodedCache
 from selfsup.datasets.node import build_once_per_node
 from selfsup.datasets.stream import TrainStream
 from selfsup.datasets.workers import map_in_workers
 from selfsup.ops.collectives import gather_objects, rank
-from selfsup.transforms import MultiView
+from selfsup.transforms import MultiView, Preprocess
 
 
 def noise(results):
@@ -30,9 +30,7 @@ def stream(root, seed=0, crop=True, **options):
     views = MultiView(dict(a=dict(transforms=steps), b=dict(transforms=steps, count=3)))
     dataset = dict(type='ImageFolder', root=root)
     options = dict(batch_size=6, num_workers=0) | options
-    return TrainStream(
-        partial(views, value_range=(0, 255)), seed, 1, dataset, **options
-    )
+    return TrainStream(views, Preprocess(), seed, 1, dataset, **options)
 
 
 def assert_equal(one, other):
@@ -112,11 +110,13 @@ def test_the_cache_keeps_to_its_budget(images):
     assert not stream(images, cache_gb=1e-4).cached
 
 
-def test_a_bad_file_met_by_a_worker_gives_a_plain_message(images, tmp_path):
+def test_data_that_vanishes_under_a_worker_gives_a_plain_message(images, tmp_path):
     root = shutil.copytree(images, tmp_path / 'copy')
     batches = stream(root, num_workers=1, cache_gb=0).batches(range(4))
-    (root / 'red/3.png').write_bytes(b'')
-    with pytest.raises(UserError, match=r'^\S+red/3.png is empty[^\n]*$'):
+    shutil.rmtree(root)
+    with pytest.raises(
+        UserError, match=r'^50 images in a row[^\n]*png cannot be read[^\n]*$'
+    ):
         list(batches)
 
 
@@ -124,3 +124,29 @@ def test_too_little_shared_memory_is_explained(images, monkeypatch):
     monkeypatch.setattr(shutil, 'disk_usage', lambda path: SimpleNamespace(free=1000))
     with pytest.raises(UserError, match='--shm-size'):
         stream(images, num_workers=2)
+
+
+def test_a_large_photograph_gives_the_views_that_it_would_whole(tmp_path, monkeypatch):
+    grain = np.random.default_rng(0).integers(0, 255, (150, 200, 3), np.uint8)
+    save(tmp_path / 'a.jpg', cv2.resize(grain, (2000, 1500)))
+    crop = dict(type='RandomResizedCrop', size=128, interpolation='bicubic')
+    views, scales = MultiView(dict(a=dict(transforms=[crop], count=2))), set()
+
+    def batches(**options):
+        source = TrainStream(views, Preprocess(), 0, 9, tmp_path, 1, None, 0, **options)
+        return torch.cat([b['images']['a'] for b in source.batches(range(9))]).float()
+
+    reduced = batches()
+    assert_equal(batches(cache_gb=0), reduced)
+    original = decode._by_opencv
+
+    def whole(data, flags):
+        scales.add(len(original(data, flags)))
+        return original(data, cv2.IMREAD_COLOR_RGB)
+
+    monkeypatch.setattr(decode, '_by_opencv', whole)
+    expected = batches()
+    assert {375, 750} <= scales and (
+        reduced - expected
+    ).abs().mean() < 0.3 * expected.std()
+    assert reduced.diff(dim=2).std() > 0.9 * expected.diff(dim=2).std()  # as sharp

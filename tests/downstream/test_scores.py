@@ -32,7 +32,9 @@ def guesses(images):
 
 
 def scored(images, found):
-    return images.score([images.record(i, each, WHOLE) for i, each in enumerate(found)])
+    return images.score(
+        {i: images.record(i, each, WHOLE) for i, each in enumerate(found)}
+    )
 
 
 def test_coco_scores_are_those_of_pycocotools_on_the_file(layout):

@@ -91,7 +91,8 @@ def test_a_long_strip_is_not_enlarged_whole():
 
 def test_normalisation_follows_the_declared_range():
     preprocess = Preprocess(mean=[0.5], std=[0.25], value_range=(1000, 5000))
-    raw = torch.from_numpy(np.array([[[1000], [3000], [5000]]], np.uint16))
+    raw = np.array([[[1000], [3000], [5000]]], np.uint16)
+    raw = torch.from_numpy(preprocess.conform(raw))
     torch.testing.assert_close(
         preprocess.normalize(raw), torch.tensor([[[-2.0, 0, 2]]])
     )

@@ -18,6 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import cv2
+import numpy as np
 from contestants.trial import Trial
 
 from selfsup.datasets import ImageFolder
@@ -43,6 +44,7 @@ class Case:
 CASES = {
     'views-msn': Case('views', 'msn/vit_s', 16, 16),
     'views-byol': Case('views', 'byol/resnet50', 16, 16),
+    'views-12mp': Case('views', 'byol/resnet50', 8, 8, peers=('lightly',)),
     'views-32px': Case('views', 'byol/resnet18_cifar', 128, 128),
     'train-byol': Case('train', 'byol/resnet50', 16, 256),
     'train-byol-32px': Case('train', 'byol/resnet18_cifar', 128, 512),
@@ -71,6 +73,7 @@ def install_peers() -> None:
 def write_small_images(photographs: str, folder: Path, count: int = 4096) -> Path:
     """Cut 32 px JPEG files out of shrunken photographs."""
     source = ImageFolder(photographs, short_side=128)
+    folder.mkdir()
     for number in range(count // 16):
         image = cv2.resize(source.read(number % len(source)), (128, 128))
         tiles = image.reshape(4, 32, 4, 32, 3).swapaxes(1, 2).reshape(16, 32, 32, 3)
@@ -79,10 +82,23 @@ def write_small_images(photographs: str, folder: Path, count: int = 4096) -> Pat
     return folder
 
 
+def write_large_images(photographs: str, folder: Path, count: int = 16) -> Path:
+    """Tile photographs into 4000×3000 JPEG files, which have real detail."""
+    source = ImageFolder(photographs)
+    folder.mkdir()
+    for number in range(count):
+        picks = (source.read((21 * number + n) % len(source)) for n in range(80))
+        tiles = np.stack([cv2.resize(image, (500, 300)) for image in picks])
+        mosaic = tiles.reshape(10, 8, 300, 500, 3).swapaxes(1, 2).reshape(3000, 4000, 3)
+        quality = [cv2.IMWRITE_JPEG_QUALITY, 90]
+        cv2.imwrite(str(folder / f'{number}.jpg'), mosaic[..., ::-1], quality)
+    return folder
+
+
 def entrants(case: Case, ours: Trial) -> dict[str, Trial]:
     """Return the case's trials by name, ours first."""
     trials = {'selfsup': ours}
-    if case.job == 'views':
+    if case.job == 'views' and case is not CASES['views-12mp']:
         trials['selfsup, from memory'] = replace(ours, in_memory=True)
     for peer in case.peers:
         if is_installed(peer):
@@ -136,6 +152,10 @@ def main() -> None:
     add('--data', required=True, help='photographs, at least one batch of them')
     add('--val-data', help='others of the same classes, for the linear sweep')
     add('--small-data', help='32 px files; by default the photographs, cut up')
+    add(
+        '--large-data',
+        help='12-megapixel JPEG files; by default the photographs, tiled',
+    )
     add('--cases', nargs='+', choices=CASES, default=list(CASES))
     add('--rounds', type=int, default=3)
     add('--seconds', type=float, default=10, help='how long a training trial is timed')
@@ -148,7 +168,9 @@ def main() -> None:
         install_peers()
 
     scratch = tempfile.TemporaryDirectory()
-    small_data = args.small_data or write_small_images(args.data, Path(scratch.name))
+    small_data = args.small_data or write_small_images(
+        args.data, Path(scratch.name, 'small')
+    )
     on_gpu = pick_device().type == 'cuda'
     print(f'{usable_cores()} cores, computing on the {"GPU" if on_gpu else "CPU"}')
     for name in args.cases:
@@ -156,13 +178,18 @@ def main() -> None:
         if case.job == 'linear' and not args.val_data:
             print(f'\n{name} needs --val-data: it is not timed.')
             continue
+        data = small_data if case.recipe.endswith('cifar') else args.data
+        if name == 'views-12mp':
+            data = args.large_data or write_large_images(
+                data, Path(scratch.name, 'large')
+            )
         loaded = case.job != 'views'
         workers = resolve_workers('auto') if loaded else 0
         ours = Trial(
             module='ours',
             job=case.job,
             recipe=case.recipe,
-            data=str(small_data) if case.recipe.endswith('cifar') else args.data,
+            data=str(data),
             batch_size=args.batch_size
             or (case.gpu_batch if on_gpu else case.cpu_batch),
             workers=workers,

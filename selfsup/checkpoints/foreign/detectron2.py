@@ -11,7 +11,6 @@ from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.foreign.export import (
     Export,
     last_map,
-    pixel_statistics,
     plain,
     refuse,
     state_of,
@@ -43,7 +42,10 @@ class _Array:
 
 
 def write(encoder: Encoder, path: Path) -> Export:
-    backbone, statistics = plain(encoder, 'detectron2'), pixel_statistics(encoder)
+    backbone, statistics = (
+        plain(encoder, 'detectron2'),
+        encoder.preprocessing.in_file_units(),
+    )
     if not isinstance(backbone, ResNet):
         raise UserError(
             'No release of detectron2 has a ViT. Its ViTDet code reads state dicts '
@@ -51,7 +53,7 @@ def write(encoder: Encoder, path: Path) -> Export:
         )
     # Its defaults are BGR, a deviation of 1, and the stride on the 1×1.
     options = {
-        'INPUT.FORMAT': 'RGB',
+        'INPUT.FORMAT': 'L' if backbone.in_channels == 1 else 'RGB',
         'MODEL.PIXEL_MEAN': statistics['mean'],
         'MODEL.PIXEL_STD': statistics['std'],
         **_resnet_options(backbone),

@@ -77,13 +77,3 @@ def small_stem(resnet: ResNet) -> list[str]:
     if resnet.cifar_stem:
         return [*lines, 'model.maxpool = torch.nn.Identity()']
     return lines if resnet.in_channels != 3 else []
-
-
-def pixel_statistics(encoder: Encoder) -> dict[str, list[float]]:
-    """Return the normalisation in the pixels' own units."""
-    view = encoder.preprocessing
-    low, high = view.value_range
-    return dict(
-        mean=[round(low + value * (high - low), 6) for value in view.mean],
-        std=[round(value * (high - low), 6) for value in view.std],
-    )

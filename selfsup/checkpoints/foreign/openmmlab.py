@@ -13,7 +13,6 @@ from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.foreign.export import (
     Export,
     last_map,
-    pixel_statistics,
     plain,
     pooling,
     refuse,
@@ -99,18 +98,21 @@ def read_preprocessing(
     if not given.get('mean'):
         return None
     step = -1 if _takes_bgr(config) else 1
-    mean, std = (
-        [value / 255 for value in given[key][::step]] for key in ('mean', 'std')
+    values = {key: given[key][::step] for key in ('mean', 'std')}
+    view = partial(
+        Preprocess.from_file_units, config.get('value_range', (0, 255)), **values
     )
     pipeline = (
         (config.get('val_dataloader') or {}).get('dataset', {}).get('pipeline', [])
     )
     steps = {transform['type']: transform for transform in pipeline}
     if not {'ResizeEdge', 'CenterCrop'} <= steps.keys():
-        return Preprocess(usual.resize, usual.crop, usual.interpolation, mean, std)
+        return view(
+            resize=usual.resize, crop=usual.crop, interpolation=usual.interpolation
+        )
     resize, crop = steps['ResizeEdge'], steps['CenterCrop']['crop_size']
     interpolation = resize.get('interpolation', 'bilinear')
-    return Preprocess(resize['scale'], crop, interpolation, mean, std)
+    return view(resize=resize['scale'], crop=crop, interpolation=interpolation)
 
 
 def write(library: str, encoder: Encoder, path: Path) -> Export:
@@ -139,11 +141,12 @@ def write(library: str, encoder: Encoder, path: Path) -> Export:
     # A whole classifier's names for mmpretrain, whose tools expect them.
     prefix = 'backbone.' * classifies
     order = 'to_rgb' if classifies else 'bgr_to_rgb'
-    normalisation = dict(pixel_statistics(encoder), **{order: True})
+    view = encoder.preprocessing
+    normalisation = {**view.in_file_units(), order: len(view.mean) == 3}
     torch.save(
         dict(
             state_dict={prefix + key: value for key, value in state.items()},
-            meta=dict(cfg=_config_text(config, normalisation, encoder.preprocessing)),
+            meta=dict(cfg=_config_text(config, normalisation, view)),
         ),
         path,
     )
@@ -176,6 +179,7 @@ def _config_text(backbone: dict, normalisation: dict, view: Preprocess) -> str:
     values = dict(
         model=dict(backbone=backbone),
         data_preprocessor=normalisation,
+        value_range=view.value_range,
         val_dataloader=dict(dataset=dict(pipeline=[] if view.squash else pipeline)),
     )
     return ''.join(f'{key} = {value!r}\n' for key, value in values.items())

@@ -15,7 +15,6 @@ from selfsup.checkpoints.foreign.export import (
     Export,
     call,
     plain,
-    pooling,
     refuse,
     small_stem,
     state_of,
@@ -78,7 +77,8 @@ def read_folder(about: Mapping[str, Any], state: State, source: str) -> Encoder:
     options |= dict(model_name=about['architecture'], num_classes=about['num_classes'])
     model = construct(timm.create_model, options, source)
     load_whole(model, state, source)
-    return _adopt(model, config, about['pretrained_cfg'], source)
+    view = dict(about['pretrained_cfg'], value_range=about.get('value_range'))
+    return _adopt(model, config, view, source)
 
 
 def read_run(
@@ -123,7 +123,8 @@ def _adopt(
     _, height, width = view['input_size']
     if height != width or view['crop_pct'] > 1 or view.get('crop_mode') == 'border':
         raise UserError(f'{source} needs a padded or oblong view, which we lack.')
-    preprocessing = Preprocess(
+    preprocessing = Preprocess.from_hubs(
+        view.get('value_range'),
         resize=int(height / view['crop_pct']),
         crop=height,
         interpolation=view['interpolation'],
@@ -143,7 +144,7 @@ def _adopt(
 def write(encoder: Encoder, path: Path) -> Export:
     """Write a state dict if `path` has a suffix, and else a folder with its config."""
     changes: list[str] = []
-    state, output = state_of(encoder.backbone), 'model.eval()(images)'
+    state = state_of(encoder.backbone)
     library, _, name = encoder.config['type'].partition('.')
     if library == 'timm':
         options = {k: v for k, v in encoder.config_with(None).items() if k != 'type'}
@@ -151,8 +152,6 @@ def write(encoder: Encoder, path: Path) -> Export:
     elif isinstance(backbone := plain(encoder, 'timm'), MaskedViT):
         name, options, changes = _vit(backbone)
         state = VIT.theirs(state)
-        if backbone.pool != 'cls':
-            output = 'model.eval().forward_features(images)' + pooling(backbone)
     else:
         name, options, changes = _resnet(backbone)
 
@@ -171,7 +170,12 @@ def write(encoder: Encoder, path: Path) -> Export:
                 '.pth for a state dict.'
             )
         model = "timm.create_model(f'local-dir:{path}', pretrained=True)"
-    lines = ['import timm, torch', f'model = {model}', *changes, f'features = {output}']
+    lines = [
+        'import timm, torch',
+        f'model = {model}',
+        *changes,
+        'features = model.eval()(images)',
+    ]
     return Export(lines, any_size=isinstance(encoder.backbone, ResNet))
 
 
@@ -193,7 +197,7 @@ def _resnet(resnet: ResNet) -> _Model:
 
 def _vit(vit: MaskedViT) -> _Model:
     width, depth, heads, hidden = vit.arch
-    options = dict(
+    options: dict[str, Any] = dict(
         img_size=vit.img_size,
         patch_size=vit.patch_size,
         in_chans=vit.in_channels,
@@ -202,6 +206,8 @@ def _vit(vit: MaskedViT) -> _Model:
         num_heads=heads,
         mlp_ratio=hidden / width,
     )
+    if vit.pool != 'cls':
+        options |= dict(global_pool='avg', fc_norm=False, pool_include_prefix=True)
     eps = [
         'for layer in model.modules():',
         f'    if isinstance(layer, torch.nn.LayerNorm): layer.eps = {vit.norm_eps!r}',
@@ -212,13 +218,14 @@ def _vit(vit: MaskedViT) -> _Model:
 
 def _folder_config(encoder: Encoder, name: str, options: dict[str, Any]) -> dict:
     view = encoder.preprocessing
+    values = view.for_hubs()
     pretrained = dict(
         input_size=[len(view.mean), view.crop, view.crop],
         crop_pct=view.crop / (view.resize + 1e-6),  # timm rounds the quotient down
         crop_mode='squash' if view.squash else 'center',
         interpolation=view.interpolation,
-        mean=list(view.mean),
-        std=list(view.std),
+        mean=values.pop('mean'),
+        std=values.pop('std'),
         num_classes=0,
     )
     architecture = name.split('.')[0]
@@ -227,4 +234,5 @@ def _folder_config(encoder: Encoder, name: str, options: dict[str, Any]) -> dict
         num_classes=0,
         model_args=options,
         pretrained_cfg=pretrained,
+        **values,
     )

@@ -135,7 +135,10 @@ def read_processor(about: Mapping[str, Any]) -> Preprocess:
     mean, std = [0.0] * 3, [1.0] * 3
     if about.get('do_normalize', True):
         mean, std = about['image_mean'], about['image_std']
-    return Preprocess(resize, crop, _RESAMPLE[resample], mean, std, squash=squash)
+    sizes = dict(
+        resize=resize, crop=crop, interpolation=_RESAMPLE[resample], squash=squash
+    )
+    return Preprocess.from_hubs(about.get('value_range'), **sizes, mean=mean, std=std)
 
 
 def write(encoder: Encoder, path: Path) -> Export:
@@ -202,14 +205,16 @@ def _resnet_config(resnet: ResNet) -> dict[str, Any]:
 
 
 def _processor(view: Preprocess) -> dict[str, Any]:
-    square = dict(height=view.resize, width=view.resize)
+    square, values = dict(height=view.resize, width=view.resize), view.for_hubs()
     return dict(
         image_processor_type='BitImageProcessor',  # It has both resizing and cropping.
         size=square if view.squash else dict(shortest_edge=view.resize),
         do_center_crop=True,
         crop_size=dict(height=view.crop, width=view.crop),
         resample={name: n for n, name in _RESAMPLE.items()}[view.interpolation],
-        rescale_factor=1 / view.value_range[1],
-        image_mean=list(view.mean),
-        image_std=list(view.std),
+        do_convert_rgb=view.ordinary,
+        rescale_factor=1 / 255 if view.eight_bit else 1,
+        image_mean=values.pop('mean'),
+        image_std=values.pop('std'),
+        **values,
     )

@@ -13,7 +13,7 @@ import numpy as np
 from selfsup.datasets.decode import shown_size
 from selfsup.datasets.files import ImageFiles
 from selfsup.environment import usable_cores
-from selfsup.errors import UserError
+from selfsup.errors import Unreadable, UserError
 
 T = TypeVar('T')
 # `boxes` (N, 4) as x0, y0, x1, y1, with `labels` from 0 and perhaps `masks` (N, H, W);
@@ -85,12 +85,17 @@ class Annotated(ImageFiles):
         """Keep what `score` needs of a prediction for a window of the image."""
 
     @abstractmethod
-    def score(self, records: list[Any]) -> dict[str, Any]:
-        """Score the records of all images, in their order."""
+    def score(self, records: dict[int, Any]) -> dict[str, Any]:
+        """Score the images that have a record. They come in their order."""
 
     def check_size(self, index: int, annotated: tuple[int, ...], file: object) -> None:
         """Refuse an annotation that was made for an image of another size."""
-        if (shown := shown_size(self.path(index))) != tuple(annotated):
+        try:
+            shown = shown_size(self.path(index))
+        except Unreadable:  # It is named where it is met, if it is there at all.
+            Path(self.path(index)).stat()
+            return
+        if shown != tuple(annotated):
             turned = shown == tuple(annotated)[::-1]
             raise UserError(
                 f'{file} is for an image of {annotated[1]}×{annotated[0]} px, and '

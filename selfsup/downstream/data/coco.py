@@ -146,21 +146,25 @@ class COCOInstances(Annotated):
             each['segmentation'] = rle.encode(np.asfortranarray(mask, np.uint8))
         return found
 
-    def score(self, records: list[Any]) -> dict[str, Any]:
-        found, scores = [each for record in records for each in record], {}
+    def score(self, records: dict[int, Any]) -> dict[str, Any]:
+        found, scores = [each for record in records.values() for each in record], {}
         for kind, prefix in [('bbox', ''), ('segm', 'mask_')][: 1 + self.masks]:
             # Given a box, the evaluator would take a mask's area from it.
             other = 'bbox' if prefix else 'segmentation'
             results = [{k: v for k, v in each.items() if k != other} for each in found]
-            values = self._evaluate(results, kind) if found else [0.0] * len(_SCORES)
+            values = (
+                self._evaluate(results, kind, [*records])
+                if found
+                else [0.0] * len(_SCORES)
+            )
             for name, value in zip(_SCORES, values, strict=False):
                 scores[prefix + name] = 100 * float(value) if value >= 0 else None
         return scores
 
-    def _evaluate(self, results: list[dict[str, Any]], kind: str) -> Any:
-        objects = [
-            dict(o, image_id=i) for i in range(len(self)) for o in self._objects[i]
-        ]
+    def _evaluate(
+        self, results: list[dict[str, Any]], kind: str, scored: list[int]
+    ) -> Any:
+        objects = [dict(o, image_id=i) for i in scored for o in self._objects[i]]
         for number, each in enumerate(objects, 1):  # It takes an id of 0 for no match.
             each['id'] = number
             if kind == 'segm':

@@ -136,8 +136,8 @@ class ClassMaps(_Maps):
         truth = self.target(index, ())['map'][window]
         return pixels.class_counts(prediction['map'], truth, len(self.classes))
 
-    def score(self, records: list[Any]) -> dict[str, Any]:
-        return pixels.iou_scores(np.sum(records, 0), self.classes)
+    def score(self, records: dict[int, Any]) -> dict[str, Any]:
+        return pixels.iou_scores(np.sum([*records.values()], 0), self.classes)
 
 
 class DepthMaps(_Maps):
@@ -182,5 +182,5 @@ class DepthMaps(_Maps):
             prediction['map'], self.target(index, ())['map'][window]
         )
 
-    def score(self, records: list[Any]) -> dict[str, Any]:
-        return pixels.depth_scores(np.sum(records, 0))
+    def score(self, records: dict[int, Any]) -> dict[str, Any]:
+        return pixels.depth_scores(np.sum([*records.values()], 0))

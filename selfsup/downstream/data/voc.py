@@ -97,6 +97,6 @@ class VOCBoxes(Annotated):
     ) -> Any:
         return Boxes(*(prediction[key] for key in ('boxes', 'labels', 'scores')))
 
-    def score(self, records: list[Any]) -> dict[str, Any]:
-        truths = [self._truths[index] for index in range(len(self))]
-        return voc_scores(records, truths, self.classes, self.eleven_points)
+    def score(self, records: dict[int, Any]) -> dict[str, Any]:
+        truths = [self._truths[index] for index in records]
+        return voc_scores([*records.values()], truths, self.classes, self.eleven_points)

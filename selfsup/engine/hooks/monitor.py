@@ -16,8 +16,8 @@ from selfsup.datasets.labelled import (
     check_labelled,
     renumbered,
 )
-from selfsup.datasets.splits import sample
-from selfsup.datasets.subset import Subset
+from selfsup.datasets.splits import any_sample, sample
+from selfsup.datasets.subset import Subset, without
 from selfsup.engine.features import FeatureExtractor
 from selfsup.engine.online_probe import OnlineProbe
 from selfsup.engine.process import alone
@@ -72,7 +72,7 @@ class MonitorHook(Hook):
 
     def before_run(self, runner: SelfSupRunner) -> None:
         train, val = runner.stream.dataset, self._val
-        self._watched = sample(train, _UNLABELLED_IMAGES, runner.seed)
+        self._watched = any_sample(train, _UNLABELLED_IMAGES, runner.seed)
         if val is not None:
             self._choose_sets(runner, train, val)
         if self.wants_probe:
@@ -157,8 +157,10 @@ class MonitorHook(Hook):
         # Compiling the blocks again for these shapes would cost more than it saves.
         try:
             with torch.compiler.set_stance('force_eager'):
-                features = self._extract(self._watched)
-                bank = self._extract(self._bank) if self._bank else None
+                features, self._watched = self._features(runner, self._watched)
+                bank = None
+                if self._bank:
+                    bank, self._bank = self._features(runner, self._bank)
         except Diverged as fault:  # as untrained BN statistics may cause in fp16
             runner.logger.warning(f'No measurement after step {step:,}. {fault}')
             return {}
@@ -167,6 +169,16 @@ class MonitorHook(Hook):
         runner.logger.info(f'Features after step {step:,}:  {shown}')
         runner.visualizer.add_scalars(scalars, step=step)
         return scalars
+
+    def _features(
+        self, runner: SelfSupRunner, images: ImageSource
+    ) -> tuple[torch.Tensor, ImageSource]:
+        """Return the features of the usable images, and those images."""
+        features, faults = self._extract.of_usable(images)
+        # The loop names the training images.
+        for fault in faults.values() if self._val and images is self._watched else ():
+            runner.logger.warning(f'Left out of the kNN curve: {fault}')
+        return features, without(images, faults)
 
     def _score(
         self, features: torch.Tensor, bank: torch.Tensor | None, device: torch.device
@@ -182,7 +194,8 @@ class MonitorHook(Hook):
         sets: Any = scored
         if self._bank:
             sets = (bank, torch.from_numpy(self._bank.labels), *scored)
-        scalars['knn_top1'] = KNN(self.k, device=device).score(*sets)['top1']
+        k = min(self.k, len(self._bank) if self._bank else len(self._watched) - 1)
+        scalars['knn_top1'] = KNN(k, device=device).score(*sets)['top1']
         if self._probe:
             scalars['probe_top1'] = self._probe.score(*scored)['top1']
         return scalars

@@ -9,6 +9,7 @@ from selfsup.engine.runner import SelfSupRunner
 from selfsup.figures.pictures import encode, hide_patches, sheet
 from selfsup.ops.seeds import kept_patches
 from selfsup.registry import HOOKS
+from selfsup.structures import Batch
 
 SHEET = 'views.jpg'
 _IMAGES, _CROPS = 6, 4
@@ -27,14 +28,17 @@ class SampleViewsHook(Hook):
         if self._saved or runner.rank != 0:
             return
         self._saved = True
-        columns = []
-        for name, view in data_batch['views'].items():
-            crops = runner.preprocess.displayed(view.images[:_CROPS, :_IMAGES])
-            if ratio := runner.algorithm.mask_ratios.get(name):
-                patches = runner.algorithm.online.backbone.count_patches(
-                    *crops.shape[2:4]
-                )
-                keep = kept_patches(view.seeds[:_CROPS, :_IMAGES], patches, ratio)
-                crops = hide_patches(crops, keep.cpu().numpy(), patches)
-            columns += [(name, crop) for crop in crops]
-        Path(runner.log_dir, SHEET).write_bytes(encode(sheet(columns)))
+        Path(runner.log_dir, SHEET).write_bytes(view_sheet(runner, data_batch))
+
+
+def view_sheet(runner: SelfSupRunner, batch: Batch) -> bytes:
+    """Return a JPEG file's contents."""
+    columns = []
+    for name, view in batch['views'].items():
+        crops = runner.preprocess.displayed(view.images[:_CROPS, :_IMAGES])
+        if ratio := runner.algorithm.mask_ratios.get(name):
+            patches = runner.algorithm.online.backbone.count_patches(*crops.shape[2:4])
+            keep = kept_patches(view.seeds[:_CROPS, :_IMAGES], patches, ratio)
+            crops = hide_patches(crops, keep.cpu().numpy(), patches)
+        columns += [(name, crop) for crop in crops]
+    return encode(sheet(columns))

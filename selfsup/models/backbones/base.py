@@ -40,6 +40,13 @@ class Backbone(nn.Module, ABC):
         """Return the pooled feature from only the (N, K) patches, numbered by rows."""
         raise NotImplementedError
 
+    def check_channels(self, channels: int) -> None:
+        if (self.in_channels or channels) != channels:
+            raise UserError(
+                f'The backbone takes {self.in_channels} channel(s), and '
+                f'preprocess.mean and preprocess.std have {channels}.'
+            )
+
     def check_size(self, height: int, width: int) -> None:
         """Refuse images of a size that it cannot take."""
 

@@ -2,7 +2,6 @@
 
 import tempfile
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -12,13 +11,14 @@ from contestants.trial import HELD_OUT, RATES, Result, Stopwatch, Trial
 from selfsup.config import load_config
 from selfsup.datasets.stream import TrainStream
 from selfsup.registry import HOOKS
-from selfsup.transforms import MultiView
+from selfsup.transforms import MultiView, Preprocess
 
 
 def views(trial: Trial) -> Result:
     cfg = load_config(trial.recipe)
     stream = TrainStream(
-        partial(MultiView(cfg.views), value_range=(0, 255)),
+        MultiView(cfg.views),
+        Preprocess(**cfg.preprocess),
         seed=0,
         epochs=1,
         dataset={**cfg.train_dataloader.dataset, 'root': trial.data},

@@ -1,0 +1,99 @@
+"""From the arguments of `train` and `check` to a runner."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from selfsup.apis.fitting import fitted_start, options_for, options_from
+from selfsup.checkpoints.encoder import Encoder, write_encoder
+from selfsup.checkpoints.format import read_checkpoint
+from selfsup.checkpoints.weights import read_weights
+from selfsup.checkpoints.work_dir import START
+from selfsup.config import custom_imports, find_config, import_modules, load_config
+from selfsup.datasets.build import open_dataset
+from selfsup.engine import SelfSupRunner
+from selfsup.errors import UserError
+
+
+def _absolute(path: str | Path) -> str:
+    """Name data so that `selfsup report` finds it from any folder."""
+    return str(Path(path).expanduser().absolute())
+
+
+class Setup:
+    """A config with its options. The named arguments override the others."""
+
+    def __init__(
+        self,
+        config: str | Path,
+        cfg_options: Mapping[str, Any] | None,
+        imports: Sequence[str],
+        *,
+        data: str | Path | None = None,
+        val_data: str | Path | None = None,
+        work_dir: str | Path | None = None,
+        epochs: float | None = None,
+        batch_size: int | None = None,
+        precision: str | None = None,
+        seed: int | None = None,
+        init: str | Path | None = None,
+    ) -> None:
+        named = {
+            'train_dataloader.dataset.root': data and _absolute(data),
+            'default_hooks.monitor.val_data': val_data and _absolute(val_data),
+            'init': init and str(init),
+            'train_dataloader.batch_size': batch_size,
+            'train_cfg.max_epochs': epochs,
+            'randomness.seed': seed,
+            'precision': precision,
+            'work_dir': work_dir and str(work_dir),
+        }
+        given = {key: value for key, value in named.items() if value is not None}
+        self._config, self._imports = config, imports
+        self._options = {**(cfg_options or {}), **given}
+        import_modules(imports)
+        self._cfg = cfg = load_config(config, self._options)
+        path = find_config(config).resolve()
+        default = f'work_dirs/{path.parent.name}_{path.stem}'
+        self.work_dir = Path(cfg.get('work_dir') or default).expanduser()
+        root = cfg.train_dataloader.get('dataset', {}).get('root')
+        if root is not None and not (root and Path(root).expanduser().exists()):
+            raise UserError(
+                f'There is no data at {root!r}. Pass --data with a folder of images.'
+            )
+
+    def runner(self, device: torch.device, last: Path | None) -> SelfSupRunner:
+        """Build the run, or its continuation from `last`. All ranks call it."""
+        cfg, start = self._cfg, None
+        images = open_dataset(cfg.train_dataloader.get('dataset'))
+        # A resumed run has its backbone and its statistics; their sources may be gone.
+        if cfg.get('init'):
+            start = read_weights(last or cfg.init)
+            start = start if last else fitted_start(start, images, cfg.preprocess)
+            adopted = _adopted(start, cfg)
+        elif last:
+            adopted = options_from(cfg, read_checkpoint(last)['config']['preprocess'])
+        else:
+            adopted = options_for(cfg, images)
+        if adopted:
+            cfg = load_config(self._config, adopted, self._options)
+        if self._imports:
+            cfg.custom_imports = dict(imports=[*custom_imports(cfg), *self._imports])
+        cfg.work_dir = str(self.work_dir)
+        runner = SelfSupRunner(cfg, device, last, start, images)
+        if start and not last and runner.rank == 0:
+            write_encoder(start, self.work_dir / START)
+        return runner
+
+
+def _adopted(start: Encoder, cfg: Config) -> dict[str, Any]:
+    """Return the options that give a config the backbone and statistics of `start`."""
+    backbone = start.config_with(cfg.model.backbone.get('drop_path_rate'))
+    statistics = ('mean', 'std', 'value_range')
+    return {
+        'model.backbone': dict(backbone, _delete_=True),
+        'preprocess': {key: getattr(start.preprocessing, key) for key in statistics},
+    }
