@@ -61,7 +61,9 @@ def param_groups(
     for options in rules:
         rule = construct(ParamRule, options, 'param_rules')
         matched = [name for name in trained if rule.matches(name, trained[name])]
-        if not matched:
+        # A config's rule for the backbone may stay when that is frozen.
+        idle = getattr(model, 'frozen', False) and str(rule.name).startswith('online')
+        if not (matched or idle):
             modules = sorted({'.'.join(name.split('.')[:2]) for name in trained})
             raise UserError(
                 f'The rule {dict(options)} matches no trained parameter. Their names '

@@ -154,7 +154,7 @@ def test_ranks_do_not_change_what_pixels_teach(
     assert_same_weights(tmp_path / 'one', tmp_path / 'two', atol=1e-6)
 
 
-@pytest.mark.parametrize('config', ['voc_c4', 'voc_fcn'])
+@pytest.mark.parametrize('config', ['voc_c4', 'voc_fcn', 'small_detection'])
 def test_a_frozen_backbone_stays_as_it_is(config, layout, small, tmp_path):
     result = transfer(
         config,
