@@ -2,16 +2,23 @@
 
 import argparse
 import ast
+import errno
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import selfsup
-from selfsup.errors import UserError
+from selfsup.environment import die_with_parent
+from selfsup.errors import Stopped, UserError
 
+FINAL_STATUS = (
+    'SELFSUP_FINAL_STATUS'  # names a link to make, whose target is the status
+)
 _WEIGHTS = 'a work dir, a checkpoint, timm:NAME, hf:NAME or random:CONFIG'
 _PROTOCOLS = 'knn, linear, logistic, lowshot, finetune, saliency or masking'
 _FORMATS = (
@@ -210,25 +217,44 @@ def _first_to_fail() -> bool:
     return True
 
 
-def _leave(status: int) -> NoReturn:
+def _leave(status: int, final: bool) -> NoReturn:
+    """Exit. If a restart would not help, tell our launcher that this is `final`."""
     if 'TORCHELASTIC_ERROR_FILE' not in os.environ:
         sys.exit(status)
+    with suppress(OSError):  # The disk may be full.
+        sys.stdout.flush()
+        sys.stderr.flush()
+    if final and (path := os.environ.get(FINAL_STATUS)):
+        with suppress(OSError):  # The launcher may be gone, or have its answer.
+            Path(path).symlink_to(str(status))
     # The process group is still up, and its threads may abort an orderly shutdown.
-    sys.stdout.flush()
-    sys.stderr.flush()
     os._exit(status)
 
 
+def _tell(error: Exception) -> None:
+    if not isinstance(error, UserError | OSError) or os.environ.get(
+        'SELFSUP_TRACEBACK'
+    ):
+        traceback.print_exc()
+        return
+    full = getattr(error, 'errno', None) in (errno.ENOSPC, errno.EDQUOT)
+    mend = (
+        '. Free some space; --resume continues a run from its last checkpoint.' * full
+    )
+    print(f'selfsup: error: {error}{mend}', file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
+    if 'TORCHELASTIC_ERROR_FILE' in os.environ:
+        die_with_parent()
     try:
         _run(argv)
     except KeyboardInterrupt:
-        _leave(130)
+        _leave(128 + signal.SIGINT, final=True)
+    except Stopped as stop:  # torchrun sends SIGTERM before it restarts the ranks.
+        _leave(128 + stop.number, final=stop.number != signal.SIGTERM)
     except Exception as error:
-        if _first_to_fail():
-            mendable = isinstance(error, UserError | OSError)
-            if mendable and not os.environ.get('SELFSUP_TRACEBACK'):
-                print(f'selfsup: error: {error}', file=sys.stderr)
-            else:
-                traceback.print_exc()
-        _leave(1)
+        if speaks := _first_to_fail():
+            _tell(error)
+        # torch raises RuntimeError for a lost peer and for a device's faults.
+        _leave(1, final=speaks and not isinstance(error, RuntimeError))

@@ -32,6 +32,7 @@ _OPTIONAL_KEYS = (
     'default_hooks',
     'default_scope',
     'find_unused_parameters',
+    'fsdp',
     'init',
     'micro_batch',
     'param_scheduler',
@@ -69,7 +70,7 @@ def load_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
 def load_transfer_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
     """The same for a config of `selfsup transfer`."""
     path = _find_benchmark('transfer', config, 'transfer config')
-    optional = {*_OPTIONAL_KEYS, 'preprocess'} - {'init', 'micro_batch'}
+    optional = {*_OPTIONAL_KEYS, 'preprocess'} - {'init', 'micro_batch', 'fsdp'}
     return _load(path, options, _TRANSFER_KEYS, optional)
 
 

@@ -1,6 +1,8 @@
 """What this machine offers, and the faults of an installation that have a mend."""
 
+import ctypes
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
@@ -12,6 +14,8 @@ from selfsup.errors import UserError
 if TYPE_CHECKING:
     import torch
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_PR_SET_PDEATHSIG = 1
 _MMCV_PACKAGES = ('mmcv', 'mmcv-lite', 'mmcv-full', 'onedl-mmcv')
 _FIRST_GPU = Path('/dev/nvidia0')
 _CONTAINER_LIMIT = Path('/sys/fs/cgroup/memory.max')
@@ -86,6 +90,11 @@ def local_ranks() -> int:
     return int(os.environ.get('LOCAL_WORLD_SIZE', 1))
 
 
+def die_with_parent() -> None:
+    """A killed torchrun would leave its ranks running, and holding the work dir."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def pick_device() -> 'torch.device':
     """Return this rank's GPU, or the CPU if the machine has none."""
     import torch
@@ -114,5 +123,8 @@ def out_of_memory_means(mend: str) -> Iterator[None]:
 
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except (MemoryError, RuntimeError) as error:
+        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+            raise
         raise UserError(f'The device ran out of memory. Try {mend}.') from error

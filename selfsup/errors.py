@@ -16,6 +16,14 @@ class Diverged(UserError):
     """Weights give losses or features that are not finite. All ranks raise it."""
 
 
+class Stopped(SystemExit):
+    """A signal has ended a run, once it was saved. All ranks raise it."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.number = number
+
+
 class Unreadable(UserError):
     """One image cannot be used. The message names it, and the work may go on."""
 

@@ -8,12 +8,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 import torch
+from mmengine.hooks import Hook
 
 import selfsup
 from selfsup.checkpoints.format import read_checkpoint
 from selfsup.checkpoints.work_dir import list_checkpoints
 from selfsup.config import load_config
 from selfsup.models.algorithms.base import build_algorithm
+from selfsup.registry import HOOKS
 from selfsup.structures import View, ViewShape
 
 ROOT = Path(__file__).parents[1]
@@ -108,6 +110,16 @@ def _train(config, data, work_dir, options, **arguments):
     return selfsup.train(
         config, data=data, work_dir=work_dir, cfg_options=options, **arguments
     )
+
+
+def with_hook(**methods):
+    """Options that add a hook made of the given methods."""
+    HOOKS.register_module('Probe', force=True, module=type('Probe', (Hook,), methods))
+    return {'custom_hooks': [dict(type='Probe')]}
+
+
+def log_of(work_dir):
+    return ''.join(path.read_text() for path in work_dir.glob('*/*[0-9].log'))
 
 
 def last_checkpoint(work_dir):

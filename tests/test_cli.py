@@ -38,8 +38,14 @@ from selfsup.cli import main
         ('--cfg-options default_hooks.logger.intervall=1', "Did you mean 'interval'"),
         ('--cfg-options visualizer.vis_backends.0.type=Local', "registered as 'Local'"),
         ('--cfg-options preprocess.std=58,57,57', 'shares of white'),
-        ('--cfg-options model.backbone.in_channels=1', 'have 3 channels'),
-        ('--cfg-options preprocess.mean=[0.5] preprocess.std=[0.2]', 'have 3 channels'),
+        (
+            '--cfg-options model.backbone.in_channels=1',
+            'channel(s), and preprocess.mean',
+        ),
+        (
+            '--cfg-options preprocess.mean=[0.5] preprocess.std=[0.2]',
+            'channel(s), and preprocess.mean',
+        ),
         ('--cfg-options preprocess.crop=4', 'smaller than a patch'),
         ('--cfg-options accumulate=3', 'multiple of 3'),
     ],

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run a selfsup command on N ranks of this node. For several nodes, run it on each with
-# NNODES, NODE_RANK, MASTER_ADDR and PORT set.
+# NNODES, NODE_RANK, MASTER_ADDR and PORT set. After a rank dies, all start again, up to
+# MAX_RESTARTS (3) times.
 set -euo pipefail
 if [ $# -lt 2 ]; then
     echo "usage: bash tools/launch.sh N VERB [options]" >&2
@@ -19,9 +20,14 @@ fi
 # One node picks a free port, so that several runs can share a machine.
 rendezvous=(--standalone --local-addr 127.0.0.1)
 if [ "${NNODES:-1}" != 1 ] || [ -n "${PORT:-}" ]; then
-    rendezvous=(--nnodes "${NNODES:-1}" --node-rank "${NODE_RANK:-0}"
-        --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${PORT:-29500}")
+    master=${MASTER_ADDR:-127.0.0.1} node=${NODE_RANK:-${SLURM_NODEID:-0}}
+    # Unlike the static rendezvous, c10d's brings all nodes along in a restart.
+    rendezvous=(--nnodes "${NNODES:-1}" --rdzv-backend c10d --rdzv-id selfsup
+        --rdzv-endpoint "$master:${PORT:-29500}"
+        --rdzv-conf "is_host=$((node == 0)),read_timeout=600")
+    [ "$node" != 0 ] && [ "$master" != 127.0.0.1 ] || rendezvous+=(--local-addr "$master")
 fi
 
 PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -m selfsup.launch \
-    "${rendezvous[@]}" --nproc-per-node "$1" -- "${@:2}"
+    "${rendezvous[@]}" --max-restarts "${MAX_RESTARTS:-3}" --nproc-per-node "$1" \
+    -- "${@:2}"

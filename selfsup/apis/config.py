@@ -11,7 +11,8 @@ def write_config(config: str | Path, out: str | Path) -> Path:
     """Write a copy of `config` that needs no other file, and return its path."""
     if str(config) in shipped_benchmarks('transfer'):
         cfg = load_transfer_config(config)
-        cfg.pop('micro_batch')  # a default that transfer does not take
+        for key in ('micro_batch', 'fsdp'):  # defaults that transfer does not take
+            cfg.pop(key)
     else:
         cfg = load_config(config)
     text = cfg.pretty_text

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.apis.setup import Setup
-from selfsup.engine.process import checkpoint_to_resume, joined_ranks
+from selfsup.engine.process import joined_ranks
+from selfsup.engine.restarts import checkpoint_to_resume
 
 
 def train(

@@ -21,8 +21,9 @@ from selfsup.downstream.pipeline import ScoredView
 from selfsup.downstream.runner import TransferRunner
 from selfsup.downstream.scoring import score
 from selfsup.engine.plan import fitting_batch
-from selfsup.engine.process import checkpoint_to_resume, job_dir, joined_ranks
+from selfsup.engine.process import joined_ranks
 from selfsup.engine.recipe import recipe_of
+from selfsup.engine.restarts import checkpoint_to_resume, job_dir
 from selfsup.errors import UserError, check_count, construct
 from selfsup.files import prepare_output, write_whole
 from selfsup.registry import MODELS, find_component

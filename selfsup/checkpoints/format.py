@@ -2,12 +2,14 @@
 
 import errno
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from selfsup.errors import UserError
+from selfsup.errors import Diverged, UserError
 from selfsup.files import atomic_path
 
 FORMAT = 'selfsup'
@@ -16,18 +18,39 @@ VERSION = 1
 
 def write_checkpoint(contents: dict[str, Any], path: Path) -> None:
     """Write `path` whole or not at all, and only if it can be read back safely."""
+    tensors = (x for x in tree_leaves(contents) if isinstance(x, torch.Tensor))
+    if not all(x.isfinite().all() for x in tensors if x.is_floating_point()):
+        raise Diverged(
+            f'Some weights are not finite, so {path} was not written. Lower the '
+            'learning rate.'
+        )
     with atomic_path(path) as partial:
         try:
             torch.save({'format': FORMAT, 'version': VERSION, **contents}, partial)
         except RuntimeError as error:
             raise OSError(
-                errno.EIO, f'Cannot write {path}; is the disk full? ({error})'
+                errno.ENOSPC, f'Cannot write {path}, most likely for want of space'
             ) from error
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
             raise UserError(
                 f'A component put {", ".join(unsafe)} into the checkpoint. Save only '
                 'tensors, numbers, text, lists and dicts.'
             )
+
+
+def is_intact(path: Path) -> bool:
+    """Read a checkpoint through, and compare the checksums that torch stored."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (
+        zipfile.BadZipFile,
+        EOFError,
+        NotImplementedError,
+        RuntimeError,
+        ValueError,
+    ):
+        return False
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

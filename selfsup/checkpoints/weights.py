@@ -9,7 +9,7 @@ import torch
 from selfsup.checkpoints.encoder import Encoder, restore_encoder
 from selfsup.checkpoints.foreign import reading, timm
 from selfsup.checkpoints.foreign.inert import read_inertly
-from selfsup.checkpoints.format import FORMAT, read_checkpoint
+from selfsup.checkpoints.format import FORMAT, is_intact, read_checkpoint
 from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.config import custom_imports, load_config
 from selfsup.errors import UserError, construct
@@ -49,6 +49,8 @@ def read_weights(
             return reading.read_folder(path.parent, source)
         contents = read_inertly(path := find_checkpoint(path))
         if isinstance(contents, dict) and contents.get('format') == FORMAT:
+            if not is_intact(path):
+                raise UserError(f'{path} is damaged: its checksums do not match.')
             return restore_encoder(read_checkpoint(path), branch, path)
         return reading.read_file(contents, path, branch)
 

@@ -46,11 +46,12 @@ def lock(work_dir: Path, last: Path | None) -> IO[str]:
     if taken:
         file.close()
         raise UserError(f'Another run is using {work_dir}. Pass another --work-dir.')
+    for path in work_dir.glob(f'.*.pth.*{PARTIAL_SUFFIX}'):  # of a killed save
+        path.unlink()
     return file
 
 
 def prune(work_dir: Path, keep: int | None) -> None:
-    """Delete all but the newest `keep` checkpoints, and what a killed save left."""
-    old = list_checkpoints(work_dir)[:-keep] if keep else []
-    for path in (*old, *work_dir.glob(f'.*.pth.*{PARTIAL_SUFFIX}')):
+    """Delete all but the newest `keep` checkpoints."""
+    for path in list_checkpoints(work_dir)[:-keep] if keep else ():
         path.unlink()

@@ -58,10 +58,17 @@ class ImageSource(ABC):
         """Return the size of the image's file, or 0 if it has none."""
         return 0
 
+    def some_images(self, count: int) -> list[str]:
+        """Return hashes of evenly spaced images; '' for one that cannot be read."""
+        hashes = [''] * count
+        for place, index in enumerate(np.linspace(0, len(self) - 1, count, dtype=int)):
+            with suppress(Unreadable, OSError):
+                hashes[place] = hashlib.sha256(
+                    self.original(index).tobytes()
+                ).hexdigest()[:8]
+        return hashes
+
     def identity(self) -> str:
         """Tell this set from one with equal names: two splits may both count from 0."""
-        digest = hashlib.sha256(self.fingerprint().encode())
-        for index in np.linspace(0, len(self) - 1, 4, dtype=int):
-            with suppress(Unreadable):
-                digest.update(self.original(index).tobytes())
-        return digest.hexdigest()[:16]
+        parts = ' '.join([self.fingerprint(), *self.some_images(4)])
+        return hashlib.sha256(parts.encode()).hexdigest()[:16]

@@ -11,7 +11,7 @@ from selfsup.datasets.lists import LIST_SUFFIXES
 from selfsup.datasets.node import build_once_per_node
 from selfsup.datasets.shards import holds_shards
 from selfsup.errors import UserError, construct
-from selfsup.ops.collectives import gather_objects
+from selfsup.ops.collectives import at_own_pace, gather_objects
 from selfsup.registry import DATASETS
 
 
@@ -26,7 +26,8 @@ def open_dataset(cfg: Any) -> ImageSource:
         images = cfg
     elif library == 'mmpretrain':  # on every rank, because some wait for the others
         options = {key: value for key, value in cfg.items() if key != 'type'}
-        images = construct(partial(MMPretrainDataset, name), options, 'dataset')
+        with at_own_pace():
+            images = construct(partial(MMPretrainDataset, name), options, 'dataset')
     else:
         images = build_once_per_node(lambda: DATASETS.build(cfg))
     if not isinstance(images, ImageSource):

@@ -10,7 +10,7 @@ from selfsup.datasets.base import ImageSource
 from selfsup.datasets.decode import Leeway
 from selfsup.datasets.workers import map_in_workers
 from selfsup.errors import Unfit, Unreadable, UserError, check_range
-from selfsup.ops.collectives import gather_objects, rank, world_size
+from selfsup.ops.collectives import at_own_pace, gather_objects, rank, world_size
 
 T = TypeVar('T')
 Faults = dict[int, str]  # by the images' indices, each a sentence that names the file
@@ -64,7 +64,9 @@ def scan(
 
     firsts = range(0, len(images), _SCAN_BATCH)[rank() :: world_size()]
     own = map_in_workers(check, firsts, min(workers, len(firsts) // 4))
-    return of_all_ranks({i: fault for faults in own for i, fault in faults.items()})
+    with at_own_pace():
+        found = {i: fault for faults in own for i, fault in faults.items()}
+    return of_all_ranks(found)
 
 
 def of_all_ranks(own: Faults) -> Faults:

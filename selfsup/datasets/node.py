@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from selfsup.environment import local_rank, local_ranks
-from selfsup.ops.collectives import gather_objects, rank, world_size
+from selfsup.ops.collectives import at_own_pace, gather_objects, rank, world_size
 
 T = TypeVar('T')
 
@@ -56,12 +56,14 @@ class NodeMemory:
 
 def build_once_per_node(build: Callable[[], T]) -> T:
     """Call `build` on each node's first rank, and share the result's NumPy arrays."""
-    if world_size() == 1 or max(gather_objects(local_ranks())) == 1:
-        return build()
+    if max(gather_objects(local_ranks())) == 1 or world_size() == 1:
+        with at_own_pace():
+            return build()
     arrays: list[pickle.PickleBuffer] = []
     outline = b''
-    if _leads_node():
-        outline = pickle.dumps(build(), protocol=5, buffer_callback=arrays.append)
+    with at_own_pace():
+        if _leads_node():
+            outline = pickle.dumps(build(), protocol=5, buffer_callback=arrays.append)
     outline, sizes = _from_leader((outline, [array.raw().nbytes for array in arrays]))
     bounds = [0, *accumulate(-(-size // 64) * 64 for size in sizes)]  # aligned
     memory = NodeMemory(bounds[-1] + 1)

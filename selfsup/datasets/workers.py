@@ -1,15 +1,19 @@
 """Running a function of the loader in worker processes, in order."""
 
+import os
 import shutil
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from selfsup.environment import local_ranks, usable_cores
+from selfsup.environment import STOP_SIGNALS, local_ranks, usable_cores
 from selfsup.errors import UserError, check_count
 
 Job = TypeVar('Job')
@@ -56,6 +60,25 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Workers inherit this, and so outlive a signal to the group until it has saved."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _obey_only_the_parent(worker: int) -> None:
+    def listen() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+
+
 def map_in_workers(
     function: Callable[[Job], Result],
     jobs: Iterable[Job],
@@ -65,7 +88,7 @@ def map_in_workers(
     """Yield `function(job)` for each job. With no workers it runs in this process."""
     # Workers inherit this. OpenCV's own pool only costs time on images this small.
     cv2.setNumThreads(0)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _stop_signals_blocked():
         warnings.filterwarnings('ignore', 'This DataLoader will create')
         results = iter(
             DataLoader(
@@ -78,6 +101,7 @@ def map_in_workers(
                 prefetch_factor=_PREFETCH if workers else None,
                 # Forking is what shares the index and the cache.
                 multiprocessing_context='fork' if workers else None,
+                worker_init_fn=_obey_only_the_parent,
                 generator=torch.Generator(),
             )
         )

@@ -16,7 +16,7 @@ from selfsup.engine.process import alone, memory_reused, with_bar
 from selfsup.errors import Unreadable, UserError
 from selfsup.figures import predictions as drawing
 from selfsup.figures.pictures import encode
-from selfsup.ops.collectives import gather_objects, rank, world_size
+from selfsup.ops.collectives import at_own_pace, gather_objects, rank, world_size
 from selfsup.ops.precision import full_fp32
 
 _PICTURES = 8
@@ -46,7 +46,7 @@ def score(
     own = range(rank(), len(images), world_size())
     loaded = map_in_workers(load, own, min(runner.stream.workers, len(own) // 16))
     records, faults = {}, {}
-    with full_fp32(runner.plan.precision), memory_reused(runner.device):
+    with at_own_pace(), full_fp32(runner.plan.precision), memory_reused(runner.device):
         for index, item in with_bar(zip(own, loaded, strict=True), 'Scoring', len(own)):
             if isinstance(item, str):
                 faults[index] = item

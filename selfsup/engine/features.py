@@ -25,7 +25,13 @@ from selfsup.errors import Diverged, Unreadable, UserError, check_count
 from selfsup.evaluation.saliency import saliency
 from selfsup.models.backbones import Backbone
 from selfsup.ops import seeds
-from selfsup.ops.collectives import collect_rows_, gather_objects, rank, world_size
+from selfsup.ops.collectives import (
+    at_own_pace,
+    collect_rows_,
+    gather_objects,
+    rank,
+    world_size,
+)
 from selfsup.ops.precision import (
     at_least_fp32,
     autocast,
@@ -158,6 +164,7 @@ class FeatureExtractor:
         own = range(bounds[rank()], bounds[rank() + 1])
         rows, broken, met = torch.empty(0), None, Faults()
         with (
+            at_own_pace(),
             torch.no_grad(),
             _evaluating(self.backbone),
             memory_reused(self.device),

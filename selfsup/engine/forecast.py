@@ -104,13 +104,15 @@ def _try_batches(
     """Double the batch until it is whole, or time or memory would run out."""
     groups = (runner.algorithm.norm_groups or world_size()) // world_size()
     size = 2 * runner.plan.accumulate * groups * (2 if runner.plan.micro_batch else 1)
-    trials = [_try(runner, min(size, images), warm=False)]
+    trials = [_try(runner, min(size, images))]
     while (size := trials[-1].images) < images:
         larger = _extrapolated(runner, trials, min(2 * size, images))
         seconds -= 2 * trials[-1].seconds
-        if len(trials) > 1 and (larger.seconds > seconds or larger.peak > most_bytes):
+        if len(trials) > 1 and (
+            2 * larger.seconds > seconds or larger.peak > most_bytes
+        ):
             break
-        trials.append(_try(runner, larger.images, warm=trials[-1].seconds > 2))
+        trials.append(_try(runner, larger.images))
     return trials
 
 
@@ -120,7 +122,7 @@ def _held(runner: SelfSupRunner, images: int) -> int:
     return min(chunk, -(-part // 2)) if chunk else part
 
 
-def _try(runner: SelfSupRunner, images: int, warm: bool) -> _Trial:
+def _try(runner: SelfSupRunner, images: int) -> _Trial:
     loop, on_gpu = runner.train_loop, runner.device.type == 'cuda'
     for branch in runner.algorithm.modules():
         if isinstance(branch, Branch) and branch.micro_batch:
@@ -131,9 +133,10 @@ def _try(runner: SelfSupRunner, images: int, warm: bool) -> _Trial:
     runner.model.train()
     torch.cuda.reset_peak_memory_stats() if on_gpu else restart_peak_memory()
     times: list[float] = []
-    while len(times) < 2 - warm or (sum(times) < 0.5 and len(times) < 8):
+    # The first step at a size pays for new memory and kernels.
+    while len(times) < 2 or (sum(times) < 0.5 and len(times) < 8):
         start = time.perf_counter()
-        loop.step(loop.on_device(raw), loop.global_index(raw)[0], waited=0)
+        loop.step(loop.on_device(raw), loop.agree(raw).images, waited=0)
         if on_gpu:
             torch.cuda.synchronize()
         times.append(max(gather_objects(time.perf_counter() - start)))

@@ -10,7 +10,6 @@ from selfsup.errors import UserError
 from selfsup.evaluation.metrics import Scores, predict, score
 from selfsup.models.algorithms import Algorithm
 from selfsup.models.heads import LinearHead
-from selfsup.models.layers import Branch
 from selfsup.ops.collectives import mean_over_ranks
 from selfsup.structures import Batch
 
@@ -23,10 +22,10 @@ class OnlineProbe:
     def __init__(
         self, algorithm: Algorithm, classes: int, device: torch.device
     ) -> None:
-        backbone = algorithm.backbones()[algorithm.encoder_branch]
-        branches = (m for m in algorithm.modules() if isinstance(m, Branch))
-        branch = next(b for b in branches if b.backbone is backbone)
-        self.head = LinearHead(backbone.out_channels, classes, 'batch', 0).to(device)
+        branch = algorithm.encoder()
+        self.head = LinearHead(branch.backbone.out_channels, classes, 'batch', 0).to(
+            device
+        )
         self.optimizer = torch.optim.Adam(self.head.parameters(), _LEARNING_RATE)
         self._seeds: list[Tensor] = []
         self._features: list[Tensor] = []

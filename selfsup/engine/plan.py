@@ -62,6 +62,7 @@ class Plan:
     lr_scaling: LrScaling
     precision: str
     compile: bool
+    fsdp: bool
     accumulate: int
     micro_batch: int | None
     norm_group: int | None
@@ -79,13 +80,19 @@ def fitting_batch(batch_size: int, images: int) -> int:
 
 
 def make_plan(
-    cfg: Config, stream: TrainStream, algorithm: Algorithm, device: torch.device
+    cfg: Config,
+    stream: TrainStream,
+    algorithm: Algorithm,
+    device: torch.device,
+    norm_group: int | None = None,
 ) -> Plan:
+    """A resumed run's `norm_group` is kept, if smaller chunks can keep it."""
     compile_blocks: Any = (
         device.type == 'cuda' if cfg.compile == 'auto' else cfg.compile
     )
     check_flag("compile, unless it is 'auto',", compile_blocks)
 
+    check_flag('fsdp', cfg.fsdp)
     check_count('accumulate', cfg.accumulate)
     if stream.batch_size % (parts := world_size() * cfg.accumulate):
         raise UserError(
@@ -103,10 +110,11 @@ def make_plan(
         images, norm_ranks = images * world_size() // groups, 1
     if images * norm_ranks < 2 and batch_norms(algorithm):
         raise UserError('Batch norm needs two images at a time. Raise --batch-size.')
-    chunks = 1
-    if cfg.micro_batch is not None:
-        check_count('micro_batch', cfg.micro_batch)
-        chunks = -(-images // cfg.micro_batch)
+    chunk = images if cfg.micro_batch is None else cfg.micro_batch
+    check_count('micro_batch', chunk)
+    if norm_group and norm_group % norm_ranks == 0 and algorithm.takes_micro_batch:
+        chunk = min(chunk, norm_group // norm_ranks)
+    chunks = -(-images // chunk)
     has_norm = any(layer.training for layer in batch_norms(algorithm.online.backbone))
     return Plan(
         epochs=cfg.train_cfg.max_epochs,
@@ -115,7 +123,8 @@ def make_plan(
         lr_scaling=construct(LrScaling, cfg.auto_scale_lr, 'auto_scale_lr'),
         precision=resolve_precision(cfg.precision, device),
         compile=compile_blocks,
+        fsdp=cfg.fsdp and world_size() > 1,
         accumulate=cfg.accumulate,
-        micro_batch=cfg.micro_batch if chunks > 1 else None,
+        micro_batch=chunk if chunks > 1 else None,
         norm_group=-(-images // chunks) * norm_ranks if has_norm else None,
     )

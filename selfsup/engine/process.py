@@ -1,17 +1,11 @@
 """Setting this process up as a rank. MMEngine's `init_dist` assumes CUDA."""
 
 import ctypes
-import glob
-import hashlib
-import json
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import timedelta
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,15 +13,11 @@ from rich.console import Console
 from rich.progress import track
 from threadpoolctl import threadpool_limits
 
-from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.environment import local_ranks, pick_device, usable_cores
-from selfsup.errors import UserError
-from selfsup.ops.collectives import gather_objects, on_first_rank, rank
+from selfsup.ops.collectives import on_first_rank, rank, timeout
 
 T = TypeVar('T')
 
-# One rank scans the data or saves while the others wait.
-_COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 _reusing = ContextVar('reusing', default=False)
 
@@ -45,7 +35,7 @@ def joined_ranks() -> Iterator[torch.device]:
     if starts_group:
         dist.init_process_group(
             'nccl' if on_gpu else 'gloo',
-            timeout=_COLLECTIVE_TIMEOUT,
+            timeout=timeout(),
             device_id=device if on_gpu else None,
         )
     yield device
@@ -99,39 +89,3 @@ def with_bar(items: Iterable[T], text: str, total: int) -> Iterable[T]:
     console = Console(stderr=True)
     hidden = rank() != 0 or not console.is_terminal
     return track(items, text, total, console=console, transient=True, disable=hidden)
-
-
-def job_dir(name: str, job: Any, resume: bool) -> Path:
-    """Name a new work dir after a job's settings; to resume, find the job's latest."""
-    digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
-    stem = f'{name}_{digest[:8]}_'
-
-    def pick() -> Path:
-        earlier = sorted(Path('work_dirs').glob(f'{glob.escape(stem)}*'))
-        if earlier and (resume or is_restart()):
-            return earlier[-1]
-        return Path('work_dirs', stem + time.strftime('%Y%m%d_%H%M%S'))
-
-    return on_first_rank(pick)
-
-
-def checkpoint_to_resume(work_dir: Path, resume: bool) -> Path | None:
-    """Return the work dir's last checkpoint, if it has one and may be continued."""
-    last = newest_checkpoint(work_dir)
-    if len(set(gather_objects(last and last.name))) > 1:
-        raise UserError(
-            f'The nodes see different checkpoints in {work_dir}. Put the work dir on '
-            'a file system that they share.'
-        )
-    if last and not (resume or is_restart()):
-        raise UserError(
-            f'{work_dir} already holds a run. Pass --resume to continue it, or '
-            'another --work-dir.'
-        )
-    return last
-
-
-def is_restart() -> bool:
-    """Tell whether torchrun or Slurm is starting the same job again."""
-    counts = ('TORCHELASTIC_RESTART_COUNT', 'SLURM_RESTART_COUNT')
-    return any(int(os.environ.get(name, 0)) for name in counts)

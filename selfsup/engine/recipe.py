@@ -13,6 +13,7 @@ _FREE_KEYS = (
     'custom_imports',
     'default_hooks',
     'find_unused_parameters',
+    'fsdp',
     'micro_batch',  # What it does to BN is the run's `norm_group`.
     'precision',
     'randomness.deterministic',
@@ -46,7 +47,7 @@ def recipe_of(config: Mapping[str, Any]) -> dict[str, Any]:
 def check_same_recipe(
     saved: Mapping[str, Any], current: Mapping[str, Any], source: Path
 ) -> None:
-    """Compare the `config`, `data` and `norm_group` of two runs, and name changes."""
+    """Compare the configs, data and BN groups of two runs, and name changes."""
     before, now = (
         recipe_of({**run['config'], **{k: run[k] for k in ('data', 'norm_group')}})
         for run in (saved, current)
@@ -56,6 +57,11 @@ def check_same_recipe(
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key)
     ]
+    # One file may have been damaged or mended; most are another set.
+    pairs = zip(saved.get('some_images', ()), current['some_images'], strict=False)
+    differing = [old != new for old, new in pairs if old and new]
+    if not changes and sum(differing) > max(1, len(differing) / 2):
+        changes.append('the files have the same names and other pictures')
     if changes:
         more = f' (and {len(changes) - 5} more)' if len(changes) > 5 else ''
         if before.get('norm_group') != now.get('norm_group'):

@@ -1,7 +1,5 @@
 """MMEngine's Runner, with our own placement, optimizer, loop and checkpoints."""
 
-import copy
-import inspect
 import logging
 import os
 import sys
@@ -11,14 +9,13 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from mmengine.config import Config
 from mmengine.logging import MMLogger
 from mmengine.runner import Runner, set_random_seed
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from selfsup.checkpoints.encoder import Encoder, describe_branches
 from selfsup.checkpoints.format import load_whole, read_checkpoint, write_checkpoint
@@ -27,23 +24,21 @@ from selfsup.config import custom_imports
 from selfsup.datasets import ImageSource
 from selfsup.datasets.stream import TrainStream
 from selfsup.engine.loop import StepLoop
+from selfsup.engine.placement import place, with_ddp
 from selfsup.engine.plan import Randomness, TrainCfg, make_plan
 from selfsup.engine.process import memory_reused
 from selfsup.engine.recipe import check_same_recipe
+from selfsup.engine.restarts import claim, job_marks
 from selfsup.engine.summary import describe_run
 from selfsup.environment import out_of_memory_means
 from selfsup.errors import construct
 from selfsup.models.algorithms.base import build_algorithm
-from selfsup.models.layers import Branch
-from selfsup.models.layers.batch_norm import synchronize_batch_norms
-from selfsup.ops.collectives import gather_objects, rank, world_size
+from selfsup.ops.collectives import gather_objects, on_first_rank, rank, world_size
 from selfsup.ops.precision import full_fp32
+from selfsup.ops.shards import gathered
 from selfsup.optim import ScheduledOptimWrapper
 from selfsup.registry import HOOKS, VISBACKENDS, find_component
 from selfsup.transforms import MultiView, Preprocess
-
-# One function is compiled for each view's shape, with and without gradients.
-_COMPILED_VARIANTS = 64
 
 
 class SelfSupRunner(Runner):
@@ -90,8 +85,18 @@ class SelfSupRunner(Runner):
                 load_whole(backbone, init.backbone.state_dict(), init.source)
         self._prepare_backbone()
         self.algorithm.prepare(self.stream.views, len(self.stream.dataset))
-        self.plan = make_plan(cfg, self.stream, self.algorithm, device)
-        self._place_algorithm()
+        saved = read_checkpoint(resume_from) if resume_from else {}
+        self.plan = make_plan(
+            cfg, self.stream, self.algorithm, device, saved.get('norm_group')
+        )
+        self._some_images = on_first_rank(lambda: self.stream.dataset.some_images(5))
+        if resume_from:
+            check_same_recipe(saved, self._run(), resume_from)
+            load_whole(
+                self.algorithm, saved['state_dict'], resume_from
+            )  # before sharding
+        with out_of_memory_means('more ranks with --cfg-options fsdp=True'):
+            place(self.algorithm, self.plan, device)
         optim_wrapper = construct(
             partial(
                 ScheduledOptimWrapper,
@@ -109,11 +114,8 @@ class SelfSupRunner(Runner):
         for backend in cfg.visualizer.get('vis_backends') or []:
             find_component(VISBACKENDS, backend.get('type'))
         self.resume_from = resume_from
-        if resume_from:
-            check_same_recipe(read_checkpoint(resume_from), self._run(), resume_from)
-
-        self._lock = lock(Path(cfg.work_dir), resume_from) if rank() == 0 else None
-        gather_objects(None)  # No rank writes before the lock is held.
+        self._lock: IO[str] | None = None
+        on_first_rank(partial(self._take, Path(cfg.work_dir), job_marks()))
 
         super().__init__(
             model=self.algorithm,
@@ -136,6 +138,10 @@ class SelfSupRunner(Runner):
         self._train_loop = StepLoop(self, self.stream)
         self.logger.setLevel(logging.INFO)
 
+    def _take(self, work_dir: Path, marks: list[str]) -> None:
+        self._lock = lock(work_dir, self.resume_from)
+        claim(work_dir, marks)
+
     def stream_factory(self, cfg: Config) -> Callable[..., TrainStream]:
         return partial(TrainStream, MultiView(cfg.views))
 
@@ -146,17 +152,6 @@ class SelfSupRunner(Runner):
         backbone.check_size(self.preprocess.crop, self.preprocess.crop)
         backbone.prepare({view[1:] for view in self.stream.views.values()})
 
-    def _place_algorithm(self) -> None:
-        if world_size() > 1 and not self.algorithm.norm_groups:
-            synchronize_batch_norms(self.algorithm, self.device)
-        self.algorithm.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        for branch in self.algorithm.modules():
-            if isinstance(branch, Branch):
-                branch.precision = self.plan.precision
-                branch.micro_batch = self.plan.micro_batch
-                if self.plan.compile:
-                    _compile(branch.backbone.blocks())
-
     def setup_env(self, env_cfg: dict) -> None:
         """Leave out MMEngine's changes to threads and to the process start method."""
         torch.backends.cudnn.benchmark = env_cfg['cudnn_benchmark']
@@ -164,19 +159,9 @@ class SelfSupRunner(Runner):
         self._timestamp = gather_objects(time.strftime('%Y%m%d_%H%M%S'))[0]
 
     def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
-        """Wrap for DDP. MMEngine's wrapper assumes CUDA."""
-        if not self.distributed:
+        if not self.distributed or self.plan.fsdp:
             return model
-        # Synchronised BN keeps buffers alike. The option's name depends on the release.
-        known = inspect.signature(DistributedDataParallel).parameters
-        old, new = 'broadcast_buffers', 'forward_sync_buffers'
-        options: dict[str, Any] = {new if new in known else old: False}
-        return DistributedDataParallel(
-            model,
-            **options,
-            gradient_as_bucket_view=True,
-            find_unused_parameters=self.cfg.find_unused_parameters,
-        )
+        return with_ddp(model, self.cfg.find_unused_parameters)
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         """Stay quiet until `__init__` ends, so that the log opens with our summary."""
@@ -212,10 +197,10 @@ class SelfSupRunner(Runner):
             ):
                 self.train_loop.run()
         finally:
-            self.call_hook('after_run')
-            self.visualizer.close()
             if self._lock:
                 self._lock.close()
+            self.call_hook('after_run')
+            self.visualizer.close()
         return self.algorithm
 
     def less_memory(self) -> str:
@@ -224,12 +209,18 @@ class SelfSupRunner(Runner):
             return f'--cfg-options accumulate={2 * self.plan.accumulate}'
         images = self.stream.batch_size // self.world_size // self.plan.accumulate
         half = max(1, (self.plan.micro_batch or images) // 2)
-        return f'--cfg-options micro_batch={half}, and keep the batch'
+        shards = ', or fsdp=True' * (self.distributed and not self.plan.fsdp)
+        return f'--cfg-options micro_batch={half}{shards}, and keep the batch'
 
     def _run(self) -> dict[str, Any]:
         """Describe the run, as `check_same_recipe` compares it."""
         data = dict(images=len(self.stream.dataset), file_names=self.stream.fingerprint)
-        return dict(config=self._config, data=data, norm_group=self.plan.norm_group)
+        return dict(
+            config=self._config,
+            data=data,
+            some_images=self._some_images,
+            norm_group=self.plan.norm_group,
+        )
 
     def save_checkpoint(self, path: Path, step: int, **extra: Any) -> None:
         """Write the state after `step` batches, and `extra` keys. All ranks call it."""
@@ -243,33 +234,22 @@ class SelfSupRunner(Runner):
                 preprocess=asdict(self.preprocess),
                 imports=custom_imports(self._config),
             ),
-            state_dict=self.algorithm.state_dict(),
-            optimizer=self.optim_wrapper.state_dict(),
+            state_dict=gathered(self.algorithm.state_dict()),
+            optimizer=gathered(self.optim_wrapper.state_dict()),
             step=step,
             updates=self.train_loop.updates,
         )
         self.call_hook('before_save_checkpoint', checkpoint=checkpoint)
-        if self.rank == 0:
-            write_checkpoint(checkpoint, path)
+        on_first_rank(lambda: write_checkpoint(checkpoint, path))
 
     def resume(self, path: Path) -> None:
+        """Restore all but the algorithm, which was loaded as it was built."""
         checkpoint = read_checkpoint(path)
-        load_whole(self.algorithm, checkpoint['state_dict'], path)
-        # Copied: the optimizer keeps the tensors, which would keep the pruned file.
-        self.optim_wrapper.load_state_dict(copy.deepcopy(checkpoint['optimizer']))
+        self.optim_wrapper.load_state_dict(checkpoint['optimizer'])
         self.train_loop.iter = checkpoint['step']
         self.train_loop.updates = checkpoint['updates']
         self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
         self.logger.info(f'Resumed at step {self.iter:,} of {self.max_iters:,}')
-
-
-def _compile(blocks: list[nn.Module]) -> None:
-    torch._dynamo.config.cache_size_limit = _COMPILED_VARIANTS
-    # Blocks already overlap with DDP's reduction. Splitting them further would give a
-    # chunk's recomputation, which runs outside DDP, another graph than its first pass.
-    torch._dynamo.config.optimize_ddp = False
-    for block in blocks:
-        block.compile(dynamic=False)
 
 
 def _build_hook(cfg: Any) -> Any:

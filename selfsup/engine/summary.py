@@ -20,7 +20,8 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
     yield (
         f'Hardware: {runner.world_size} × {runner.device.type}, {plan.precision}, '
         f'{stream.workers} loader worker(s) per rank'
-        + (', blocks compiled' if plan.compile else '')
+        + ', blocks compiled' * plan.compile
+        + ', sharded by FSDP2' * plan.fsdp
     )
     if runner.cfg.get('init'):
         yield f'Start: the backbone and normalisation of {runner.cfg.init}'

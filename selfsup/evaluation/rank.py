@@ -14,3 +14,14 @@ def effective_rank(features: Tensor) -> float:
     values = torch.linalg.svdvals(unit - unit.mean(0))
     values = values[values > 1e-6]  # the rest is rounding
     return float(torch.special.entr(values / values.sum()).sum().exp())
+
+
+def participation_ratio(embeddings: Tensor) -> Tensor:
+    """Count the directions in which unit-length (N, D) rows vary: (Σλ)² / Σλ².
+
+    It is an effective rank that needs no decomposition, and so suits every few steps.
+    """
+    unit = F.normalize(embeddings, dim=1)
+    centred = unit - unit.mean(0)
+    gram = centred @ centred.T
+    return (gram.trace().square() / gram.square().sum()).nan_to_num(0)

@@ -1,6 +1,10 @@
 """Reductions over ranks. On one rank each is the identity."""
 
-from collections.abc import Callable, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -12,6 +16,7 @@ from torch import Tensor
 from selfsup.errors import UserError
 
 T = TypeVar('T')
+_BEATS = 20  # in the time that a rank waits
 
 
 def world_size() -> int:
@@ -87,10 +92,42 @@ def sum_over_ranks_(value: Tensor) -> Tensor:
     return value
 
 
-@lru_cache(1)
-def _host_group(world: object) -> Any:
+def timeout() -> timedelta:
+    """Return how long a rank waits for one that gives no sign of life."""
+    return timedelta(seconds=float(os.environ.get('SELFSUP_TIMEOUT', 600)))
+
+
+@lru_cache(2)
+def _host_group(world: object, purpose: str = 'data') -> Any:
     """Connect the ranks' hosts: it takes no GPU memory, and notices a dead peer."""
-    return dist.new_group(backend='gloo', timeout=timedelta(days=20))
+    return dist.new_group(backend='gloo', timeout=timeout())
+
+
+@contextmanager
+def at_own_pace() -> Iterator[None]:
+    """Let each rank work for any time, and then wait for all. It does not nest.
+
+    A thread gives signs of life meanwhile, so only a dead rank trips the timeout.
+    """
+    if world_size() == 1:
+        yield
+        return
+    group, done = _host_group(dist.group.WORLD, 'life'), threading.Event()
+
+    def beat() -> None:
+        while True:
+            all_done = torch.tensor(int(done.wait(timeout().total_seconds() / _BEATS)))
+            dist.all_reduce(all_done, dist.ReduceOp.MIN, group)
+            if all_done.numpy():
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        beating = pool.submit(beat)
+        try:
+            yield
+        finally:
+            done.set()
+        beating.result()
 
 
 def stack_hosts(value: Tensor) -> Tensor:
@@ -115,14 +152,13 @@ def on_first_rank(function: Callable[[], T]) -> T:
     """Call `function` on rank 0, however long it takes, and share its result."""
     if world_size() == 1:
         return function()
-    group = _host_group(dist.group.WORLD)
     results: list[Any] = [None]
-    if rank() == 0:
+    with at_own_pace():
         try:
-            results[0] = function()
-        except UserError as mistake:
+            results[0] = function() if rank() == 0 else None
+        except (UserError, OSError) as mistake:
             results[0] = mistake
-    dist.broadcast_object_list(results, 0, group)
-    if isinstance(results[0], UserError):
+    dist.broadcast_object_list(results, 0, _host_group(dist.group.WORLD))
+    if isinstance(results[0], UserError | OSError):
         raise results[0]
     return results[0]

@@ -48,6 +48,13 @@ def spread(embeddings: Tensor, over_ranks: bool = True) -> Tensor:
     return (square - mean.square()).clamp_min(0).sqrt().mean() * unit.shape[1] ** 0.5
 
 
+def prototypes_used(scores: Tensor) -> Tensor:
+    """Return exp(entropy) of the best of (..., K) scores, over the global batch."""
+    rows = scores.detach().flatten(0, -2)
+    picks = torch.zeros_like(rows).scatter_(1, rows.argmax(1, keepdim=True), 1)
+    return torch.special.entr(mean_over_ranks(picks.mean(0))).sum().exp()
+
+
 def log_partition(
     queries: Tensor, same_view: Tensor, other_view: Tensor, temperature: float
 ) -> Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from selfsup.ops.shards import local, whole
 from selfsup.registry import OPTIMIZERS
 
 
@@ -51,10 +52,14 @@ class LARS(torch.optim.Optimizer):
         inner, outer = (group['lr'], 1) if group['lr_in_momentum'] else (1, group['lr'])
         torch._foreach_mul_(velocities, group['momentum'])
         if group['adapt']:
-            w, d = (torch.stack(torch._foreach_norm(x)) for x in (weights, directions))
+            w, d = (
+                whole(torch.stack(torch._foreach_norm(x)))
+                for x in (weights, directions)
+            )
             factors = torch.where((w > 0) & (d > 0), group['trust'] * w / d, 1)
         else:
-            factors = weights[0].new_ones(len(weights))
+            factors = local(weights)[0].new_ones(len(weights))
+        weights, directions, velocities = map(local, (weights, directions, velocities))
         torch._foreach_addcmul_(velocities, directions, factors.unbind(), inner)
         if self.nesterov:
             torch._foreach_addcmul_(weights, directions, factors.unbind(), -group['lr'])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from selfsup.ops.shards import is_sharded, laid_out_like, whole
 from selfsup.registry import OPTIMIZERS
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -65,11 +66,11 @@ class Muon(torch.optim.AdamW):
             # AdamW looks for a step count in every state that it loads.
             state.update(velocity=torch.zeros_like(weight), step=torch.zeros(()))
         velocity = state['velocity'].lerp_(weight.grad, 1 - momentum)
-        direction = weight.grad.lerp_(velocity, momentum).movedim(1, -1)
+        direction = whole(weight.grad.lerp_(velocity, momentum)).movedim(1, -1)
         matrix = direction.flatten(1)  # no copy, with the channels last
         step = orthogonalize(matrix, torch.bfloat16 if self.in_bf16 else matrix.dtype)
         scale = 0.2 * max(matrix.shape) ** 0.5
         weight.mul_(1 - group['lr'] * group['weight_decay'])
-        weight.movedim(1, -1).sub_(
-            step.reshape(direction.shape), alpha=group['lr'] * scale
-        )
+        step = step.reshape(direction.shape).movedim(-1, 1)
+        step = laid_out_like(weight, step) if is_sharded(weight) else step
+        weight.sub_(step, alpha=group['lr'] * scale)

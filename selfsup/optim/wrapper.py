@@ -1,5 +1,6 @@
 """An optimizer with its schedules, clipping and loss scale."""
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,10 +9,11 @@ from typing import Any
 import torch
 from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import get_total_norm
 
 from selfsup.errors import UserError, check_choice, check_positive, check_range
 from selfsup.ops.schedules import Progress, ScheduleLike, as_schedule
+from selfsup.ops.shards import is_sharded, laid_out_like, local, whole
 from selfsup.optim.groups import param_groups
 from selfsup.optim.scaling import LrScaling
 from selfsup.registry import OPTIMIZERS, find_component
@@ -74,7 +76,10 @@ class ScheduledOptimWrapper(OptimWrapper):
             params=param_groups(model, param_rules, layer_decay)
         )
         factory = find_component(OPTIMIZERS, optimizer['type'])
-        offered = dict(fused=True, precision=precision)
+        # Of the fused kernels, only Adam's take shards.
+        sharded = any(map(is_sharded, model.parameters()))
+        fused = not sharded or optimizer['type'] in ('Adam', 'AdamW')
+        offered = dict(fused=fused or None, precision=precision)
         taken = inspect.signature(factory).parameters
         defaults |= {key: value for key, value in offered.items() if key in taken}
         super().__init__(OPTIMIZERS.build(optimizer, default_args=defaults))
@@ -126,14 +131,15 @@ class ScheduledOptimWrapper(OptimWrapper):
         )
         if self.loss_scale.enabled:
             torch._foreach_div_([p.grad for p in clipped + free], self.loss_scale.value)
-        norms = [get_total_norm([p.grad for p in part]) for part in (clipped, free)]
+        norms = [whole(get_total_norm([p.grad for p in x])) for x in (clipped, free)]
         if self.max_grad_norm and self.clip_each:
             gradients = [p.grad for p in clipped]
-            each = torch.stack(torch._foreach_norm(gradients))
+            each = torch.stack([*map(whole, torch._foreach_norm(gradients))])
             factors = (self.max_grad_norm / (each + 1e-6)).clamp(max=1)
-            torch._foreach_mul_(gradients, factors.unbind())
-        elif self.max_grad_norm:
-            clip_grads_with_norm_(clipped, self.max_grad_norm, norms[0])
+            torch._foreach_mul_(local(gradients), factors.unbind())
+        elif self.max_grad_norm and clipped:
+            factor = (self.max_grad_norm / (norms[0] + 1e-6)).clamp(max=1)
+            torch._foreach_mul_(local([p.grad for p in clipped]), factor)
         return (norms[0].square() + norms[1].square()).sqrt()
 
     def step(self, **kwargs: Any) -> None:
@@ -149,6 +155,22 @@ class ScheduledOptimWrapper(OptimWrapper):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state_dict)
+        """Copy the state, since keeping its tensors would keep their pruned file."""
+        weights = [p for group in self.param_groups for p in group['params']]
+
+        def copied(like: Tensor, value: Any) -> Any:
+            fits = (
+                isinstance(value, Tensor) and value.ndim and value.shape == like.shape
+            )
+            return laid_out_like(like, value) if fits else copy.deepcopy(value)
+
+        state = {
+            number: {key: copied(weights[number], value) for key, value in own.items()}
+            for number, own in state_dict['state'].items()
+        }
+        # The kernel is this start's choice.
+        pairs = zip(state_dict['param_groups'], self.param_groups, strict=True)
+        groups = [dict(saved, fused=own.get('fused')) for saved, own in pairs]
+        self.optimizer.load_state_dict(dict(state=state, param_groups=groups))
         if self.loss_scale.enabled and 'loss_scale' in state_dict:
             self.loss_scale.value, self.loss_scale.good_steps = state_dict['loss_scale']

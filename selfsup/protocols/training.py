@@ -16,7 +16,7 @@ from selfsup.datasets.subset import Subset
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.features import FeatureExtractor
 from selfsup.engine.plan import fitting_batch
-from selfsup.engine.process import checkpoint_to_resume, job_dir
+from selfsup.engine.restarts import checkpoint_to_resume, job_dir
 from selfsup.errors import UserError, check_flag
 from selfsup.evaluation.metrics import Scores, predict, score
 from selfsup.models.algorithms import Classifier
@@ -134,8 +134,9 @@ class Training(Supervised):
             precision=task.precision,
             randomness=dict(seed=task.seed),
             default_hooks=dict(
-                checkpoint=dict(type='CheckpointHook', max_keep_ckpts=1, min_minutes=5),
+                checkpoint=dict(type='CheckpointHook', interval=None, max_keep_ckpts=1),
                 monitor=None,
+                collapse=None,
             ),
             work_dir=str(work_dir),
         )

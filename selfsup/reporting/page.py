@@ -14,6 +14,8 @@ _CURVES = {
     'knn_top1': 'kNN top-1 (%)',
     'probe_top1': 'online probe top-1 (%)',
     'spread': 'spread of embeddings',
+    'embedding_rank': 'directions of embeddings',
+    'prototypes_used': 'prototypes used in a batch',
     'feature_spread': 'spread of features',
     'feature_rank': 'effective rank of features',
     'images_per_s': 'images per second',

@@ -10,6 +10,7 @@ import torch
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageSource
 from selfsup.engine.features import Extraction, FeatureExtractor
+from selfsup.evaluation.collapse import signs_of_collapse
 from selfsup.evaluation.rank import effective_rank
 from selfsup.figures import charts
 from selfsup.reporting.accuracy import Exam
@@ -79,7 +80,8 @@ class Study:
         if start := run.start():
             baseline, words = start, 'the weights that it started from'
             theirs = self._enter(start, f'start: {run.config["init"]}', 'start')
-        finding = Finding(run.name, words, run.last('spread'), rank)
+        signs = signs_of_collapse({key: run.last(key) for key in run.curves})
+        finding = Finding(run.name, words, signs, rank)
         if hits is None or theirs is None:
             finding.baseline_rank = effective_rank(
                 self._extractor(baseline)(self.shown)

@@ -6,9 +6,6 @@ import numpy as np
 
 from selfsup.reporting.accuracy import Exam, lead
 
-# The tiny recipes end at 0.9 or more, and their collapsing ablations at 0.2 or less.
-COLLAPSED_SPREAD = 0.3
-
 
 @dataclass
 class Finding:
@@ -16,29 +13,20 @@ class Finding:
 
     Attributes:
         baseline: What it is compared with, in words.
-        spread: That of its embeddings, as last logged.
+        signs: Those of a collapse, in what it logged last.
         hits: Its own and the baseline's (shots, splits, images) hits, given labels.
     """
 
     name: str
     baseline: str
-    spread: float | None
+    signs: list[str]
     rank: float
     baseline_rank: float | None = None
     hits: tuple[np.ndarray, np.ndarray] | None = None
 
-    @property
-    def collapsed(self) -> bool:
-        return self.spread is not None and self.spread < COLLAPSED_SPREAD
-
     def verdict(self, exam: Exam | None) -> tuple[str, str]:
         """Return 'good', 'bad' or 'open', and the sentence."""
-        collapse = ''
-        if self.collapsed:
-            collapse = (
-                f'its embeddings are nearly all alike (spread {self.spread:.2f}), as '
-                'after a collapse'
-            )
+        collapse = f'{self.signs[0]}, as after a collapse' if self.signs else ''
         if exam is None or self.hits is None:
             if collapse:
                 return 'bad', f'Pretraining failed: {collapse}.'

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_weights, on_ranks, quick_train, train_small
+from helpers import assert_same_weights, log_of, on_ranks, quick_train, train_small
 from mmengine.hooks import Hook
 
 import selfsup
@@ -31,10 +31,6 @@ def damaged(source, copy, remove=False):
 @pytest.fixture
 def dirty(images, tmp_path):
     return damaged(images, tmp_path / 'dirty')
-
-
-def log_of(work_dir):
-    return ''.join(path.read_text() for path in work_dir.glob('*/*[0-9].log'))
 
 
 @HOOKS.register_module()

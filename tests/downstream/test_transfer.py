@@ -250,7 +250,7 @@ def test_a_smaller_batch_sees_as_many_images(layout, small, tmp_path):
     cfg = load_transfer_config(
         'small_depth', {'train_cfg.max_steps': 1, 'pipeline': []}
     )
-    cfg.pop('micro_batch')
+    cfg.pop('micro_batch'), cfg.pop('fsdp')
     cfg.dump(tmp_path / 'short.py')
     how = dict(data=layout('depth'), work_dir=tmp_path / 'run', batch_size=2)
     selfsup.transfer(tmp_path / 'short.py', small['resnet'], **how)

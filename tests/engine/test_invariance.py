@@ -1,5 +1,6 @@
 """How a run is carried out must not change what it computes."""
 
+import os
 import shutil
 
 import pytest
@@ -62,16 +63,33 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(images, trained, tm
         quick_train(fewer, work_dir, epochs=4, resume=True)
     with pytest.raises(UserError, match='norm_group was 8 and is 4'):
         quick_train(images, work_dir, {'micro_batch': 4}, epochs=4, resume=True)
+    for path in fewer.rglob('*.png'):
+        shutil.copy(images / 'red/0.png', path)
+    shutil.copy(images / 'red/0.png', fewer / 'red')
+    with pytest.raises(UserError, match='same names and other pictures'):
+        quick_train(fewer, work_dir, epochs=4, resume=True)
     assert {path: path.stat().st_mtime_ns for path in work_dir.rglob('*')} == before
 
 
-def test_a_restarted_job_resumes_unasked(
-    images, trained, tmp_path, monkeypatch, capsys
-):
-    shutil.copy(trained / 'step_9.pth', tmp_path)
-    monkeypatch.setenv('TORCHELASTIC_RESTART_COUNT', '1')
-    quick_train(images, tmp_path, epochs=4)
-    assert 'Resumed at step 9 of 12' in capsys.readouterr().out
+@pytest.mark.parametrize('by', ['torchrun', 'slurm'])
+def test_only_the_same_job_resumes_unasked(by, images, tmp_path, monkeypatch):
+    def start(job, restarts):
+        if by == 'slurm':
+            monkeypatch.setenv('SLURM_JOB_ID', str(job))
+            monkeypatch.setenv('SLURM_RESTART_COUNT', str(restarts))
+        else:
+            monkeypatch.setenv('TORCHELASTIC_ERROR_FILE', f'/{job}/{restarts}/0/e.json')
+            monkeypatch.setenv('TORCHELASTIC_RESTART_COUNT', str(restarts))
+        monkeypatch.setattr(os, 'getpid', lambda: 100 * job + restarts)
+        quick_train(images, tmp_path)
+
+    start(1, 0)
+    for job, restarts in [(1, 0), (2, 0), (2, 1)]:
+        with pytest.raises(UserError, match='already holds a run'):
+            start(job, restarts)
+    (tmp_path / 'step_6.pth').unlink()
+    start(1, 1)
+    assert last_checkpoint(tmp_path)['step'] == 6
 
 
 def test_a_live_run_keeps_others_out_and_the_users_config_is_safe(images, tmp_path):

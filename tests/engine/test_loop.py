@@ -5,13 +5,11 @@ import sys
 
 import pytest
 import torch
-from helpers import last_checkpoint, quick_train
-from mmengine.hooks import Hook
+from helpers import last_checkpoint, quick_train, with_hook
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.overrides import TorchFunctionMode
 
 from selfsup import UserError
-from selfsup.registry import HOOKS
 
 
 @pytest.fixture
@@ -19,10 +17,7 @@ def train_with(images, tmp_path):
     """Train with a hook made of the given methods."""
 
     def train(options=None, arguments=None, **methods):
-        HOOKS.register_module(
-            'Probe', force=True, module=type('Probe', (Hook,), methods)
-        )
-        options = {'custom_hooks': [dict(type='Probe')], **(options or {})}
+        options = with_hook(**methods) | (options or {})
         return quick_train(images, tmp_path, options, **(arguments or {}))
 
     return train

@@ -12,6 +12,7 @@ from helpers import picture, quick_train, run, save
 import selfsup
 from selfsup import UserError
 from selfsup.cli import main
+from selfsup.evaluation.collapse import signs_of_collapse
 from selfsup.reporting.accuracy import Exam, lead
 from selfsup.reporting.run import Run
 from selfsup.reporting.verdict import Finding
@@ -59,7 +60,7 @@ def assert_names_are_text(page):
 def test_names_stay_text_and_the_page_needs_no_other_file(hostile):
     page = Page(hostile.read_text())
     assert_names_are_text(page)
-    assert 'were taken as classes' in page.text and 'other half' in page.text
+    assert 'may have seen these images' in page.text and 'other half' in page.text
 
 
 @pytest.mark.slow
@@ -136,7 +137,9 @@ def test_the_verdict_needs_a_lead_beyond_the_noise():
     def verdict(ours, theirs, spread=1.0):
         hits = tuple(rng.random((1, 5, 400)) < share for share in (ours, theirs))
         exam = Exam(None, None, [5], None, '', False)
-        return Finding('run', 'it', spread, 9, hits=hits).verdict(exam)
+        return Finding(
+            'run', 'it', signs_of_collapse(dict(spread=spread)), 9, hits=hits
+        ).verdict(exam)
 
     assert verdict(0.7, 0.5)[1].startswith('Pretraining helped')
     assert verdict(0.5, 0.7)[1].startswith('Pretraining hurt')

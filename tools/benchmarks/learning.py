@@ -8,6 +8,7 @@ Each run is the `selfsup` command, timed from start to exit.
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -56,8 +57,16 @@ def run(name: str, args: argparse.Namespace) -> str:
     selfsup('eval', 'knn', folder, *sets, '--out', folder / 'knn.json')
     top1 = json.loads((folder / 'knn.json').read_text())['top1']
     (log,) = folder.glob('*/vis_data/scalars.json')
-    spread = json.loads(log.read_text().splitlines()[-1])['spread']
-    return f'| {name} | {top1:.1f} | {spread:.2f} | {minutes:.1f} on {cores} core(s) |'
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    last = {key: value for row in rows for key, value in row.items()}
+    alarm = re.search(
+        r'COLLAPSE at (step [\d,]+)', next(folder.glob('*/*.log')).read_text()
+    )
+    return (
+        f'| {name} | {top1:.1f} | {last["spread"]:.2f} | {last["embedding_rank"]:.1f} '
+        f'| {alarm[1] if alarm else "none"} of {last["step"]:,} '
+        f'| {minutes:.1f} on {cores} core(s) |'
+    )
 
 
 def main() -> None:
@@ -71,7 +80,7 @@ def main() -> None:
     add('--runs', nargs='+', choices=RUNS, default=list(RUNS))
     add('--jobs', type=int, default=1, help='runs at a time, which share the cores')
     args = parser.parse_args()
-    print('| Run | kNN top-1 | Spread | Minutes |\n|-|-|-|-|')
+    print('| Run | kNN top-1 | Spread | Directions | Alarm | Minutes |\n|-|-|-|-|-|-|')
     with ThreadPoolExecutor(args.jobs) as pool:
         for row in pool.map(lambda name: run(name, args), args.runs):
             print(row, flush=True)

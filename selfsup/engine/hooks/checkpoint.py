@@ -1,7 +1,6 @@
 """When to save."""
 
 import math
-import time
 from pathlib import Path
 
 from mmengine.hooks import Hook
@@ -9,48 +8,67 @@ from mmengine.hooks import Hook
 from selfsup.checkpoints.work_dir import checkpoint_path, prune
 from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import check_count, check_range
-from selfsup.ops.collectives import gather_objects
 from selfsup.registry import HOOKS
 
 
 @HOOKS.register_module()
 class CheckpointHook(Hook):
-    """Saves every `interval` epochs and at the end.
+    """Saves by epoch and by the clock, at the end, and before the run stops early.
 
     Args:
+        interval: Epochs between saves. None saves by the clock alone.
+        minutes: The longest time without a save. None saves by epoch alone.
         max_keep_ckpts: Delete older ones once a new one is on disk. None keeps all.
-        min_minutes: Pass over a save that would follow the last one sooner than this.
     """
 
     priority = 'VERY_LOW'
 
     def __init__(
-        self, interval: int = 1, max_keep_ckpts: int | None = 2, min_minutes: float = 0
+        self,
+        interval: int | None = 1,
+        minutes: float | None = 5,
+        max_keep_ckpts: int | None = 2,
     ) -> None:
-        check_range('min_minutes', min_minutes, 0, math.inf)
-        check_count('interval', interval)
-        if max_keep_ckpts is not None:
-            check_count('max_keep_ckpts', max_keep_ckpts)
-        self.interval = interval
-        self.max_keep_ckpts = max_keep_ckpts
-        self.min_minutes = min_minutes
-        self._saved_at = time.monotonic()
+        self.minutes = math.inf if minutes is None else minutes
+        check_range('minutes', self.minutes, 0, math.inf)
+        for name, count in dict(
+            interval=interval, max_keep_ckpts=max_keep_ckpts
+        ).items():
+            check_count(name, 1 if count is None else count)
+        self.interval, self.max_keep_ckpts = interval, max_keep_ckpts
+
+    def before_train(self, runner: SelfSupRunner) -> None:
+        self._saved_step, self._saved_at = runner.iter, 0.0
 
     def after_train_epoch(self, runner: SelfSupRunner) -> None:
         last = self.is_last_train_iter(runner)
-        if not (last or self.every_n_epochs(runner, self.interval)):
+        due = self.interval and self.every_n_epochs(runner, self.interval)
+        if last or (due and _is_sound(runner)):
+            self._save(runner, runner.iter + 1, tell=last)
+
+    def between_steps(self, runner: SelfSupRunner) -> None:
+        due = runner.train_loop.seconds - self._saved_at >= 60 * self.minutes
+        if due and _is_sound(runner):
+            self._save(runner, runner.iter, tell=False)
+
+    def before_stop(self, runner: SelfSupRunner) -> None:
+        self._save(runner, runner.iter, tell=True)
+
+    def _save(self, runner: SelfSupRunner, step: int, tell: bool) -> None:
+        if (
+            not runner.train_loop.updates
+        ):  # Untrained weights must not pass as a result.
             return
-        # Untrained weights must not pass as a result.
-        if not runner.train_loop.updates:
-            return
-        minutes = gather_objects(time.monotonic() - self._saved_at)[0] / 60
-        if minutes < self.min_minutes and not last:
-            return
-        work_dir, step = Path(runner.work_dir), runner.iter + 1
-        path = checkpoint_path(work_dir, step)
-        runner.save_checkpoint(path, step)
-        self._saved_at = time.monotonic()
-        if runner.rank == 0:
-            prune(work_dir, self.max_keep_ckpts)
-        if last:
+        path = checkpoint_path(work_dir := Path(runner.work_dir), step)
+        if step != self._saved_step:
+            runner.save_checkpoint(path, step)
+            self._saved_step, self._saved_at = step, runner.train_loop.seconds
+            if runner.rank == 0:
+                prune(work_dir, self.max_keep_ckpts)
+        if tell:
             runner.logger.info(f'Saved {path}')
+
+
+def _is_sound(runner: SelfSupRunner) -> bool:
+    """While steps are being skipped, older checkpoints are worth more than new ones."""
+    return runner.train_loop.skips_in_a_row < 2

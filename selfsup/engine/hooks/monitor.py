@@ -25,9 +25,11 @@ from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import Diverged, UserError, check_count
 from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.rank import effective_rank
+from selfsup.models.backbones import build_backbone
 from selfsup.models.layers.batch_norm import batch_norms
 from selfsup.ops.collectives import on_first_rank
 from selfsup.ops.objectives import spread
+from selfsup.ops.shards import whole
 from selfsup.registry import HOOKS
 
 _UNLABELLED_IMAGES = 1024  # for spread and rank
@@ -88,15 +90,6 @@ class MonitorHook(Hook):
             ratio = _TRAINED_PER_WATCHED['unlabelled' if val is None else 'labelled']
             watched = len(self._watched) + len(self._bank or ())
             self.interval = math.ceil(ratio * watched / len(train))
-        algorithm = runner.algorithm
-        self._extract = FeatureExtractor(
-            algorithm.backbones()[algorithm.encoder_branch],
-            runner.preprocess,
-            runner.device,
-            runner.plan.precision,
-            num_workers=runner.stream.workers,
-        )
-        self._extract.shows_progress = False  # The run has a bar of its own.
 
     def _choose_sets(
         self, runner: SelfSupRunner, train: ImageSource, val: ImageSource
@@ -129,8 +122,7 @@ class MonitorHook(Hook):
         self, runner: SelfSupRunner, batch_idx: int, data_batch: Any, outputs: Any
     ) -> None:
         if self._probe:
-            finite = math.isfinite(outputs['loss'] + outputs['grad_norm'])
-            self._probe.learn(data_batch if finite else None)
+            self._probe.learn(None if runner.train_loop.skips_in_a_row else data_batch)
 
     def after_train_epoch(self, runner: SelfSupRunner) -> None:
         due = self.every_n_epochs(runner, self.interval)
@@ -149,18 +141,14 @@ class MonitorHook(Hook):
             )
 
     def _measure(self, runner: SelfSupRunner, step: int) -> dict[str, float]:
-        if runner.distributed and runner.algorithm.norm_groups:
-            # Unsynchronised BN: all ranks must score the statistics that rank 0 saves.
-            for layer in batch_norms(self._extract.backbone):
-                for buffer in layer.buffers():
-                    torch.distributed.broadcast(buffer, 0)
+        extract = _extractor(runner)
         # Compiling the blocks again for these shapes would cost more than it saves.
         try:
             with torch.compiler.set_stance('force_eager'):
-                features, self._watched = self._features(runner, self._watched)
+                features, self._watched = self._features(runner, extract, self._watched)
                 bank = None
                 if self._bank:
-                    bank, self._bank = self._features(runner, self._bank)
+                    bank, self._bank = self._features(runner, extract, self._bank)
         except Diverged as fault:  # as untrained BN statistics may cause in fp16
             runner.logger.warning(f'No measurement after step {step:,}. {fault}')
             return {}
@@ -171,10 +159,10 @@ class MonitorHook(Hook):
         return scalars
 
     def _features(
-        self, runner: SelfSupRunner, images: ImageSource
+        self, runner: SelfSupRunner, extract: FeatureExtractor, images: ImageSource
     ) -> tuple[torch.Tensor, ImageSource]:
         """Return the features of the usable images, and those images."""
-        features, faults = self._extract.of_usable(images)
+        features, faults = extract.of_usable(images)
         # The loop names the training images.
         for fault in faults.values() if self._val and images is self._watched else ():
             runner.logger.warning(f'Left out of the kNN curve: {fault}')
@@ -207,3 +195,21 @@ class MonitorHook(Hook):
     def after_load_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
         if self._probe and 'online_probe' in checkpoint:
             self._probe.load_state_dict(checkpoint['online_probe'])
+
+
+def _extractor(runner: SelfSupRunner) -> FeatureExtractor:
+    backbone = runner.algorithm.encoder().backbone
+    if runner.distributed and runner.algorithm.norm_groups:
+        # Unsynchronised BN: all ranks must score the statistics that rank 0 saves.
+        for layer in batch_norms(backbone):
+            for buffer in layer.buffers():
+                torch.distributed.broadcast(buffer, 0)
+    if runner.plan.fsdp:  # A whole copy, since the ranks' batches differ in number.
+        state = backbone.state_dict()
+        backbone = build_backbone(runner.cfg.to_dict()['model']['backbone'])
+        for name, value in backbone.state_dict().items():
+            value.copy_(whole(state[name]))
+    how = (runner.preprocess, runner.device, runner.plan.precision)
+    extract = FeatureExtractor(backbone, *how, num_workers=runner.stream.workers)
+    extract.shows_progress = False  # The run has a bar of its own.
+    return extract

@@ -38,6 +38,7 @@ class Algorithm(nn.Module, ABC):
         mask_ratios: For views that lose random patches, the share that they lose.
         norm_groups: Set by a method that itself cuts the global batch into this many
             forward passes for BN. Otherwise the engine synchronises BN over ranks.
+        against_collapse: Sentences on what keeps it from collapsing, for the alarm.
         progress: Where the run stands, for schedules. The engine sets it.
         pending: Where `loss` leaves what `after_update` is to store, since a step may
             have several parts or be skipped. The engine empties it before each step.
@@ -50,6 +51,7 @@ class Algorithm(nn.Module, ABC):
     norm_groups: int | None = None
     takes_micro_batch = True
     frozen = False
+    against_collapse = ''
 
     def __init__(self, backbone: Any, neck: Any, head: Any = None) -> None:
         super().__init__()
@@ -115,6 +117,12 @@ class Algorithm(nn.Module, ABC):
         return {
             n: part.backbone for n, part in parts.items() if isinstance(part, Branch)
         }
+
+    def encoder(self) -> Branch:
+        """Return the branch whose backbone is the method's result."""
+        backbone = self.backbones()[self.encoder_branch]
+        branches = (part for part in self.modules() if isinstance(part, Branch))
+        return next(branch for branch in branches if branch.backbone is backbone)
 
 
 def build_after(previous: Any, cfg: Any) -> Any:

@@ -24,6 +24,7 @@ class BYOL(Algorithm):
     """
 
     required_views = ('view1', 'view2')
+    against_collapse = 'BYOL needs its predictor, and a teacher with a high momentum. '
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from selfsup.models.algorithms.base import Algorithm, Update
 from selfsup.models.layers import Teacher
-from selfsup.ops.objectives import spread
+from selfsup.ops.objectives import prototypes_used, spread
 from selfsup.ops.schedules import ScheduleLike
 from selfsup.registry import MODELS
 from selfsup.structures import Batch
@@ -22,6 +22,9 @@ class DINO(Algorithm):
     """
 
     encoder_branch = 'teacher'
+    against_collapse = (
+        "DINO needs a teacher_temperature below the student's, and centring. "
+    )
     required_views = ('view1', 'view2')
     optional_views = ('local',)
 
@@ -43,7 +46,11 @@ class DINO(Algorithm):
             student.append(self.online(views['local']))
         crops = torch.cat(student).unflatten(0, by_crop)
         loss = self.head(crops, scores.unflatten(0, by_crop), self.progress)
-        return {'loss': loss, 'spread': spread(target)}
+        return {
+            'loss': loss,
+            'spread': spread(target),
+            'prototypes_used': prototypes_used(scores - self.head.center),
+        }
 
     def after_update(self, update: Update) -> None:
         self.head.move_center(torch.stack(self.pending).mean(0))

@@ -30,6 +30,9 @@ class MSN(Algorithm):
     encoder_branch = 'teacher'
     required_views = ('target',)
     optional_views = ('anchor', 'focal')
+    against_collapse = (
+        'MSN needs model.head.sinkhorn_rounds=3 or a larger me_max_weight. '
+    )
 
     def __init__(
         self,

@@ -28,6 +28,8 @@ class SimSiam(Algorithm):
         bank_momentum: Take targets from a moving average for each image.
     """
 
+    against_collapse = 'SimSiam needs its predictor and model.stop_gradient=True. '
+
     def __init__(
         self,
         backbone: Any,

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from selfsup.errors import check_count, check_positive, check_range
-from selfsup.ops.objectives import cosine_logits, me_max, sinkhorn, soft_cross_entropy
+from selfsup.ops.objectives import (
+    cosine_logits,
+    me_max,
+    prototypes_used,
+    sinkhorn,
+    soft_cross_entropy,
+)
 from selfsup.ops.schedules import Progress, ScheduleLike, as_schedule
 from selfsup.registry import MODELS
 
@@ -71,4 +77,5 @@ class MSNHead(nn.Module):
             'cross_entropy': cross_entropy,
             'me_max': imbalance,
             'confidence': p_target.amax(1).mean(),
+            'prototypes_used': prototypes_used(log_target),
         }

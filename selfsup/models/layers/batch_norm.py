@@ -50,6 +50,11 @@ class StatisticsBackup:
         for copies, live in zip(self._copies, self._live, strict=True):
             torch._foreach_copy_(copies, live)
 
+    def largest(self) -> Tensor | float:
+        """Return the largest statistic, which may overflow while the loss does not."""
+        floats = [b for part in self._live for b in part if b.is_floating_point()]
+        return torch.cat(floats).abs().max() if floats else 0.0
+
     def restore(self) -> None:
         for copies, live in zip(self._copies, self._live, strict=True):
             torch._foreach_copy_(live, copies)

@@ -1,0 +1,103 @@
+"""Saying in words when a run has collapsed. It needs no labels."""
+
+from collections import defaultdict
+from statistics import fmean
+from typing import Any
+
+import torch
+from mmengine.hooks import Hook
+from torch import Tensor, nn
+
+from selfsup.engine.runner import SelfSupRunner
+from selfsup.errors import check_count
+from selfsup.evaluation.collapse import signs_of_collapse
+from selfsup.evaluation.rank import participation_ratio
+from selfsup.ops.collectives import gather_batch, world_size
+from selfsup.ops.objectives import spread
+from selfsup.registry import HOOKS
+
+_ROWS, _LEAST_ROWS = 256, 16  # of the global batch; fewer tell no rank
+_LOOKS = 5  # in each window
+# An untrained network's embeddings may be nearly alike, so the start is not judged.
+_MOST_GRACE_SHARE, _LEAST_GRACE_STEPS = 0.1, 500
+
+
+@HOOKS.register_module()
+class CollapseHook(Hook):
+    """Watches the encoder branch's embeddings, whatever the method.
+
+    The alarm repeats whenever the run's length has doubled, and at its end.
+
+    Args:
+        interval: The steps that one judgement is made over.
+    """
+
+    priority = 'LOW'
+
+    def __init__(self, interval: int = 50) -> None:
+        check_count('interval', interval, least=_LOOKS)
+        self.interval = interval
+        self._embeddings: Tensor | None = None
+        self._window: dict[str, list[float]] = defaultdict(list)
+        self._signs: list[str] = []
+        self._told_at = 0
+
+    def before_run(self, runner: SelfSupRunner) -> None:
+        runner.algorithm.encoder().register_forward_hook(self._note)
+        start = runner.plan.progress(0)
+        warmup = start.opening(runner.optim_wrapper.schedules['lr'].warmup(start))
+        self._grace = min(
+            max(warmup, _LEAST_GRACE_STEPS), _MOST_GRACE_SHARE * start.total
+        )
+
+    def _note(self, branch: nn.Module, inputs: Any, embeddings: Tensor) -> None:
+        if self._embeddings is None:  # one crop of each image
+            self._embeddings = embeddings.detach()[: inputs[0].seeds.shape[1]]
+
+    def after_train_iter(
+        self, runner: SelfSupRunner, batch_idx: int, data_batch: Any, outputs: Any
+    ) -> None:
+        own, self._embeddings, step = self._embeddings, None, runner.iter + 1
+        looks = step % (self.interval // _LOOKS) == 0
+        if own is not None and looks and not runner.train_loop.skips_in_a_row:
+            self._look(gather_batch(own[: -(-_ROWS // world_size())]), outputs)
+        if step % self.interval == 0 and self._window:
+            means = {key: fmean(values) for key, values in self._window.items()}
+            self._window.clear()
+            if 'embedding_rank' in means:
+                runner.visualizer.add_scalar(
+                    'embedding_rank', means['embedding_rank'], step
+                )
+            if step >= self._grace:
+                self._judge(runner, signs_of_collapse(means), step)
+
+    def _look(self, rows: Tensor, outputs: dict[str, float]) -> None:
+        measures = [spread(rows, over_ranks=False), participation_ratio(rows)]
+        width, rank = torch.stack(measures).tolist()
+        self._window['spread'].append(width)
+        if len(rows) >= _LEAST_ROWS:
+            self._window['embedding_rank'].append(rank)
+            if 'prototypes_used' in outputs:
+                self._window['prototypes_used'].append(outputs['prototypes_used'])
+
+    def _judge(self, runner: SelfSupRunner, signs: list[str], step: int) -> None:
+        if self._signs and not signs:
+            runner.logger.warning(f'The collapse has passed, as of step {step:,}.')
+        self._signs = signs
+        if signs and step >= 2 * self._told_at:
+            self._told_at = step
+            self._tell(runner, f'at step {step:,}')
+
+    def after_train(self, runner: SelfSupRunner) -> None:
+        if self._signs:
+            self._tell(runner, 'at the end of the run')
+
+    def _tell(self, runner: SelfSupRunner, when: str) -> None:
+        if runner.rank == 0:
+            runner.logger.warning(
+                f'COLLAPSE {when}: {"; ".join(self._signs)}. The loss may look good, '
+                f'but the encoder tells few images apart. '
+                f'{runner.algorithm.against_collapse}'
+                'Look at views.jpg for blank or equal views, and try a lower learning '
+                'rate or a larger batch.'
+            )

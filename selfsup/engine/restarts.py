@@ -1,0 +1,106 @@
+"""Which work dir and checkpoint a start continues from. All ranks call these."""
+
+import glob
+import hashlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from selfsup.checkpoints.format import is_intact
+from selfsup.checkpoints.work_dir import list_checkpoints, newest_checkpoint
+from selfsup.errors import UserError
+from selfsup.files import write_whole
+from selfsup.ops.collectives import gather_objects, on_first_rank
+
+_JOB = '.job'
+
+
+def job_marks() -> list[str]:
+    """Name what outlives a restart: each node's torchrun, and Slurm's job."""
+    marks = []
+    if error_file := os.environ.get('TORCHELASTIC_ERROR_FILE'):
+        marks.append(
+            f'torchrun {Path(error_file).parents[2]}'
+        )  # a new folder each time
+    if job := os.environ.get('SLURM_JOB_ID'):
+        marks.append(f'slurm {job}')
+    return sorted({mark for each in gather_objects(marks) for mark in each})
+
+
+def claim(work_dir: Path, marks: list[str]) -> None:
+    """Note whose the work dir is. Only rank 0 calls this, holding the lock."""
+    if marks:
+        write_whole(work_dir / _JOB, json.dumps([os.getpid(), marks]).encode())
+
+
+def _is_restart(work_dir: Path, marks: list[str]) -> bool:
+    """A restart count alone would not do: the first try may have been refused."""
+    if not (work_dir / _JOB).is_file():
+        return False
+    process, earlier = json.loads((work_dir / _JOB).read_bytes())
+    requeued = int(os.environ.get('SLURM_RESTART_COUNT', 0)) > 0
+    kinds = {mark.split()[0] for mark in set(marks) & set(earlier)}
+    return ('slurm' in kinds and requeued) or (
+        'torchrun' in kinds and process != os.getpid()
+    )
+
+
+def job_dir(name: str, job: Any, resume: bool) -> Path:
+    """Name a new work dir after a job's settings; to resume, find the job's latest."""
+    digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+    stem, marks = f'{name}_{digest[:8]}_', job_marks()
+
+    def pick() -> Path:
+        for earlier in sorted(Path('work_dirs').glob(f'{glob.escape(stem)}*'))[::-1]:
+            # A sweep's runs lie one folder down.
+            if resume or any(
+                _is_restart(d, marks) for d in (earlier, *earlier.glob('*/'))
+            ):
+                return earlier
+        return Path('work_dirs', stem + time.strftime('%Y%m%d_%H%M%S'))
+
+    return on_first_rank(pick)
+
+
+def checkpoint_to_resume(work_dir: Path, resume: bool) -> Path | None:
+    """Return the work dir's last whole checkpoint, if its run may be continued."""
+    marks = job_marks()
+
+    def pick() -> Path | None:
+        if not newest_checkpoint(work_dir):
+            return None
+        if not (resume or _is_restart(work_dir, marks)):
+            raise UserError(
+                f'{work_dir} already holds a run. Pass --resume to continue it, or '
+                'another --work-dir.'
+            )
+        return _last_intact(work_dir)
+
+    last = on_first_rank(pick)
+    if not all(gather_objects(last is None or last.is_file())):
+        raise UserError(
+            f'Not all nodes see {last}. Put the work dir on a file system that they '
+            'share.'
+        )
+    return last
+
+
+def _last_intact(work_dir: Path) -> Path:
+    paths = list_checkpoints(work_dir)[::-1]
+    if not (last := next(filter(is_intact, paths), None)):
+        raise UserError(
+            f'Every checkpoint in {work_dir} is cut short or damaged: '
+            f'{", ".join(path.name for path in paths)}. Restore one, or start a new '
+            'run in another --work-dir.'
+        )
+    for path in paths[: paths.index(last)]:
+        aside = path.replace(path.with_name(f'{path.name}.damaged'))
+        print(
+            f'{path} is cut short or damaged, and is now {aside.name}. Resuming from '
+            f'{last.name}.',
+            file=sys.stderr,
+        )
+    return last

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Submit a pretraining job that saves and requeues itself before its time runs out.
+# GPUS (8) ranks in all, GPUS_PER_NODE (8), CPUS_PER_TASK (12) for each rank, and further
+# options of sbatch in SBATCH_ARGS, such as '--time 4:00:00'. GRES= asks for no GPU.
+set -euo pipefail
+
+if [ "${1:-}" = --in-job ]; then
+    MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+    export MASTER_ADDR NNODES=$SLURM_JOB_NUM_NODES
+    [ "$NNODES" = 1 ] || export PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+    status=0
+    srun --cpus-per-task "$SLURM_CPUS_PER_TASK" \
+        bash "$2/dist_train.sh" "$4" "$3" "${@:5}" || status=$?
+    # 138 is SIGUSR1's, which Slurm sends as a warning.
+    [ $status != 138 ] || exec scontrol requeue "$SLURM_JOB_ID"
+    exit $status
+fi
+
+if [ $# -lt 3 ]; then
+    echo "usage: bash tools/slurm_train.sh PARTITION JOB CONFIG [train options]" >&2
+    exit 2
+fi
+ranks=${GPUS:-8}
+per_node=${GPUS_PER_NODE:-$((ranks < 8 ? ranks : 8))}
+if ((ranks % per_node)); then
+    echo "GPUS=$ranks is no multiple of GPUS_PER_NODE=$per_node." >&2
+    exit 2
+fi
+tools=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+gres=${GRES-gpu:$per_node}
+read -ra more <<< "${SBATCH_ARGS:-}"
+exec sbatch --partition "$1" --job-name "$2" --nodes $((ranks / per_node)) \
+    --ntasks-per-node 1 --cpus-per-task $((per_node * ${CPUS_PER_TASK:-12})) \
+    ${gres:+--gres "$gres"} --requeue --signal USR1@180 --open-mode append \
+    --output '%x-%j.out' "${more[@]}" \
+    "$tools/slurm_train.sh" --in-job "$tools" "$per_node" "${@:3}"
