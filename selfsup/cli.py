@@ -49,7 +49,7 @@ def _add_run(
 
 def _add_check(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     add = _add_run(verbs, shared, 'check', "try a run's data, memory and speed first")
-    add('--out', metavar='F.jpg', help='gets a sheet of views; by default views.jpg')
+    add('--out', metavar='F.jpg', help='the sheet of views; by default in work_dirs')
     add('--seconds', type=float, metavar='N', help='how long to try; by default 40')
 
 

@@ -25,7 +25,7 @@ _NAMED = 20
 def check(
     config: str | Path,
     *,
-    out: str | Path = 'views.jpg',
+    out: str | Path = 'work_dirs/views.jpg',
     seconds: float = 40,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from selfsup.models.backbones import build_backbone
 from selfsup.ops.collectives import on_first_rank, rank
 from selfsup.transforms import Preprocess
 
-_AS_VIEWERS_SHOW = ((0, 65535), (0, 1))
+_AS_VIEWERS_SHOW = ((0, 65535), (0, 256), (0, 1))
 
 
 def _survey(images: ImageSource) -> Survey | None:
@@ -38,6 +39,8 @@ def _measured(found: Survey, value_range: Any, channels: int) -> dict[str, Any]:
     construct(Preprocess, dict(neutral, value_range=value_range), 'preprocess')
     copies = channels // found.channels or 1  # Grey serves for each of RGB.
     shares = {k: v * copies for k, v in found.statistics(value_range).items()}
+    if channels < found.channels:  # and the mean of RGB for grey
+        shares = {key: [fmean(values)] for key, values in shares.items()}
     return dict(shares, value_range=value_range)
 
 
@@ -60,8 +63,10 @@ def options_from(cfg: Config, measured: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     own, channels = cfg.preprocess, len(measured['mean'])
     keys = {'value_range'} - set(own)
-    # Every shipped config has ImageNet's or CIFAR's three.
-    if len(own.get('mean', ())) != channels or (channels == 3 and keys):
+    mean = tuple(own.get('mean', Preprocess.mean))
+    if (
+        len(mean) != channels or mean == Preprocess.mean
+    ):  # ImageNet's says nothing here.
         keys |= {'mean', 'std'}
     options = {f'preprocess.{key}': measured[key] for key in sorted(keys)}
     key = _channels_key(backbone := cfg.model.get('backbone') or {})
@@ -73,19 +78,25 @@ def options_from(cfg: Config, measured: Mapping[str, Any]) -> dict[str, Any]:
 def fitted_start(
     start: Encoder, images: ImageSource, own: Mapping[str, Any]
 ) -> Encoder:
-    """Give 8-bit RGB weights the range, statistics and bands of `images`."""
-    if not start.preprocessing.ordinary or (found := _survey(images)) is None:
+    """Give weights the range, statistics and bands of `images`, unless theirs fit."""
+    view, found = start.preprocessing, _survey(images)
+    if found is None:
         return start
-    channels = 3 if found.channels == 1 else found.channels
-    measured = _measured(found, own.get('value_range'), channels)
-    start.preprocessing = start.preprocessing.changed(measured)
-    if channels != 3:
+    had = len(view.mean)
+    channels = had if {had, found.channels} == {1, 3} else found.channels
+    deeper = view.eight_bit and not found.eight_bit
+    if channels == had and not deeper and found.fits(view.value_range):
+        return start
+    start.preprocessing = view.changed(
+        _measured(found, own.get('value_range'), channels)
+    )
+    if channels != had:
         start.config = {**start.config, _channels_key(start.config): channels}
         with torch.random.fork_rng(devices=[]):
             backbone = build_backbone(start.config)
         state = start.backbone.state_dict()
         for name, wanted in backbone.state_dict().items():
-            if name in state and state[name].shape[1:2] == (3,) != wanted.shape[1:2]:
+            if name in state and state[name].shape[1:2] == (had,) != wanted.shape[1:2]:
                 # Equal bands then give what a grey picture gave.
                 state[name] = (state[name].sum(1, keepdim=True) / channels).expand_as(
                     wanted
@@ -124,9 +135,17 @@ def read_for(
             f'The images have {have} channel(s), and {encoder.source} takes {want}. '
             'To adapt weights to them, pretrain with --init.'
         )
-    if given or not (found and view.eight_bit) or found.eight_bit:
+    if given or not found or found.eight_bit:
         return encoder
     low, high = value_range = found.value_range()
+    if not view.eight_bit:
+        if found.fits(view.value_range):
+            return encoder
+        raise UserError(
+            f'{encoder.source} takes values from {view.value_range[0]} to '
+            f'{view.value_range[1]}, and these images hold {low} to {high}. Set '
+            '--cfg-options preprocess.value_range to their black and white.'
+        )
     if not measures and value_range not in _AS_VIEWERS_SHOW:
         example = f'{low},{high}' if have in (1, 3) else 'LOW,HIGH'
         raise UserError(

@@ -11,8 +11,6 @@ from selfsup.errors import Unfit
 
 MAX_PIXELS = 150 * 10**6
 _MAX_BANDS = 512
-# GDAL and tifffile tag any fourth band as alpha. A true one is opaque somewhere.
-_LEAST_OPAQUE = 0.002
 
 
 def check_size(height: int, width: int, bands: int = 3) -> None:
@@ -29,8 +27,8 @@ def _band_axis(shape: Sequence[int], axes: str = '') -> int:
     if len(shape) not in (2, 3) or 0 in shape:
         raise Unfit(f'holds an array of shape {tuple(shape)}, which is no image.')
     first, middle, last = (*shape, 1)[:3]
-    if 'S' in axes:
-        axis = axes.index('S')
+    if named := [n for n, name in enumerate(axes) if name not in 'YXQI']:
+        axis = named[0]
     elif len(shape) == 3 and (first == middle) != (middle == last):
         axis = 2 if first == middle else 0  # The square is the image.
     else:
@@ -77,25 +75,27 @@ def read_tiff(data: bytes) -> tuple[np.ndarray, bool, int] | None:
             page.bitspersample == 8 and colours not in ('MINISBLACK', 'RGB')
         ):
             return None
-        if 'S' in source.axes:  # Each page is a whole picture.
+        # Each page is a whole picture, as in a scan.
+        if 'S' in source.axes or (source.axes == 'IYX' and page.bitspersample == 8):
             source = page
         for part in getattr(source, 'pages', None) or [page]:
             ends = np.add(part.dataoffsets, part.databytecounts)
             if ends.max() > len(data):
                 raise EOFError
-        axis = _band_axis(source.shape, source.axes)
-        image = as_image(source.asarray(maxworkers=1), axis)
+        sizes = zip(source.shape, source.axes, strict=True)
+        shape, axes = zip(
+            *((n, a) for n, a in sizes if n > 1 or a in 'YX'), strict=True
+        )
+        axis = _band_axis(shape, ''.join(axes))
+        image = as_image(source.asarray(maxworkers=1).reshape(shape), axis)
+        # GDAL and tifffile tag any fourth band as alpha.
+        measured = page.is_geotiff or page.is_shaped or page.is_ome or page.is_imagej
         orientation = int(page.tags.valueof('Orientation', 1))
     if colours == 'MINISWHITE' and image.dtype == np.uint16:
         image = 2**page.bitspersample - 1 - image
     alpha = image.shape[2] in (2, 4) and image.dtype.kind == 'u'
-    alpha = alpha and any(page.extrasamples) and _is_opacity(image[..., -1])
+    alpha = alpha and any(page.extrasamples) and not measured
     if alpha and page.extrasamples[-1] == tifffile.EXTRASAMPLE.ASSOCALPHA:
         clear = np.iinfo(image.dtype).max - image[..., -1:]
         return np.minimum(image[..., :-1], image[..., -1:]) + clear, False, orientation
     return image, alpha, orientation
-
-
-def _is_opacity(band: np.ndarray) -> bool:
-    opaque = (band == np.iinfo(band.dtype).max).mean()
-    return bool(opaque > _LEAST_OPAQUE or band.min() == band.max())

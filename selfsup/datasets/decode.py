@@ -92,8 +92,11 @@ def _jpeg(data: bytes, leeway: Leeway | None) -> np.ndarray:
     if leeway and height * width >= _LARGE_PIXELS:
         most = leeway(*_header_size(io.BytesIO(data)))
         flags |= next((flag for factor, flag in _REDUCED.items() if factor <= most), 0)
-    # A broken download may end in zeros, which would decode as a grey area.
-    return _by_opencv(data.rstrip(b'\0'), flags)
+    if not data.endswith(b'\xff\xd9'):
+        # A broken download may end in zeros, which would decode as a grey area. A few
+        # let the decoder look ahead in a file that lacks only its end mark.
+        data = data.rstrip(b'\0') + bytes(8)
+    return _by_opencv(data, flags)
 
 
 def _jpeg_size(data: bytes) -> tuple[int, int]:

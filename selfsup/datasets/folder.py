@@ -14,8 +14,8 @@ from selfsup.registry import DATASETS
 
 # What lies beside images by the million, and is not worth opening to find out.
 _NO_IMAGES = ('.txt', '.json', '.xml', '.csv', '.cls', '.md', '.db', '.ini', '.xmp')
-# What systems keep thumbnails and deleted files in.
-_SYSTEM_FOLDERS = ('__MACOSX', '@eaDir', '$RECYCLE.BIN', 'lost+found')
+# What systems keep thumbnails and deleted files in, and we our runs.
+_SYSTEM_FOLDERS = ('__MACOSX', '@eaDir', '$RECYCLE.BIN', 'lost+found', 'work_dirs')
 
 
 @DATASETS.register_module()
@@ -104,6 +104,8 @@ class _Walk:
         return None
 
     def _is_new(self, folder: Path) -> bool:
+        if (folder / '.lock').exists() and any(folder.glob('*/config.py')):
+            return False  # a run's work dir
         real = folder.resolve()
         if not folder.is_symlink():
             return real not in self._trees

@@ -17,16 +17,29 @@ from selfsup.registry import DATASETS
 
 LIST_SUFFIXES = ('.txt', '.csv', '.tsv', '.lst', '.list')
 _HEAD = 200  # lines, which show the list's form
+_FEW = 20  # images, which may truly be of as many classes
 _MAX_CLASSES = 200_000  # A column with more values holds ids or captions.
+_PATH_HEADS = ('path', 'image', 'file', 'filename', 'file_name', 'img_path')
 _LABEL_HEADS = ('label', 'class', 'category', 'target', 'class_name', 'gt_label')
 _ENDING = '|'.join(map(re.escape, IMAGE_SUFFIXES))
 _PATH_AND_REST = re.compile(rf'(.*(?:{_ENDING})"?)\s+(.*)', re.IGNORECASE)
+_LATER_PATH = re.compile(rf'[\r\n].*(?:{_ENDING})', re.IGNORECASE)
+# None, several, a number with more fields, or a file. mmpretrain writes −1 for none.
+_NO_CLASS = re.compile(
+    rf'|-1|NA|N/A|[Nn]a[Nn]|NULL|null|\d+[ ,;|]+(?:[\d ,;|]+|train|val|test)'
+    rf'|.*\t.*|.*(?:{_ENDING})'
+)
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     """Split lines. The delimiter ' ' splits only where an image's name ends."""
     if delimiter != ' ':
-        yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        reader, last = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+        for row in reader:
+            if reader.line_num > last + 1 and any(map(_LATER_PATH.search, row)):
+                raise csv.Error(f'a quote in line {last + 1:,} is not closed')
+            last = reader.line_num
+            yield row
         return
     for line in map(str.strip, lines):
         path, _, label = line.rpartition(' ')
@@ -36,6 +49,8 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
             match := _PATH_AND_REST.fullmatch(line)
         ):
             yield [part.strip('"') for part in match.groups()]
+        elif path and label.isdecimal():
+            yield [path, label]
         else:
             yield [line.strip('"'), '']
 
@@ -54,12 +69,16 @@ class _Form:
     rows: list[list[str]]
 
     def __post_init__(self) -> None:
-        cells = (_name(''.join(row[self.column :][:1])) for row in self.rows)
+        cells = [_name(''.join(row[self.column :][:1])) for row in self.rows]
         names = {
             n: c for n, c in enumerate(cells) if c.lower().endswith(IMAGE_SUFFIXES)
         }
         self.first = min(names, default=len(self.rows))
         self.example = names.get(self.first)
+        above = cells[: self.first] if names else []
+        files = (n for n, cell in enumerate(above) if _is_file(self.folder / cell))
+        self.first = next(files, self.first)
+        self.headed = any(cell.lower() in _PATH_HEADS for cell in above)
         self.found = sum(_is_file(self.folder / name) for name in names.values())
 
 
@@ -128,12 +147,12 @@ class ImageList(ImageFiles):
                 f'{self.file} names no image ({" ".join(IMAGE_SUFFIXES)}) in its first '
                 f'{_HEAD} lines.'
             )
-        best = max(forms, key=lambda form: form.found)
+        best = max(forms, key=lambda form: (form.found, form.headed))
         if not best.found:
             raise UserError(
                 f'{self.file} lists {best.example}, which is not in {folders[0]}. Put '
-                'the list in the folder that its paths start at, or set the '
-                "data set's data_prefix."
+                'the list in the folder that its paths start at, or give whole '
+                "paths. A config's data set also takes data_prefix."
             )
         rivals = {
             (form.folder / str(form.example)).resolve()
@@ -195,13 +214,16 @@ class ImageList(ImageFiles):
 
     def _number_classes(self, labels: array) -> None:
         self.classes, self.labels = [], np.full(len(self.names), -1)
-        # pandas writes 3.0 for 3, and mmpretrain −1 for no label.
+        # pandas writes 3.0 for 3.
         names = [re.sub(r'^(-?\d+)\.0+$', r'\1', raw.strip()) for raw in self._numbers]
         del self._numbers
         if len(labels) < len(self.names) or not set(names) - {'', '-1'}:
             return
+        if len(names) == len(labels) > _FEW:
+            self.unlabelled_because = 'Each of its images has a label of its own.'
+            return
         for number, name in enumerate(names):
-            if name in ('', '-1') or re.fullmatch(r'\d+([ ,;|]+\d+)+', name):
+            if _NO_CLASS.fullmatch(name):
                 self.unlabelled_because = (
                     f'It gives {self.names[labels.index(number)]} the label {name!r}. '
                     'Give every image one class.'

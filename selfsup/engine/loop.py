@@ -258,7 +258,8 @@ class StepLoop(BaseLoop):
         raise Diverged(
             f'The loss or its gradient was not finite for {self.skips_in_a_row} '
             'step(s) in a row, so the run has stopped with the weights from before '
-            'them. Lower the learning rate, or try --precision fp32.'
+            'them. Try --resume with --precision fp32, or a new run with a lower '
+            'learning rate, which --init can start from an earlier checkpoint.'
         )
 
 

@@ -100,7 +100,14 @@ def timeout() -> timedelta:
 @lru_cache(2)
 def _host_group(world: object, purpose: str = 'data') -> Any:
     """Connect the ranks' hosts: it takes no GPU memory, and notices a dead peer."""
-    return dist.new_group(backend='gloo', timeout=timeout())
+    try:
+        return dist.new_group(backend='gloo', timeout=timeout())
+    except RuntimeError as error:
+        error.args = (
+            f'{error}\nIf the nodes never meet, set '
+            'GLOO_SOCKET_IFNAME to the network interface that joins them.',
+        )
+        raise
 
 
 @contextmanager

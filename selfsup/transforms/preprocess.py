@@ -99,6 +99,12 @@ class Preprocess:
         have, want = image.shape[2], len(self.mean)
         if self.ordinary and have == 3 and image.dtype == np.uint8:
             return image
+        if (
+            (have, want) == (4, 3)
+            and image.dtype == np.uint8
+            and image[..., 3].min() == 255
+        ):
+            return self.conform(image[..., :3])  # an alpha that says nothing
         if have != want and {have, want} != {1, 3}:
             raise Unfit(f'has {have} channel(s), and the encoder takes {want}.')
         if have > want:
@@ -163,15 +169,15 @@ def _white(image: np.ndarray) -> int:
     """Return the value that a viewer shows as white, if it would show a picture."""
     if image.dtype == np.uint8:
         return 255
-    white = 65535 if image.dtype == np.uint16 else 1
     low, high = np.fmin.reduce(image, None), np.fmax.reduce(image, None)
+    white = 65535 if image.dtype == np.uint16 else 255 if high > 2 else 1
     if not (
         high == low == 0 or (low > -white / 100 and white / 4 < high < 1.01 * white)
     ):
         raise Unfit(
             f'holds values from {low:g} to {high:g}, which as an 8-bit picture would '
             'be black or white. Give their range, as in --cfg-options '
-            'preprocess.value_range=0,4095.'
+            'preprocess.value_range=0,4095 (for 8-bit values, 0,256).'
         )
     return white
 

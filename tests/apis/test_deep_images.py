@@ -157,6 +157,7 @@ def test_one_step_in_sixteen_bits_reaches_the_network(tmp_path):
         (0, 250, True, (0, 256)),
         (-1024, 3000, True, (-1024, 3000)),
         (29_000, 31_000, True, (29_000, 31_000)),
+        (0.5, 255, False, (0, 256)),
         (0.01, 0.8, False, (0, 1)),
         (-30, 5, False, (-30, 5)),
     ],
@@ -165,17 +166,22 @@ def test_marks_and_outliers_do_not_set_the_range(low, high, whole, expected):
     values = np.linspace(low, high, 10_000)
     marks = [65535] * 500 + [np.nan, -3e38] * 500
     pixels = np.float32([*(values.round() if whole else values), *marks])[:, None]
-    assert Survey(pixels, False).value_range() == expected
+    found = Survey(pixels, np.float32([[high]]), False)
+    assert found.value_range() == expected
     pixels[0] = 64_000
-    assert Survey(pixels, False).value_range()[1] <= 2 * (2 * high - low)
+    assert found.value_range()[1] <= 2 * (2 * high - low)
 
 
 def test_a_stray_deep_file_is_shown_as_a_viewer_would_or_named(images):
     assert survey(ImageFolder(images)) is None
     photo, view = picture(0), Preprocess()
-    for deep in (photo * np.uint16(257), photo / np.float32(255)):
+    for deep in (
+        photo * np.uint16(257),
+        photo / np.float32(255),
+        photo * np.float32(1),
+    ):
         np.testing.assert_array_equal(view.conform(deep), photo)
-    for unclear in (photo * np.uint16(16), photo * np.float32(1)):
+    for unclear in (photo * np.uint16(16), photo * np.float32(9)):
         with pytest.raises(Unfit, match='black or white'):
             view.conform(unclear)
 
@@ -184,3 +190,28 @@ def test_colour_transforms_that_assume_8_bits_are_refused(bands, tmp_path):
     options = {'views.view1.transforms.1': dict(type='mmpretrain.Equalize')}
     with pytest.raises(UserError, match='Equalize assumes 8-bit'):
         train_small('byol/tiny', bands['data'], tmp_path, options)
+
+
+def test_a_sparse_signal_is_not_clipped(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(6):
+        image = rng.normal(100, 5, (120, 120))
+        image[5:8, 5:8] = 3500
+        np.save(tmp_path / f'{number}.npy', image.astype(np.uint16))
+    assert survey(ImageFolder(tmp_path)).value_range() == (0, 4095)
+
+
+def test_deep_weights_refuse_another_range_and_a_run_measures_it(twelve_bit, tmp_path):
+    own = {'preprocess': dict(mean=[0.1] * 3, std=[0.3] * 3)}
+    run = train_small('simsiam/tiny', twelve_bit, tmp_path / 'run', own)
+    assert list(selfsup.load(run).preprocessing.mean) == [0.1] * 3
+    for name, gain in dict(brighter=np.uint16(250), darker=np.float32(1 / 255)).items():
+        (tmp_path / name).mkdir()
+        for number in range(8):
+            np.save(tmp_path / f'{name}/{number}.npy', picture(number) * gain)
+        with pytest.raises(UserError, match='takes values from 0 to 4095'):
+            selfsup.embed(run, tmp_path / name)
+    again = train_small(
+        'simsiam/tiny', tmp_path / 'brighter', tmp_path / 'again', init=run
+    )
+    assert selfsup.load(again).preprocessing.value_range == (0, 65535)

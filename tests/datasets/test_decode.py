@@ -170,3 +170,20 @@ def test_a_large_jpeg_shrinks_no_more_than_it_may(leeway, factor):
     theirs = np.asarray(large.rotate(-90, expand=True).reduce(factor), int)
     assert asked == [(1760, 1200)] and np.abs(ours - theirs).mean() < 1.5
     assert decode(WHOLE['JPEG'], 'a', lambda *_: 8).shape == PHOTO.shape
+
+
+def test_a_tiffs_own_account_of_its_axes_holds():
+    cube = np.zeros((40, 10, 12), np.uint16)
+    assert decode(tiff(cube, imagej=True), 'a').shape == (10, 12, 40)
+    assert decode(tiff(BANDS.transpose(2, 0, 1)[None]), 'a').shape == BANDS.shape
+    bright = np.dstack([PHOTO, np.full_like(PHOTO[..., 0], 255)])
+    assert decode(tiff(bright), 'a').shape == bright.shape
+    pages = [Image.new('L', (8, 6), shade) for shade in (200, 0, 0)]
+    scan = saved(pages[0], 'TIFF', save_all=True, append_images=pages[1:])
+    assert (decode(scan, 'a') == 200).all()
+
+
+@given(st.integers(0, 99))
+def test_a_jpeg_needs_no_end_mark(seed):
+    data = saved(Image.fromarray(picture(seed)), 'JPEG')
+    np.testing.assert_array_equal(decode(data[:-2], 'a'), decode(data, 'a'))

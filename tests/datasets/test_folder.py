@@ -78,3 +78,11 @@ def test_short_side_only_shrinks(images):
 def test_an_empty_folder_is_named(tmp_path):
     with pytest.raises(UserError, match='no images'):
         ImageFolder(tmp_path)
+
+
+def test_a_run_inside_its_data_is_no_part_of_it(images, trained, tmp_path):
+    root = shutil.copytree(images, tmp_path / 'copy')
+    for name in ('work_dirs/a', 'my_run'):
+        shutil.copytree(trained, root / name)
+    assert ImageFolder(root).fingerprint() == ImageFolder(images).fingerprint()
+    assert not ImageFolder(root).empty_classes

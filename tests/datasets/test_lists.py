@@ -76,6 +76,9 @@ def test_paths_may_be_absolute_or_start_where_mmpretrain_has_them(home, tmp_path
         ('a/1.jpg\nb c/ü,;3.png\n', 'or list it with its class'),
         ('a/1.jpg 1\na/2.jpg\na/3.jpg 2', r"gives a/2\.jpg the label ''"),
         ('a/1.jpg 1\na/2.jpg 2 5\n', r"gives a/2\.jpg the label '2 5'"),
+        ('a/1.jpg 0 train\na/2.jpg 1 val', "the label '0 train'"),
+        ('a/1.jpg,cat\na/2.jpg,NA', "the label 'NA'"),
+        ('mask,image\na/1.jpg,a/my cat 2.JPG', r"gives a/my cat 2\.JPG the label 'a/1"),
         ('path,x,y\na/1.jpg,1,2\na/2.jpg,3,4\n', 'Head that one "label"'),
     ],
 )
@@ -90,7 +93,8 @@ def test_doubtful_labels_are_no_labels(text, reason, home):
     ('text', 'encoding', 'message'),
     [
         ('a/1.jpg,1\n\nTotal,1\n', 'utf-8', r"Line 3 of .* names no image: 'Total,1'"),
-        ('a/1.jpg,1\n"a/2.jpg,1\na/3.jpg', 'utf-8', 'Line 2 of'),
+        ('a/1.jpg,1\n"a/2.jpg,1\na/3.jpg', 'utf-8', 'quote in line 2 is not'),
+        ('a/1.jpg,"cat\na/2.jpg,dog\n', 'utf-8', 'quote in line 1 is not'),
         ('a/1.jpg,ü\n', 'cp1252', 'CSV UTF-8'),
         ('a/1.jpg\t1\n', 'utf-16', 'CSV UTF-8'),
         ('', 'utf-8', 'names no image'),
@@ -107,3 +111,9 @@ def test_names_come_back_as_they_went_in(given):
         patch.setattr(names, '_BLOCK', 3)
         stored = names.Names(given)
         assert [stored[i] for i in np.arange(len(stored))] == given
+
+
+def test_a_first_file_without_a_suffix_is_no_title(home):
+    save(home / 'first.png', picture(0)).rename(home / 'first')
+    for text in ('first 0\na/1.jpg 1', 'path,label,site\nfirst,0,x\na/1.jpg,1,x'):
+        assert opened(home / 'list.txt', text).labels.tolist() == [0, 1]

@@ -158,10 +158,14 @@ def test_one_ranks_nan_is_named_and_a_lasting_one_saves_the_good_state(
             path = runner.stream.dataset.path(data_batch['index'][2])
             (tmp_path / f'name{runner.iter + 1}').write_text(path)
 
-    def train():
+    def train(resume=False):
         with pytest.raises(UserError, match='not finite for 25 step'):
             quick_train(
-                images, tmp_path, with_hook(before_train_iter=poison), epochs=20
+                images,
+                tmp_path,
+                with_hook(before_train_iter=poison),
+                epochs=20,
+                resume=resume,
             )
 
     on_ranks(2, tmp_path, train)
@@ -169,10 +173,14 @@ def test_one_ranks_nan_is_named_and_a_lasting_one_saves_the_good_state(
     good = torch.load(tmp_path / 'good0.pt')
     torch.testing.assert_close(saved['state_dict'], good, atol=0, rtol=0)
     assert (saved['step'], saved['updates']) == (29, 4)
-    assert (tmp_path / 'step_3.pth').exists()
+    on_ranks(2, tmp_path, train, True)
+    assert {path.name for path in tmp_path.glob('*.pth')} == {
+        'step_3.pth',
+        'step_29.pth',
+    }
     assert f'views of {(tmp_path / "name5").read_text()}. ' in log_of(tmp_path)
     assert (
-        len(next(tmp_path.glob('*/skipped_steps.txt')).read_text().splitlines()) == 200
+        len(min(tmp_path.glob('*/skipped_steps.txt')).read_text().splitlines()) >= 200
     )
 
 

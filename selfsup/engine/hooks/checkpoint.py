@@ -39,20 +39,25 @@ class CheckpointHook(Hook):
 
     def before_train(self, runner: SelfSupRunner) -> None:
         self._saved_step, self._saved_at = runner.iter, 0.0
+        self._saved_updates = runner.train_loop.updates
 
     def after_train_epoch(self, runner: SelfSupRunner) -> None:
         last = self.is_last_train_iter(runner)
         due = self.interval and self.every_n_epochs(runner, self.interval)
-        if last or (due and _is_sound(runner)):
+        if last or (due and self._has_news(runner) and _is_sound(runner)):
             self._save(runner, runner.iter + 1, tell=last)
 
     def between_steps(self, runner: SelfSupRunner) -> None:
         due = runner.train_loop.seconds - self._saved_at >= 60 * self.minutes
-        if due and _is_sound(runner):
+        if due and self._has_news(runner) and _is_sound(runner):
             self._save(runner, runner.iter, tell=False)
 
     def before_stop(self, runner: SelfSupRunner) -> None:
-        self._save(runner, runner.iter, tell=True)
+        if self._has_news(runner):
+            self._save(runner, runner.iter, tell=True)
+
+    def _has_news(self, runner: SelfSupRunner) -> bool:
+        return runner.train_loop.updates > self._saved_updates
 
     def _save(self, runner: SelfSupRunner, step: int, tell: bool) -> None:
         if (
@@ -63,7 +68,8 @@ class CheckpointHook(Hook):
         if step != self._saved_step:
             runner.save_checkpoint(path, step)
             self._saved_step, self._saved_at = step, runner.train_loop.seconds
-            if runner.rank == 0:
+            self._saved_updates = runner.train_loop.updates
+            if runner.rank == 0 and _is_sound(runner):
                 prune(work_dir, self.max_keep_ckpts)
         if tell:
             runner.logger.info(f'Saved {path}')
