@@ -9,7 +9,48 @@ import torch
 from helpers import ROOT, assert_same_weights, last_checkpoint, on_ranks, train_small
 
 import selfsup
-from selfsup.cli import _parse_options, main
+from selfsup.cli import _parse_options, build_parser, main
+
+PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
+
+
+def commands_in(page):
+    lines = re.findall('^selfsup (.*)', page.read_text().replace('\\\n', ''), re.M)
+    return [shlex.split(line, comments=True) for line in lines if '[' not in line]
+
+
+@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.stem)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for command in commands_in(page):
+        build_parser().parse_args(command)
+    for name, anchor in re.findall(r'\]\(([^)#]*)#?([^)]*)\)', page.read_text()):
+        target = page.parent / name if name else page
+        assert target.is_file(), name
+        if anchor:
+            heads = re.findall('^#+ (.*)', target.read_text().lower(), re.M)
+            assert anchor in [
+                re.sub(r'[^\w -]', '', h).replace(' ', '-') for h in heads
+            ]
+
+
+def test_the_readmes_commands_run(images, hard, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / 'labelled').mkdir()
+    links = {
+        'photos': images,
+        'labelled/train': hard['data'],
+        'labelled/val': hard['val_data'],
+    }
+    for name, folder in links.items():
+        (tmp_path / name).symlink_to(folder)
+    train_small('msn/vit_b', 'photos', 'run', epochs=0.3)
+    for command in commands_in(PAGES[0]):
+        if command[0] not in ('check', 'transfer'):  # They need minutes, or boxes.
+            main(command)
+    assert (tmp_path / 'run/report.html').exists() and len(
+        np.load('features.npz')['paths']
+    ) == 24
+    assert selfsup.load('backbone').fingerprint() == selfsup.load('run').fingerprint()
 
 
 def test_the_example_of_own_components(images, tmp_path, monkeypatch, capsys):

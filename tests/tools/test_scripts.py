@@ -74,3 +74,31 @@ def test_an_installed_package_trains_outside_the_checkout(images, tmp_path, sour
     options = ['--data', images, '--batch-size', 8, '--epochs', 1]
     done = run(site / 'bin/selfsup', 'train', 'msn/tiny', *options, **outside)
     assert (tmp_path / 'work_dirs/msn_tiny/step_3.pth').exists(), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ('release', 'row'),
+    [
+        ('simsiam', 'linear probe +[\\d.]+ +68.1'),
+        ('msn-b8', 'low-shot, 5 +[\\d.]+ +71.6'),
+    ],
+)
+def test_the_papers_figure_is_printed_beside_ours(
+    release, row, trained, hard, tmp_path
+):
+    for name, folder in zip(('train', 'val'), hard.values(), strict=True):
+        (tmp_path / name).symlink_to(folder)
+    script = ROOT / 'tools/benchmarks/official.py'
+    done = run(
+        sys.executable,
+        script,
+        release,
+        trained,
+        '--imagenet',
+        '.',
+        '--epochs',
+        1,
+        cwd=tmp_path,
+    )
+    assert re.search(row, done.stdout) and 'do not compare' in done.stdout, done.stderr
