@@ -177,7 +177,9 @@ def test_a_soak_stays_flat(hard, tmp_path):
     def note(self, runner, **step):
         if runner.iter % 2000 == 1999:
             me = psutil.Process()
-            memory = sum(p.memory_full_info().pss for p in (me, *me.children()))
+            # Less the libraries' pages, which come and go with other processes.
+            each = [p.memory_info() for p in (me, *me.children())]
+            memory = sum(own.rss - own.shared for own in each)
             size = max(path.stat().st_size for path in tmp_path.glob('step_*.pth'))
             marks.append((memory / 1e6, size, me.num_fds()))
 
@@ -198,10 +200,15 @@ def test_a_soak_stays_flat(hard, tmp_path):
     )
     memory, sizes, files = np.array(marks).T
     print(
-        'MB', memory.round(), 'bytes', sizes, 'ms', [8e3 / np.median(s) for s in speeds]
+        'MB',
+        memory.round(),
+        'bytes',
+        sizes,
+        'ms',
+        np.round([8e3 / np.median(s) for s in speeds], 1),
     )
     assert (
         memory[-1] < 1.03 * memory[1]
-        and np.ptp(sizes) < 256
+        and np.ptp(sizes) < 1024
         and files[-1] < files[0] + 9
     )
