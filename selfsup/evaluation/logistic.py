@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from selfsup.evaluation.metrics import Scores, predict, score
 
 _SCORED_ROWS = 8192  # at a time: logits for all would take gigabytes
+_SMALL = 10**9  # multiplications in one step
 _CERTAIN = 1e4  # the logit of a class that is always, or never, present
 
 
@@ -49,12 +51,22 @@ class Solver:
     intercept: bool
     tolerance: float
     max_iter: int
+    dtype: torch.dtype = torch.float64
 
     def path(
         self, features: Tensor, labels: Tensor, classes: int, l2: Sequence[float]
     ) -> Iterator[Fit]:
         """Yield a fit for each of `l2`. Each starts from the last, so let them fall."""
-        x, y = features.double().numpy(), labels.numpy()
+        x, y = features.to(self.dtype, copy=True).numpy(), labels.numpy()
+        # The free bias takes the mean up, and L-BFGS needs far fewer steps without it.
+        mean = x.mean(0, dtype=np.float64) * self.intercept
+        x -= mean
+        for weight, bias, converged in self._fits(x, y, classes, l2):
+            yield Fit(weight, bias - weight @ torch.from_numpy(mean), converged)
+
+    def _fits(
+        self, x: np.ndarray, y: np.ndarray, classes: int, l2: Sequence[float]
+    ) -> Iterator[Fit]:
         if y.ndim == 1:
             yield from self._single_label(x, y, classes, l2)
             return
@@ -82,12 +94,20 @@ class Solver:
             max_iter=self.max_iter,
             warm_start=True,
         )
+        # In small products, NumPy's and SciPy's idle threads only take cores away.
+        pools, threads = (
+            ThreadpoolController(),
+            1 if x.size * classes < _SMALL else None,
+        )
         for strength in l2:
             weight = np.zeros((classes, x.shape[1]))
             bias = np.full(classes, -_CERTAIN)
             bias[present], converged = 0, True
             if len(present) > 1:
-                with warnings.catch_warnings():
+                with (
+                    warnings.catch_warnings(),
+                    pools.limit(limits=threads, user_api='blas'),
+                ):
                     # It is told in the result instead, as are its guesses about labels.
                     warnings.simplefilter('ignore', ConvergenceWarning)
                     warnings.filterwarnings('ignore', 'The number of unique classes')
@@ -100,6 +120,8 @@ class Solver:
 
 def _first_gradient(x: np.ndarray, y: np.ndarray, classes: int) -> float:
     """Return the largest entry of the mean loss's gradient, less the classes' sizes."""
-    sums = torch.from_numpy(-np.outer(np.bincount(y, minlength=classes), x.mean(0)))
+    sums = torch.from_numpy(
+        -np.outer(np.bincount(y, minlength=classes), x.mean(0)).astype(x.dtype)
+    )
     sums.index_add_(0, torch.from_numpy(y), torch.from_numpy(x))
     return float(sums.abs().max()) / len(x)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from selfsup.datasets.subset import Subset
@@ -27,7 +28,8 @@ class Regression:
         l2: The weight of ½‖W‖² beside the summed loss, or several to choose from.
         before_norm: Take the feature before the backbone's final norm.
         normalize: Centre each feature by its own mean, and scale it to unit length.
-        sweep_iter: `max_iter` for each fit of a sweep, which starts from the last.
+        sweep_iter: `max_iter` for each fit of a sweep, which starts from the last
+            and is made in fp32.
     """
 
     l2: float | Sequence[float] = tuple(np.logspace(-6, 5, 45).tolist())
@@ -54,7 +56,7 @@ class Regression:
         """Choose `l2` on the held-out images."""
         if len(self.strengths) == 1:
             return dict(chosen=dict(l2=self.strengths[0]))
-        solver = replace(self.solver, max_iter=self.sweep_iter)
+        solver = replace(self.solver, max_iter=self.sweep_iter, dtype=torch.float32)
         fits = solver.path(*fitted, len(task.train.classes), self.strengths)
         shown = with_bar(fits, 'Choosing l2', len(self.strengths))
         scores = [fit.score(*held_out)[task.metric] for fit in shown]

@@ -20,6 +20,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 from contestants.trial import Trial
+from contestants.waits import waits
 
 from selfsup.datasets import ImageFolder
 from selfsup.datasets.workers import resolve_workers
@@ -51,6 +52,11 @@ CASES = {
     'train-simsiam': Case('train', 'simsiam/resnet50', 16, 256),
     'train-simsiam-32px': Case('train', 'simsiam/resnet18_cifar', 128, 512),
     'train-msn': Case('train', 'msn/vit_s', 16, 128, peers=('lightly',)),
+    'train-pic': Case('train', 'pic/resnet50', 16, 256, peers=()),
+    'ceiling-resnet18': Case('ceiling', 'simsiam/resnet18_cifar', 128, 512, peers=()),
+    'ceiling-vit-s': Case('ceiling', 'msn/vit_s', 16, 128, peers=()),
+    'ceiling-tiny': Case('ceiling', 'simsiam/tiny', 128, 128, peers=()),
+    'masks': Case('train', 'msn/vit_s', 16, 128, peers=()),
     'embed': Case('embed', 'resnet50.a1_in1k', 32, 128, peers=('timm',)),
     'embed-small': Case('embed', 'resnet18.a1_in1k', 32, 128, peers=('timm',)),
     'linear': Case('linear', 'resnet50.a1_in1k', 35, 256, peers=('mmpretrain',)),
@@ -97,6 +103,12 @@ def write_large_images(photographs: str, folder: Path, count: int = 16) -> Path:
 
 def entrants(case: Case, ours: Trial) -> dict[str, Trial]:
     """Return the case's trials by name, ours first."""
+    if case is CASES['masks']:
+        ratios = (0, 0.15, 0.3, 0.5, 0.7)
+        return {
+            f'selfsup, mask {r}': replace(ours, options={'model.mask_ratio': r})
+            for r in ratios
+        }
     trials = {'selfsup': ours}
     if case.job == 'views' and case is not CASES['views-12mp']:
         trials['selfsup, from memory'] = replace(ours, in_memory=True)
@@ -146,6 +158,17 @@ def report(name: str, rounds: dict[str, list[dict[str, float]]], trial: Trial) -
         )
 
 
+def report_ceiling(name: str, trial: Trial) -> None:
+    found = run(replace(trial, module='ceilings'))
+    print(
+        f'\n{name}: {trial.recipe}, batch {trial.batch_size}: '
+        f'{found["step_seconds"]:.3f} s a step, {found["flops"] / 1e9:,.0f} GFLOP/s, '
+        f'{found["flops"] / found["matmul_flops"]:.0%} of the matmul rate of '
+        f'{found["matmul_flops"] / 1e9:,.0f}; the engine adds {found["overhead"]:.1%}',
+        flush=True,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -156,7 +179,9 @@ def main() -> None:
         '--large-data',
         help='12-megapixel JPEG files; by default the photographs, tiled',
     )
-    add('--cases', nargs='+', choices=CASES, default=list(CASES))
+    add('--small-val-data', help='others of their classes, for the waits')
+    add('--boxes', help='a detection data set, for the waits')
+    add('--cases', nargs='+', choices=[*CASES, 'waits'], default=[*CASES, 'waits'])
     add('--rounds', type=int, default=3)
     add('--seconds', type=float, default=10, help='how long a training trial is timed')
     add('--batch-size', type=int, help="by default the case's own")
@@ -174,11 +199,19 @@ def main() -> None:
     on_gpu = pick_device().type == 'cuda'
     print(f'{usable_cores()} cores, computing on the {"GPU" if on_gpu else "CPU"}')
     for name in args.cases:
+        if name == 'waits':
+            pairs = [(args.data, args.val_data), (args.small_data, args.small_val_data)]
+            sets = [pair for pair in pairs if all(pair)]
+            for line in (
+                waits(sets, args.boxes) if sets else ['\nwaits needs --val-data.']
+            ):
+                print(line, flush=True)
+            continue
         case = CASES[name]
         if case.job == 'linear' and not args.val_data:
             print(f'\n{name} needs --val-data: it is not timed.')
             continue
-        data = small_data if case.recipe.endswith('cifar') else args.data
+        data = small_data if case.recipe.endswith(('cifar', 'tiny')) else args.data
         if name == 'views-12mp':
             data = args.large_data or write_large_images(
                 data, Path(scratch.name, 'large')
@@ -198,6 +231,9 @@ def main() -> None:
             warmup_steps=4 * workers + 2 if on_gpu else 1,
             seconds=args.seconds if loaded else args.seconds / 4,
         )
+        if case.job == 'ceiling':
+            report_ceiling(name, ours)
+            continue
         trials = entrants(case, ours)
         rounds: dict[str, list[dict[str, float]]] = {who: [] for who in trials}
         for _ in range(args.rounds):

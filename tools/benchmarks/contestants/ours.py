@@ -57,8 +57,10 @@ def train(trial: Trial) -> Result:
             cfg_options={
                 'custom_hooks': [dict(type='StopwatchHook')],
                 'default_hooks.checkpoint': None,  # The peers do not save either.
+                'default_hooks.monitor': None,
                 'train_dataloader.num_workers': trial.workers,
                 'train_dataloader.cache_gb': 0,  # as with a large data set
+                **trial.options,
             },
         )
     return stopwatch.result

@@ -5,7 +5,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 
 import cv2
@@ -28,6 +28,7 @@ class Trial:
     in_memory: bool = False
     mixed_precision: bool = False
     val_data: str = ''
+    options: dict[str, object] = field(default_factory=dict)
 
 
 Result = dict[str, float]
@@ -49,7 +50,7 @@ class Stopwatch:
         """Note the end of a step, and tell whether `result` is ready."""
         self.steps += 1
         if self.steps == 0:
-            self.start = _time_once_idle()
+            self.start = time_once_idle()
         if self.steps < 3 or time.perf_counter() - self.start < self.trial.seconds:
             return False
         self.result = _result(self.steps * self.trial.batch_size, self.start)
@@ -69,7 +70,7 @@ class Stopwatch:
 
 
 def _result(images: int, start: float) -> Result:
-    seconds = _time_once_idle() - start
+    seconds = time_once_idle() - start
     # The kernel tracks the peak for us; polling it would slow the trial.
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     workers = sum(w.memory_full_info().uss for w in psutil.Process().children())
@@ -80,7 +81,7 @@ def _result(images: int, start: float) -> Result:
     }
 
 
-def _time_once_idle() -> float:
+def time_once_idle() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()

@@ -1,0 +1,104 @@
+"""How near a step comes to the hardware's limit, and what the engine adds to it."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from contestants.trial import Result, Trial, time_once_idle
+from selfsup.apis.setup import Setup
+from selfsup.engine import SelfSupRunner
+from selfsup.engine.process import memory_reused
+from selfsup.environment import pick_device
+from selfsup.ops.precision import autocast
+
+_ROUNDS = 5
+
+
+def _seconds(job: Callable[[], object], count: int = 1) -> float:
+    start = time_once_idle()
+    for _ in range(count):
+        job()
+    return (time_once_idle() - start) / count
+
+
+def _matmul_rate(runner: SelfSupRunner) -> float:
+    """Return the best rate of square products in the run's precision."""
+    with autocast(runner.device, runner.plan.precision):
+        dtype = (
+            torch.ones(1, 1, device=runner.device)
+            @ torch.ones(1, 1, device=runner.device)
+        ).dtype
+    rates = []
+    for side in (1024, 2048, 4096) if runner.device.type == 'cpu' else (8192,):
+        a = torch.randn(side, side, device=runner.device, dtype=dtype)
+        rates += [2 * side**3 / _seconds(lambda a=a: a @ a) for _ in range(4)]
+    return max(rates)
+
+
+@contextmanager
+def _runner(trial: Trial) -> Iterator[SelfSupRunner]:
+    with tempfile.TemporaryDirectory() as folder:
+        how = dict(
+            data=trial.data, work_dir=folder, batch_size=trial.batch_size, epochs=10**4
+        )
+        options = {
+            'default_hooks.checkpoint.interval': None,
+            'default_hooks.monitor': None,
+        }
+        yield Setup(trial.recipe, options, (), **how).runner(pick_device(), None)
+
+
+class _Timed(Exception):
+    pass
+
+
+def ceiling(trial: Trial) -> Result:
+    """Take turns between the engine's steps and a bare loop's, on one ready batch."""
+    with _runner(trial) as runner, memory_reused(runner.device):
+        raw = runner.stream.load((runner.stream.sampler.batch(0), 0))
+        runner.stream.batches = lambda *_, **__: repeat(raw)
+        model, optimizer = runner.algorithm.train(), runner.optim_wrapper.optimizer
+        teachers, clip = model.teachers().values(), runner.optim_wrapper.max_grad_norm
+
+        def bare() -> None:
+            model(runner.train_loop.on_device(raw))['loss'].backward()
+            if clip:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            for teacher in teachers:
+                teacher.update(model.progress)
+            optimizer.zero_grad()
+
+        runner.optim_wrapper.set_progress(runner.plan.progress(0))
+        with (
+            FlopCounterMode(display=False) as counter,
+            torch.compiler.set_stance('force_eager'),
+        ):
+            bare()
+        pairs: list[tuple[float, float]] = []
+        ended, begun = [0.0], time.perf_counter()
+
+        def between_steps(*_: Any) -> None:
+            pairs.append((time_once_idle() - ended[0], _seconds(bare)))
+            if len(pairs) > _ROUNDS and time.perf_counter() - begun > 3 * trial.seconds:
+                raise _Timed
+            ended[0] = time_once_idle()
+
+        runner.hooks[-1].between_steps = between_steps
+        try:
+            runner.train()
+        except _Timed:
+            step = statistics.median(ours for ours, _ in pairs[1:])
+        return dict(
+            step_seconds=step,
+            flops=counter.get_total_flops() / step,
+            matmul_flops=_matmul_rate(runner),
+            overhead=statistics.median(ours / plain for ours, plain in pairs[1:]) - 1,
+        )
