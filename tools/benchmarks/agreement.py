@@ -57,7 +57,7 @@ def main() -> None:
         )
 
     def embed(folder: str) -> tuple[Labelled, np.ndarray]:
-        features, paths = selfsup.embed(weights, folder, precision='fp32').values()
+        features, paths, _ = selfsup.embed(weights, folder, precision='fp32').values()
         theirs = normalize(timms_features(args.name, paths))
         cosines = (normalize(features) * theirs).sum(1)
         rows.append(
