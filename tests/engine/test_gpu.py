@@ -25,9 +25,9 @@ def needs_gpu():
     assert torch.cuda.is_available(), 'These tests need a GPU.'
 
 
-def launch(images, work_dir, ranks, env=None):
+def launch(images, work_dir, ranks, env=None, fsdp=False):
     config = work_dir.with_suffix('.py')
-    load_config('msn/tiny', QUICK).dump(config)
+    load_config('msn/tiny', QUICK, dict(fsdp=fsdp)).dump(config)
     options = ['--data', images, '--work-dir', work_dir, '--precision', 'fp32']
     script = ROOT / 'tools/dist_train.sh'
     done = run(
@@ -43,8 +43,9 @@ def test_compiled_gpu_training_matches_the_cpu(images, tmp_path):
 
 
 @pytest.mark.skipif('torch.cuda.device_count() < 2')
-def test_two_gpus_match_one(images, tmp_path):
-    runs = (launch(images, tmp_path / f'ranks{n}', n) for n in (1, 2))
+@pytest.mark.parametrize('fsdp', [False, True])
+def test_two_gpus_match_one(fsdp, images, tmp_path):
+    runs = (launch(images, tmp_path / f'ranks{n}', n, fsdp=fsdp) for n in (1, 2))
     assert_same_weights(*runs, atol=1e-3)
 
 
