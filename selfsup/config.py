@@ -41,6 +41,7 @@ _OPTIONAL_KEYS = (
     'visualizer',
     'work_dir',
 )
+NOT_FOR_TRANSFER = ('micro_batch', 'fsdp')  # defaults that it does not take
 _TRANSFER_KEYS = ('model', 'data', 'pipeline', 'test_view', *_REQUIRED_KEYS[3:])
 
 
@@ -70,7 +71,7 @@ def load_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
 def load_transfer_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
     """The same for a config of `selfsup transfer`."""
     path = _find_benchmark('transfer', config, 'transfer config')
-    optional = {*_OPTIONAL_KEYS, 'preprocess'} - {'init', 'micro_batch', 'fsdp'}
+    optional = {*_OPTIONAL_KEYS, 'preprocess'} - {'init', *NOT_FOR_TRANSFER}
     return _load(path, options, _TRANSFER_KEYS, optional)
 
 

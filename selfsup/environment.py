@@ -60,20 +60,19 @@ def usable_cores() -> int:
     return joblib.cpu_count()
 
 
-def _kilobytes(file: str, key: str) -> int:
-    return 1024 * int(Path(file).read_text().partition(f'{key}:')[2].split()[0])
-
-
 def host_memory() -> int:
     """Return the bytes that are free, within any container's limit."""
+    import psutil
+
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else 'max'
-    free = _kilobytes('/proc/meminfo', 'MemAvailable')
+    free = psutil.virtual_memory().available
     return free if limit == 'max' else min(free, int(limit) - own_memory('VmRSS'))
 
 
 def own_memory(key: str) -> int:
     """Return this process's resident bytes: 'VmRSS' now, or 'VmHWM' at their peak."""
-    return _kilobytes('/proc/self/status', key)
+    status = Path('/proc/self/status').read_text()  # psutil has no peak.
+    return 1024 * int(status.partition(f'{key}:')[2].split()[0])
 
 
 def restart_peak_memory() -> None:

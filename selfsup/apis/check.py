@@ -71,7 +71,7 @@ def check(
         lr=runner.optim_wrapper.base['lr'],
         steps=runner.plan.steps,
         limit=_limit(ahead),
-        hours=ahead.step_seconds * runner.plan.steps / 3600,
+        hours=_hours(ahead, runner),
         needed_gb=ahead.needed_bytes / 1e9,
         free_gb=ahead.free_bytes / 1e9,
         problems=problems,
@@ -103,6 +103,10 @@ def _describe_files(census: Census, runner: SelfSupRunner) -> Iterator[str]:
         yield f'  and {len(census.faults) - _NAMED:,} more'
 
 
+def _hours(ahead: Forecast, runner: SelfSupRunner) -> float:
+    return ahead.step_seconds * runner.plan.steps / 3600
+
+
 def _limit(ahead: Forecast) -> str:
     return 'loader' if ahead.loader_seconds > ahead.model_seconds else 'model'
 
@@ -120,7 +124,7 @@ def _describe_forecast(ahead: Forecast, runner: SelfSupRunner) -> Iterator[str]:
         f'{batch / ahead.loader_seconds:,.0f} images/s and the model takes '
         f'{batch / ahead.model_seconds:,.1f}' + ', uncompiled' * runner.plan.compile
     )
-    hours = ahead.step_seconds * runner.plan.steps / 3600
+    hours = _hours(ahead, runner)
     minutes = f' ({60 * hours:.1f} minutes)' if hours < 1 else ''
     yield f'Time: about {hours:,.2f} hours{minutes} for the steps'
 

@@ -2,7 +2,12 @@
 
 from pathlib import Path
 
-from selfsup.config import load_config, load_transfer_config, shipped_benchmarks
+from selfsup.config import (
+    NOT_FOR_TRANSFER,
+    load_config,
+    load_transfer_config,
+    shipped_benchmarks,
+)
 from selfsup.errors import UserError
 from selfsup.files import prepare_output
 
@@ -11,7 +16,7 @@ def write_config(config: str | Path, out: str | Path) -> Path:
     """Write a copy of `config` that needs no other file, and return its path."""
     if str(config) in shipped_benchmarks('transfer'):
         cfg = load_transfer_config(config)
-        for key in ('micro_batch', 'fsdp'):  # defaults that transfer does not take
+        for key in NOT_FOR_TRANSFER:
             cfg.pop(key)
     else:
         cfg = load_config(config)

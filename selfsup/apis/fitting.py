@@ -64,9 +64,8 @@ def options_from(cfg: Config, measured: Mapping[str, Any]) -> dict[str, Any]:
     own, channels = cfg.preprocess, len(measured['mean'])
     keys = {'value_range'} - set(own)
     mean = tuple(own.get('mean', Preprocess.mean))
-    if (
-        len(mean) != channels or mean == Preprocess.mean
-    ):  # ImageNet's says nothing here.
+    # ImageNet's mean says nothing of these images.
+    if len(mean) != channels or mean == Preprocess.mean:
         keys |= {'mean', 'std'}
     options = {f'preprocess.{key}': measured[key] for key in sorted(keys)}
     key = _channels_key(backbone := cfg.model.get('backbone') or {})

@@ -60,9 +60,8 @@ class CheckpointHook(Hook):
         return runner.train_loop.updates > self._saved_updates
 
     def _save(self, runner: SelfSupRunner, step: int, tell: bool) -> None:
-        if (
-            not runner.train_loop.updates
-        ):  # Untrained weights must not pass as a result.
+        # Untrained weights must not pass as a result.
+        if not runner.train_loop.updates:
             return
         path = checkpoint_path(work_dir := Path(runner.work_dir), step)
         if step != self._saved_step:

@@ -104,15 +104,19 @@ class MonitorHook(Hook):
         else:
             how = 'each left out of its own neighbours'
         self._watched = sample(val, self.max_images, runner.seed)
-        self.k = min(self.k, len(self._bank) if self._bank else len(self._watched) - 1)
         runner.logger.info(
-            f'kNN curve (k={self.k}): {len(self._watched):,} validation images, {how}'
+            f'kNN curve (k={self._neighbours()}): {len(self._watched):,} validation '
+            f'images, {how}'
         )
         # The file itself says what to beat: it may be newer than the last checkpoint.
         if runner.resume_from and (best := Path(runner.work_dir, BEST)).is_file():
             earlier = read_checkpoint(best)['picked_on']
             if earlier['identity'] == self._picked_on['identity']:
                 self._best = earlier['top1']
+
+    def _neighbours(self) -> int:
+        """Return `k`, or all the neighbours that the usable images offer."""
+        return min(self.k, len(self._bank) if self._bank else len(self._watched) - 1)
 
     def before_train(self, runner: SelfSupRunner) -> None:
         if self._val is not None and runner.iter == 0:
@@ -182,8 +186,8 @@ class MonitorHook(Hook):
         sets: Any = scored
         if self._bank:
             sets = (bank, torch.from_numpy(self._bank.labels), *scored)
-        k = min(self.k, len(self._bank) if self._bank else len(self._watched) - 1)
-        scalars['knn_top1'] = KNN(k, device=device).score(*sets)['top1']
+        knn = KNN(self._neighbours(), device=device)
+        scalars['knn_top1'] = knn.score(*sets)['top1']
         if self._probe:
             scalars['probe_top1'] = self._probe.score(*scored)['top1']
         return scalars
