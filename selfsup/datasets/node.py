@@ -1,5 +1,6 @@
 """Memory that all ranks and workers of a node share."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -14,6 +15,15 @@ from selfsup.environment import local_rank, local_ranks
 from selfsup.ops.collectives import at_own_pace, gather_objects, rank, world_size
 
 T = TypeVar('T')
+
+
+def _nameless_file() -> int:
+    """Call libc itself, since conda's Python is built without `os.memfd_create`."""
+    close_on_exec = 1
+    file = ctypes.CDLL(None, use_errno=True).memfd_create(b'selfsup', close_on_exec)
+    if file < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return file
 
 
 def _leads_node() -> bool:
@@ -34,7 +44,7 @@ class NodeMemory:
     def __init__(self, size: int) -> None:
         address = None
         if _leads_node():
-            self._file = os.memfd_create('selfsup')
+            self._file = _nameless_file()
             os.ftruncate(self._file, size)
             address = f'/proc/{os.getpid()}/fd/{self._file}'
         address = _from_leader(address)

@@ -83,7 +83,8 @@ def test_ranks_split_the_same_global_batch(images, tmp_path):
     on_ranks(3, tmp_path, check)
 
 
-def test_one_workers_decoding_serves_the_whole_node(images, tmp_path):
+def test_one_workers_decoding_serves_the_whole_node(images, tmp_path, monkeypatch):
+    monkeypatch.delattr('os.memfd_create', raising=False)  # as in conda's Python
     root = shutil.copytree(images, tmp_path / 'copy')
     expected = ImageFolder(images).read(5)
 

@@ -22,7 +22,11 @@ def loss_curve(config, images, work_dir):
 
 
 @pytest.mark.parametrize('config', CURVES)
-def test_losses_have_not_drifted(config, images, tmp_path, float64):
+def test_losses_have_not_drifted(config, images, tmp_path, float64, monkeypatch):
+    # Releases of torch draw a truncated normal in different ways.
+    monkeypatch.setattr(
+        'torch.nn.init.trunc_normal_', lambda w, std, a, b: w.data.normal_(0, std)
+    )
     # Releases of OpenCV may round a pixel differently.
     np.testing.assert_allclose(
         loss_curve(config, images, tmp_path), CURVES[config], atol=0.02
