@@ -16,9 +16,8 @@ import selfsup
 from selfsup.environment import die_with_parent
 from selfsup.errors import Stopped, UserError
 
-FINAL_STATUS = (
-    'SELFSUP_FINAL_STATUS'  # names a link to make, whose target is the status
-)
+# It names a link to make, whose target is the status.
+FINAL_STATUS = 'SELFSUP_FINAL_STATUS'
 _WEIGHTS = 'a work dir, a checkpoint, timm:NAME, hf:NAME or random:CONFIG'
 _PROTOCOLS = 'knn, linear, logistic, lowshot, finetune, saliency or masking'
 _FORMATS = (

@@ -41,6 +41,11 @@ def suggest(word: object, known: Collection[str], usual: Collection[str] = ()) -
     return f'Choose from: {listed}.' if listed else 'There are none.'
 
 
+def one_line(reason: object) -> str:
+    """Fit another library's message into one of ours."""
+    return ' '.join(str(reason).split())[:600]
+
+
 def check_choice(what: str, value: object, known: Collection[str]) -> None:
     """Refuse a `value` that is not one of `known`."""
     if value not in known:

@@ -124,10 +124,8 @@ def transfer(
 
 def _keep_images_seen(cfg: Config, written: Config) -> None:
     """Give a smaller batch more steps, as its rate is lower."""
-    steps, batch = (
-        cfg.train_cfg.get('max_steps'),
-        cfg.train_dataloader.get('batch_size'),
-    )
+    steps = cfg.train_cfg.get('max_steps')
+    batch = cfg.train_dataloader.get('batch_size')
     check_count('batch_size', batch)
     if isinstance(steps, int):
         own = written.train_dataloader.get('batch_size', batch)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from selfsup.errors import Diverged, UserError
+from selfsup.errors import Diverged, UserError, one_line
 from selfsup.files import atomic_path
 
 FORMAT = 'selfsup'
@@ -81,5 +81,5 @@ def load_whole(module: torch.nn.Module, state: dict[str, Any], source: object) -
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
-        reason = ' '.join(str(error).split())[:600]
+        reason = one_line(error)
         raise UserError(f'The weights in {source} do not fit: {reason}') from error

@@ -11,7 +11,7 @@ from selfsup.checkpoints.foreign import reading, timm
 from selfsup.checkpoints.foreign.inert import read_inertly
 from selfsup.checkpoints.format import FORMAT, is_intact, read_checkpoint
 from selfsup.checkpoints.work_dir import newest_checkpoint
-from selfsup.config import custom_imports, load_config
+from selfsup.config import check_backbone, custom_imports, load_config
 from selfsup.errors import UserError, construct
 from selfsup.models.backbones import build_backbone
 from selfsup.transforms import Preprocess
@@ -31,6 +31,7 @@ def read_weights(
     with torch.random.fork_rng(devices=[]):  # Building draws initial weights.
         if kind == 'random' and name:
             cfg = load_config(name, options or {}).to_dict()
+            check_backbone(cfg)
             seed = cfg['randomness']['seed'] if seed is None else seed
             preprocessing = construct(Preprocess, cfg['preprocess'], 'preprocess')
             config, imports = cfg['model']['backbone'], custom_imports(cfg)

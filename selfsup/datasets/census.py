@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
-from selfsup.datasets.faults import Faults
+from selfsup.datasets.faults import Faults, named
 from selfsup.datasets.workers import map_in_workers
-from selfsup.errors import Unfit, Unreadable
+from selfsup.errors import Unreadable
 
 _MOST, _BATCH = 10**6, 8
 
@@ -38,10 +38,10 @@ def take_census(
         part = Census()
         for index in indices.tolist():
             try:
-                conform(image := images.original(index))
-            except (Unfit, Unreadable) as fault:
-                name = f'{images.path(index)} ' if isinstance(fault, Unfit) else ''
-                part.faults[index] = f'{name}{fault}'
+                with named(images, index):
+                    conform(image := images.original(index))
+            except Unreadable as fault:
+                part.faults[index] = str(fault)
                 continue
             part.sizes.append(image.shape[:2])
             part.kinds[f'{image.shape[2]} channel(s) of {image.dtype}'] += 1

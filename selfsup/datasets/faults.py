@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -19,6 +20,17 @@ _SPARE_FILES = 5  # so that a few odd files do not stop a small set
 _SCAN_BATCH = 64
 
 
+@contextmanager
+def named(images: ImageSource, index: int) -> Iterator[None]:
+    """Turn any fault of this image into an `Unreadable` with its name."""
+    try:
+        yield
+    except Unfit as reason:
+        raise Unreadable(f'{images.path(index)} {reason}') from reason
+    except OSError as error:  # from a user's own source
+        raise Unreadable(f'{images.path(index)} cannot be read: {error}.') from error
+
+
 def read_as(
     images: ImageSource,
     index: int,
@@ -26,12 +38,8 @@ def read_as(
     leeway: Leeway | None,
 ) -> T:
     """Return `view` of an image, or raise `Unreadable` with its name."""
-    try:
+    with named(images, index):
         return view(images.read_reduced(index, leeway))
-    except Unfit as reason:
-        raise Unreadable(f'{images.path(index)} {reason}') from reason
-    except OSError as error:  # from a user's own source
-        raise Unreadable(f'{images.path(index)} cannot be read: {error}.') from error
 
 
 def probes(images: ImageSource, count: int, read: Callable[[int], T]) -> Iterator[T]:

@@ -1,7 +1,7 @@
 """Running a backbone over a set of images, on all ranks together."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -43,16 +43,6 @@ from selfsup.transforms import Preprocess
 # A default batch holds this many pixels: activations then stay in a CPU's caches.
 _BATCH_PIXELS = {'cpu': 16 * 224**2, 'cuda': 128 * 224**2}
 _MOVED_ROWS = 4096
-
-
-@contextmanager
-def _evaluating(backbone: Backbone) -> Iterator[None]:
-    was_training = backbone.training
-    backbone.eval()
-    try:
-        yield
-    finally:
-        backbone.train(was_training)
 
 
 class FeatureExtractor:
@@ -166,7 +156,7 @@ class FeatureExtractor:
         with (
             at_own_pace(),
             torch.no_grad(),
-            _evaluating(self.backbone),
+            self.backbone.evaluating(),
             memory_reused(self.device),
             full_fp32(self.precision),
         ):

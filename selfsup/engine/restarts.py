@@ -22,9 +22,8 @@ def job_marks() -> list[str]:
     """Name what outlives a restart: each node's torchrun, and Slurm's job."""
     marks = []
     if error_file := os.environ.get('TORCHELASTIC_ERROR_FILE'):
-        marks.append(
-            f'torchrun {Path(error_file).parents[2]}'
-        )  # a new folder each time
+        # That folder is new for each torchrun.
+        marks.append(f'torchrun {Path(error_file).parents[2]}')
     if job := os.environ.get('SLURM_JOB_ID'):
         marks.append(f'slurm {job}')
     return sorted({mark for each in gather_objects(marks) for mark in each})

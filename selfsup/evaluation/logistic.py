@@ -95,10 +95,8 @@ class Solver:
             warm_start=True,
         )
         # In small products, NumPy's and SciPy's idle threads only take cores away.
-        pools, threads = (
-            ThreadpoolController(),
-            1 if x.size * classes < _SMALL else None,
-        )
+        pools = ThreadpoolController()
+        threads = 1 if x.size * classes < _SMALL else None
         for strength in l2:
             weight = np.zeros((classes, x.shape[1]))
             bias = np.full(classes, -_CERTAIN)

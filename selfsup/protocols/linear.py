@@ -45,10 +45,8 @@ class Linear(Training):
             best, choice = choose([dict(lr=r) for r in rates], values, len(held_out))
         if self.refits(task, division):
             learned = division.labelled
-            probe, best = (
-                self._probe(task, learned, [rates[best]], work_dir / 'refit'),
-                0,
-            )
+            probe = self._probe(task, learned, [rates[best]], work_dir / 'refit')
+            best = 0
         # The scored set meets only the chosen head.
         (result,) = self.score(task, probe, task.test, slice(best, best + 1))
         return dict(

@@ -47,10 +47,8 @@ def race(method: str, args: argparse.Namespace) -> str:
         f'| {method} | lightly | {args.minutes} | {epochs:.1f} | {top1(job[-1]):.1f} |'
     ]
 
-    config, options = (
-        f'{method}/{args.recipe}',
-        {'train_dataloader.num_workers': workers},
-    )
+    config = f'{method}/{args.recipe}'
+    options = {'train_dataloader.num_workers': workers}
     asked = dict(
         data=args.data,
         epochs=1,

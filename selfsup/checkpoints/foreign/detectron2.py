@@ -42,10 +42,8 @@ class _Array:
 
 
 def write(encoder: Encoder, path: Path) -> Export:
-    backbone, statistics = (
-        plain(encoder, 'detectron2'),
-        encoder.preprocessing.in_file_units(),
-    )
+    backbone = plain(encoder, 'detectron2')
+    statistics = encoder.preprocessing.in_file_units()
     if not isinstance(backbone, ResNet):
         raise UserError(
             'No release of detectron2 has a ViT. Its ViTDet code reads state dicts '

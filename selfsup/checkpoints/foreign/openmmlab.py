@@ -122,10 +122,8 @@ def write(library: str, encoder: Encoder, path: Path) -> Export:
     if classifies and encoder.config['type'].startswith('mmpretrain.'):
         config = dict(encoder.config_with(None))
         config['type'] = config['type'].removeprefix('mmpretrain.')
-        state, expected = (
-            below(state, 'network.'),
-            partial(_last_output, encoder.backbone),
-        )
+        state = below(state, 'network.')
+        expected = partial(_last_output, encoder.backbone)
     elif isinstance(backbone := plain(encoder, library), ResNet):
         config = _resnet(backbone, library)
     elif library == 'mmseg':

@@ -19,7 +19,7 @@ from selfsup.checkpoints.foreign import (
 from selfsup.checkpoints.foreign.inert import read_inertly
 from selfsup.checkpoints.foreign.native import build_native
 from selfsup.checkpoints.foreign.renaming import State, below, without
-from selfsup.errors import UserError, check_choice
+from selfsup.errors import UserError, check_choice, one_line
 from selfsup.ops.collectives import rank
 from selfsup.transforms import Preprocess
 
@@ -136,10 +136,8 @@ def read_folder(folder: Path, source: str) -> Encoder:
     files = [folder / name for name in WEIGHT_FILES if (folder / name).is_file()]
     if not files:
         raise UserError(f'{source} has neither {" nor ".join(WEIGHT_FILES)}.')
-    state, processor = (
-        _tensors(read_inertly(files[0])),
-        folder / 'preprocessor_config.json',
-    )
+    state = _tensors(read_inertly(files[0]))
+    processor = folder / 'preprocessor_config.json'
     try:
         about = json.loads((folder / 'config.json').read_bytes())
         if 'architecture' in about:
@@ -167,6 +165,5 @@ def read_hub(name: str) -> Encoder:
             if (folder / weights).is_file():
                 break
     except Exception as error:  # The hub's clients share no base class.
-        reason = ' '.join(str(error).split())[:300]
-        raise UserError(f'Cannot get hf:{name}: {reason}') from error
+        raise UserError(f'Cannot get hf:{name}: {one_line(error)}') from error
     return read_folder(folder, f'hf:{name}')

@@ -23,7 +23,7 @@ from selfsup.checkpoints.foreign.native import Native, native_twin
 from selfsup.checkpoints.foreign.renaming import Renaming, State, below, vit_blocks
 from selfsup.checkpoints.format import load_whole
 from selfsup.checkpoints.trust import check_timm_name, vet_backbone
-from selfsup.errors import UserError, check_choice, construct
+from selfsup.errors import UserError, check_choice, construct, one_line
 from selfsup.models.backbones import MaskedViT, ResNet, build_backbone
 from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
 from selfsup.transforms import Preprocess
@@ -57,8 +57,7 @@ def read_published(name: str) -> Encoder:
         # With its classifier: to leave that out, timm would load without checking.
         model: Any = timm.create_model(name, pretrained=True)
     except Exception as error:  # The hub's clients share no base class.
-        reason = ' '.join(str(error).split())[:300]
-        raise UserError(f'Cannot get the weights of timm:{name}: {reason}') from error
+        raise UserError(f'Cannot get timm:{name}: {one_line(error)}') from error
     view = model.pretrained_cfg
     source = '.'.join(filter(None, [f'timm:{view["architecture"]}', view.get('tag')]))
     return _adopt(model, dict(type=f'timm.{name}'), view, source)
@@ -179,9 +178,8 @@ def write(encoder: Encoder, path: Path) -> Export:
     return Export(lines, any_size=isinstance(encoder.backbone, ResNet))
 
 
-_Model = tuple[
-    str, dict[str, Any], list[str]
-]  # name, options, and lines that change it
+# Its name, its options, and lines that change it.
+_Model = tuple[str, dict[str, Any], list[str]]
 
 
 def _resnet(resnet: ResNet) -> _Model:

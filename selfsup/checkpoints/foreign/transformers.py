@@ -104,10 +104,8 @@ def _fold_layer_scales(state: State, layer: int) -> None:
         weight, bias = (f'layers.{layer}.{name}.{part}' for part in ('weight', 'bias'))
         if {scale, weight, bias} <= state.keys():
             factors = state.pop(scale).float()
-            state[weight], state[bias] = (
-                factors[:, None] * state[weight],
-                factors * state[bias],
-            )
+            state[weight] = factors[:, None] * state[weight]
+            state[bias] = factors * state[bias]
 
 
 def read_processor(about: Mapping[str, Any]) -> Preprocess:
@@ -144,10 +142,8 @@ def read_processor(about: Mapping[str, Any]) -> Preprocess:
 def write(encoder: Encoder, path: Path) -> Export:
     backbone = plain(encoder, 'transformers')
     if isinstance(backbone, MaskedViT):
-        config, state = (
-            _vit_config(backbone),
-            _VIT.theirs(_split_qkv(state_of(backbone))),
-        )
+        config = _vit_config(backbone)
+        state = _VIT.theirs(_split_qkv(state_of(backbone)))
         options = ', add_pooling_layer=False'
         output = 'interpolate_pos_encoding=True).last_hidden_state' + pooling(backbone)
     else:

@@ -21,7 +21,7 @@ from selfsup.checkpoints.foreign import (
 )
 from selfsup.checkpoints.foreign.export import Export
 from selfsup.checkpoints.foreign.native import TOLERANCE, relative_error
-from selfsup.errors import UserError
+from selfsup.errors import UserError, one_line
 
 
 def _write_ours(encoder: Encoder, path: Path) -> Export:
@@ -75,7 +75,7 @@ def check(
     if 'absent' in answer and not python:
         return dict(skipped=answer['absent'])
     if 'features' not in answer:
-        reason = ' '.join(str(*answer.values()).split())[:600]
+        reason = one_line(*answer.values())
         raise UserError(
             f'The target could not load the export, so none was kept: {reason}'
         )

@@ -60,15 +60,13 @@ class DenseTask(Algorithm):
     @torch.no_grad()
     def map_widths(self) -> dict[int, int]:
         backbone = self.online.backbone
-        was_training = backbone.training
-        backbone.eval()
         try:
-            maps = self.maps(torch.zeros(1, backbone.in_channels or 3, 128, 160))
+            with backbone.evaluating():
+                maps = self.maps(torch.zeros(1, backbone.in_channels or 3, 128, 160))
         except (AssertionError, RuntimeError) as error:
             raise UserError(
                 f'The backbone must take images of any size: {error}'
             ) from error
-        backbone.train(was_training)
         return {stride: each.shape[1] for stride, each in maps.items()}
 
 

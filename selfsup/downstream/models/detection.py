@@ -219,10 +219,8 @@ class C4Detector(Detector):
         )
         if masks:
             heads = self.roi_heads
-            self._sample, heads.select_training_samples = (
-                heads.select_training_samples,
-                self._noted_sample,
-            )
+            self._sample = heads.select_training_samples
+            heads.select_training_samples = self._noted_sample
             heads.mask_roi_pool, heads.mask_head = self._mask_maps, nn.Identity()
             heads.mask_predictor = self.in_reduced(
                 _mask_predictor(width, 256, num_classes)

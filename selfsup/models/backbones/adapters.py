@@ -40,17 +40,14 @@ class Adapter(Backbone):
     def _probe(self, function: Any, height: int, width: int) -> Any:
         """Call `function` on blank images, with no effect on BN statistics."""
         like = next(self.parameters())
-        was_training = self.training
-        self.eval()
         try:
-            return function(like.new_zeros(2, self.in_channels, height, width))
+            with self.evaluating():
+                return function(like.new_zeros(2, self.in_channels, height, width))
         except (AssertionError, RuntimeError, ValueError) as error:
             raise UserError(
                 f'{type(self.network).__name__} cannot take a {height}×{width} view: '
                 f"{error}. Set its img_size, or dynamic_img_size=True for timm's ViTs."
             ) from error
-        finally:
-            self.train(was_training)
 
     def _find_final_norm(self, *paths: str) -> None:
         layers = dict(self.network.named_modules())

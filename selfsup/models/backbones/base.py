@@ -1,12 +1,13 @@
 """What every backbone gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
 
 from selfsup.errors import UserError
+from selfsup.models.layers.batch_norm import batch_norms
 
 
 class Backbone(nn.Module, ABC):
@@ -17,12 +18,14 @@ class Backbone(nn.Module, ABC):
         out_channels: The width of the pooled feature.
         maskable: Whether it has `count_patches` and `forward_kept`.
         final_norm: The path of the norm layer after its last block, if it has one.
+        norm_eval: Whether BN keeps, and uses, its stored statistics in training too.
     """
 
     in_channels: int | None = None
     out_channels: int
     maskable = False
     final_norm: str | None = None
+    norm_eval = False
 
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:
@@ -58,6 +61,22 @@ class Backbone(nn.Module, ABC):
     def blocks(self) -> list[nn.Module]:
         """List the repeated parts, which the engine compiles one by one."""
         return []
+
+    def train(self, mode: bool = True) -> 'Backbone':
+        super().train(mode)
+        for layer in batch_norms(self) if self.norm_eval else ():
+            layer.eval()
+        return self
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Be in eval mode for a while, which leaves BN's statistics alone."""
+        was_training = self.training
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train(was_training)
 
     def skip_final_norm(self) -> AbstractContextManager:
         """Give features from before the final norm, until the result is exited."""

@@ -54,10 +54,8 @@ def _view(size: int, scale: tuple[float, float], blur: bool) -> list[dict[str, A
 
 def _pipeline(recipe: str) -> list[dict[str, Any]]:
     if recipe.startswith('msn'):
-        counts, crops = (
-            [2, 10],
-            [_view(224, (0.3, 1), True), _view(96, (0.05, 0.3), True)],
-        )
+        counts = [2, 10]
+        crops = [_view(224, (0.3, 1), True), _view(96, (0.05, 0.3), True)]
     elif recipe.endswith('cifar'):
         counts, crops = [2], [_view(32, (0.2, 1), False)]
     else:
