@@ -35,6 +35,7 @@ _OPTIONAL_KEYS = (
     'fsdp',
     'init',
     'micro_batch',
+    'norm_eval',
     'param_scheduler',
     'precision',
     'randomness',
@@ -66,6 +67,15 @@ def find_config(config: str | Path) -> Path:
 def load_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
     """Read a config, apply dotted `options` in turn, and import `custom_imports`."""
     return _load(find_config(config), options, _REQUIRED_KEYS, _OPTIONAL_KEYS)
+
+
+def check_backbone(cfg: Mapping[str, Any]) -> None:
+    """Refuse to start an `adapt` config, or the like, from nothing."""
+    if not cfg['model'].get('backbone'):
+        raise UserError(
+            'The config names no backbone. Train it with --init and the weights to '
+            'start from, such as timm:resnet50.a1_in1k, or set model.backbone.'
+        )
 
 
 def load_transfer_config(config: str | Path, *options: Mapping[str, Any]) -> Config:

@@ -50,6 +50,8 @@ def small_options(config):
         'ResNet': dict(depth=10, width=1 / 16),
         'ConvNet': dict(channels=[4, 8], strides=[2, 2]),
     }
+    if 'backbone' not in model:
+        return options | {'model.backbone': dict(type='MaskedViT', arch=SMALL_VIT)}
     return options | {'model.backbone': smaller[model.backbone.type]}
 
 

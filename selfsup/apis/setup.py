@@ -8,11 +8,17 @@ import torch
 from mmengine.config import Config
 
 from selfsup.apis.fitting import fitted_start, options_for, options_from
-from selfsup.checkpoints.encoder import Encoder, write_encoder
+from selfsup.checkpoints.encoder import Encoder, restore_encoder, write_encoder
 from selfsup.checkpoints.format import read_checkpoint
 from selfsup.checkpoints.weights import read_weights
 from selfsup.checkpoints.work_dir import START
-from selfsup.config import custom_imports, find_config, import_modules, load_config
+from selfsup.config import (
+    check_backbone,
+    custom_imports,
+    find_config,
+    import_modules,
+    load_config,
+)
 from selfsup.datasets.build import open_dataset
 from selfsup.engine import SelfSupRunner
 from selfsup.errors import UserError
@@ -56,6 +62,8 @@ class Setup:
         self._options = {**(cfg_options or {}), **given}
         import_modules(imports)
         self._cfg = cfg = load_config(config, self._options)
+        if not cfg.get('init'):
+            check_backbone(cfg)
         path = find_config(config).resolve()
         default = f'work_dirs/{path.parent.name}_{path.stem}'
         self.work_dir = Path(cfg.get('work_dir') or default).expanduser()
@@ -71,8 +79,10 @@ class Setup:
         images = open_dataset(cfg.train_dataloader.get('dataset'))
         # A resumed run has its backbone and its statistics; their sources may be gone.
         if cfg.get('init'):
-            start = read_weights(last or cfg.init)
-            start = start if last else fitted_start(start, images, cfg.preprocess)
+            if last:
+                start = restore_encoder(read_checkpoint(last), None, last)
+            else:
+                start = fitted_start(read_weights(cfg.init), images, cfg.preprocess)
             adopted = _adopted(start, cfg)
         elif last:
             adopted = options_from(cfg, read_checkpoint(last)['config']['preprocess'])
@@ -91,7 +101,8 @@ class Setup:
 
 def _adopted(start: Encoder, cfg: Config) -> dict[str, Any]:
     """Return the options that give a config the backbone and statistics of `start`."""
-    backbone = start.config_with(cfg.model.backbone.get('drop_path_rate'))
+    own = cfg.model.get('backbone') or {}
+    backbone = start.config_with(own.get('drop_path_rate'))
     statistics = ('mean', 'std', 'value_range')
     return {
         'model.backbone': dict(backbone, _delete_=True),

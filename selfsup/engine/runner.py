@@ -31,7 +31,7 @@ from selfsup.engine.recipe import check_same_recipe
 from selfsup.engine.restarts import claim, job_marks
 from selfsup.engine.summary import describe_run
 from selfsup.environment import out_of_memory_means
-from selfsup.errors import construct
+from selfsup.errors import check_flag, construct
 from selfsup.models.algorithms.base import build_algorithm
 from selfsup.ops.collectives import gather_objects, on_first_rank, rank, world_size
 from selfsup.ops.precision import full_fp32
@@ -83,7 +83,7 @@ class SelfSupRunner(Runner):
         if init is not None:
             for backbone in self.algorithm.backbones().values():
                 load_whole(backbone, init.backbone.state_dict(), init.source)
-        self._prepare_backbone()
+        self._prepare_backbone(cfg.get('norm_eval', False))
         self.algorithm.prepare(self.stream.views, len(self.stream.dataset))
         saved = read_checkpoint(resume_from) if resume_from else {}
         self.plan = make_plan(
@@ -92,9 +92,8 @@ class SelfSupRunner(Runner):
         self._some_images = on_first_rank(lambda: self.stream.dataset.some_images(5))
         if resume_from:
             check_same_recipe(saved, self._run(), resume_from)
-            load_whole(
-                self.algorithm, saved['state_dict'], resume_from
-            )  # before sharding
+            # Before any sharding, since the checkpoint's tensors are whole.
+            load_whole(self.algorithm, saved['state_dict'], resume_from)
         with out_of_memory_means('more ranks with --cfg-options fsdp=True'):
             place(self.algorithm, self.plan, device)
         optim_wrapper = construct(
@@ -145,7 +144,11 @@ class SelfSupRunner(Runner):
     def stream_factory(self, cfg: Config) -> Callable[..., TrainStream]:
         return partial(TrainStream, MultiView(cfg.views))
 
-    def _prepare_backbone(self) -> None:
+    def _prepare_backbone(self, norm_eval: bool) -> None:
+        check_flag('norm_eval', norm_eval)
+        for backbone in self.algorithm.backbones().values() if norm_eval else ():
+            backbone.norm_eval = True
+            backbone.train(backbone.training)
         backbone = self.algorithm.online.backbone
         backbone.check_channels(len(self.preprocess.mean))
         # The test view too, or the run would end in an encoder that cannot embed.

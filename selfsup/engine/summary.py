@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from selfsup.models.layers.batch_norm import batch_norms
+
 if TYPE_CHECKING:
     from selfsup.engine.runner import SelfSupRunner
 
@@ -12,7 +14,8 @@ if TYPE_CHECKING:
 def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
     plan, stream, optimizer = runner.plan, runner.stream, runner.optim_wrapper
     start = plan.progress(0)
-    weights = sum(p.numel() for p in runner.algorithm.online.backbone.parameters())
+    backbone = runner.algorithm.online.backbone
+    weights = sum(p.numel() for p in backbone.parameters())
     yield (
         f'{runner.model_name}, backbone of {weights / 1e6:.1f} M parameters, seed '
         f'{runner.seed}, torch {torch.__version__}; work dir {runner.work_dir}'
@@ -51,6 +54,8 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
         batch += f', backbone in chunks of up to {plan.micro_batch}'
     if plan.norm_group:
         batch += f"; the backbone's batch norm sees {plan.norm_group} images at a time"
+    elif backbone.norm_eval and batch_norms(backbone):
+        batch += "; the backbone's batch norm keeps its statistics"
     yield batch
     schedule = optimizer.schedules['lr']
     warmup = start.opening(schedule.warmup(start))

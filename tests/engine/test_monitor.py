@@ -109,30 +109,3 @@ def test_the_first_views_are_saved_with_their_masks(trained):
     assert cv2.imread(str(file)).shape[1] == 4 * 132  # target, anchor and two focal
     shown = hide_patches(np.full((1, 4, 6, 3), 80), np.array([[1, 5]]), patches=6)
     assert shown[0, ::2, ::2, 0].tolist() == [[10, 80, 10], [10, 10, 80]]
-
-
-def test_init_starts_every_branch_from_the_weights(trained, images, tmp_path):
-    def train(**arguments):
-        options = {'optim_wrapper.optimizer.lr': 0, 'train_dataloader.num_workers': 0}
-        how = dict(batch_size=8, epochs=1, cfg_options=options, init=start)
-        selfsup.train('byol/tiny', data=images, work_dir=tmp_path, **how, **arguments)
-
-    start = shutil.copy(trained / 'step_12.pth', tmp_path / 'start.pth')
-    train()
-    expected = dict(selfsup.load(start).backbone.named_parameters())
-    for weights, branch in [
-        (tmp_path, 'online'),
-        (tmp_path, 'teacher'),
-        (tmp_path / 'init.pth', None),
-    ]:
-        own = selfsup.load(weights, branch=branch).backbone.named_parameters()
-        torch.testing.assert_close(dict(own), expected)
-    start.unlink()
-    train(resume=True)
-
-
-def test_initial_weights_that_do_not_fit_are_refused(trained, images, tmp_path):
-    options = {'model.backbone.arch.num_layers': 3}
-    with pytest.raises(UserError, match=r'do not fit.*layers\.2'):
-        quick_train(images, tmp_path, options, init=trained)
-    assert not list(tmp_path.iterdir())

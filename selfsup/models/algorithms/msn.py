@@ -47,7 +47,7 @@ class MSN(Algorithm):
         if mask_ratio and not self.online.backbone.maskable:
             raise UserError(
                 'This backbone cannot drop patches. Use a plain ViT, or set '
-                'model.mask_ratio=0 to keep only the focal masks.'
+                'model.mask_ratio=0.'
             )
         self.mask_ratios = {'anchor': mask_ratio, 'focal': 0.0}
         self.teacher = Teacher(self.online, momentum)

@@ -1,0 +1,24 @@
+# What the `adapt` recipes share. They name no backbone: --init brings it.
+_base_ = ['./imagenet.py', './moco_views.py']
+
+# Statistics measured anew on augmented views would undo much of what the weights know.
+norm_eval = True
+
+_crop, *_after_crop = _base_.views.view1.transforms
+_view = [dict(_crop, scale=(0.6, 1.0)), *_after_crop]
+views = dict(view1=dict(transforms=_view), view2=dict(transforms=_view))
+
+train_dataloader = dict(batch_size=128)
+train_cfg = dict(max_epochs=20)
+
+optim_wrapper = dict(
+    optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.04),
+    param_rules=[
+        dict(max_ndim=1, decay_mult=0),
+        # It waits for the new heads, whose first gradients are noise.
+        dict(name='online.backbone', lr_mult=0.025, frozen_epochs=2),
+    ],
+    max_grad_norm=3.0,
+)
+auto_scale_lr = dict(rule='sqrt', base_batch_size=128)
+param_scheduler = dict(lr=dict(warmup_epochs=1, end=0))

@@ -1,0 +1,87 @@
+"""Score public weights before and after each `adapt` recipe.
+
+    python tools/benchmarks/adapt.py --data fashion/train --val-data fashion/test
+
+A seeded sample of --data is adapted to without its labels, and is then the kNN bank.
+Views shrink to --size, with the blur in proportion, so that a CPU can do it.
+"""
+
+import argparse
+import io
+import tempfile
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import selfsup
+from selfsup.config import load_config
+from selfsup.datasets import ImageFolder
+from selfsup.datasets.splits import sample
+
+RESNET, VIT = 'timm:resnet18.a1_in1k', 'hf:facebook/dinov2-small'
+STARTS = dict(byol=RESNET, simsiam=RESNET, pic=RESNET, simclr=RESNET, msn=VIT)
+
+
+def write_sample(folder: str, count: int, file: Path) -> Path:
+    images = sample(ImageFolder(Path(folder).absolute()), count)
+    names = (images.classes[label] for label in images.labels)
+    file.write_text(''.join(f'{images.path(i)} {n}\n' for i, n in enumerate(names)))
+    return file
+
+
+def resized(config: str, size: int) -> dict[str, object]:
+    """Return the options that give a config views of `size`."""
+    cfg = load_config(config)
+    factor, options = size / cfg.preprocess.crop, {}
+    for name, view in cfg.views.items():
+        for place, transform in enumerate(view.transforms):
+            key = f'views.{name}.transforms.{place}'
+            if 'size' in transform:
+                options[f'{key}.size'] = size
+            if 'sigma' in transform:
+                options[f'{key}.sigma'] = [factor * each for each in transform.sigma]
+    return options
+
+
+def row(method: str, data: Path, work_dir: Path, args: argparse.Namespace) -> str:
+    config, start = f'{method}/adapt', args.init or STARTS[method]
+    view = {'preprocess.resize': args.size, 'preprocess.crop': args.size}
+
+    def top1(weights: str | Path) -> str:
+        score = partial(
+            selfsup.evaluate, weights=weights, data=data, val_data=args.val_data
+        )
+        knn = score('knn', cfg_options=view)
+        few = score('lowshot', cfg_options=dict(view, shots=5))
+        return f'{knn["top1"]:.1f} | {few["top1"]:.1f}'
+
+    options = resized(config, args.size) | view
+    epochs = args.share * load_config(config).train_cfg.max_epochs
+    how = dict(data=data, init=start, epochs=epochs, cfg_options=options)
+    selfsup.train(config, work_dir=work_dir, **how)
+    return f'| {config} | {start} | {top1(start)} | {top1(work_dir)} |'
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add('--data', required=True)
+    add('--val-data', required=True)
+    add('--methods', nargs='+', choices=STARTS, default=list(STARTS))
+    add('--init', help="WEIGHTS in place of each method's own")
+    add('--images', type=int, default=2000)
+    add('--size', type=int, default=56)
+    add('--share', type=float, default=1, help="of the recipe's epochs")
+    args = parser.parse_args()
+    print('| Recipe | Start | kNN | 5 shots | kNN after | 5 shots after |')
+    print('|-|-|-|-|-|-|')
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_sample(args.data, args.images, Path(folder, 'sample.txt'))
+        for method in args.methods:
+            with redirect_stdout(io.StringIO()):
+                line = row(method, data, Path(folder, method), args)
+            print(line, flush=True)
+
+
+if __name__ == '__main__':
+    main()
