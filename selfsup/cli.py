@@ -25,7 +25,10 @@ _FORMATS = (
     'selfsup'
 )
 _DATA = 'a folder of images, a list file or shards'
-_CONFIG = "a config file, or a shipped config's name such as msn/vit_b"
+_CONFIG = (
+    "a config file, or a shipped config's name: msn/vit_b or byol/resnet50 for GPUs, "
+    'simsiam/tiny for a CPU, simclr/adapt for --init'
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -129,8 +132,14 @@ def _add_convert(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
 def build_parser() -> argparse.ArgumentParser:
     building = _Parser(add_help=False)
     add = building.add_argument
-    add('--seed', type=int, metavar='N')
-    add('--cfg-options', nargs='+', action='extend', metavar='KEY=VALUE')
+    add('--seed', type=int, metavar='N', help='by default 0')
+    add(
+        '--cfg-options',
+        nargs='+',
+        action='extend',
+        metavar='KEY=VALUE',
+        help='change settings by dotted key, as in preprocess.crop=224',
+    )
     add(
         '--import',
         dest='imports',
@@ -139,7 +148,11 @@ def build_parser() -> argparse.ArgumentParser:
         help='a module that registers components of your own',
     )
     computing = _Parser(add_help=False, parents=[building])
-    computing.add_argument('--precision', choices=['auto', 'fp32', 'bf16', 'fp16'])
+    computing.add_argument(
+        '--precision',
+        choices=['auto', 'fp32', 'bf16', 'fp16'],
+        help='by default the fastest that the hardware has',
+    )
     sizing = _Parser(add_help=False)
     add = sizing.add_argument
     add('--epochs', type=float, metavar='N', help='schedules follow this length')

@@ -45,11 +45,10 @@ def test_the_readmes_commands_run(images, hard, tmp_path, monkeypatch):
         (tmp_path / name).symlink_to(folder)
     train_small('msn/vit_b', 'photos', 'run', epochs=0.3)
     for command in commands_in(PAGES[0]):
-        if command[0] not in ('check', 'transfer'):  # They need minutes, or boxes.
+        if command[0] not in ('train', 'transfer'):  # They need minutes, or boxes.
             main(command)
-    assert (tmp_path / 'run/report.html').exists() and len(
-        np.load('features.npz')['paths']
-    ) == 24
+    assert (tmp_path / 'run/report.html').exists()
+    assert len(np.load('features.npz')['paths']) == 24
     assert selfsup.load('backbone').fingerprint() == selfsup.load('run').fingerprint()
 
 

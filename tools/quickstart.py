@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import shlex
 import sys
 import time
 from dataclasses import replace
@@ -148,8 +149,17 @@ def main() -> None:
         show_accuracy(encoders, train, held_out)
     else:
         show_structure(encoders, train)
-    print(f'\nNext: selfsup embed {work_dir} {train.root} --out features.npz\n')
+    print('\nThe report:')
     selfsup.report(work_dir)
+    command = [
+        'selfsup',
+        'embed',
+        str(work_dir),
+        str(train.root),
+        '--out',
+        'features.npz',
+    ]
+    print(f'\nNext: {shlex.join(command)}')
 
 
 if __name__ == '__main__':

@@ -3,6 +3,7 @@ _base_ = ['./imagenet.py', './moco_views.py']
 
 # Statistics measured anew on augmented views would undo much of what the weights know.
 norm_eval = True
+preprocess = dict(_delete_=True)  # The test view stays that of the weights.
 
 _crop, *_after_crop = _base_.views.view1.transforms
 _view = [dict(_crop, scale=(0.6, 1.0)), *_after_crop]
@@ -15,8 +16,9 @@ optim_wrapper = dict(
     optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.04),
     param_rules=[
         dict(max_ndim=1, decay_mult=0),
-        # It waits for the new heads, whose first gradients are noise.
-        dict(name='online.backbone', lr_mult=0.025, frozen_epochs=2),
+        # It waits for the new heads, whose first gradients are noise. A ResNet takes
+        # ten times this rate well, but DINOv2 loses ten points at that.
+        dict(name='online.backbone', lr_mult=0.01, frozen_epochs=2),
     ],
     max_grad_norm=3.0,
 )

@@ -1,6 +1,7 @@
 """From the arguments of `train` and `check` to a runner."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from selfsup.config import (
 from selfsup.datasets.build import open_dataset
 from selfsup.engine import SelfSupRunner
 from selfsup.errors import UserError
+from selfsup.transforms import Preprocess
 
 
 def _absolute(path: str | Path) -> str:
@@ -103,8 +105,12 @@ def _adopted(start: Encoder, cfg: Config) -> dict[str, Any]:
     """Return the options that give a config the backbone and statistics of `start`."""
     own = cfg.model.get('backbone') or {}
     backbone = start.config_with(own.get('drop_path_rate'))
-    statistics = ('mean', 'std', 'value_range')
+    view, keys = start.preprocessing, ['mean', 'std', 'value_range']
+    if 'mean' not in cfg.preprocess:  # The config leaves the images to the weights.
+        usual = asdict(Preprocess())
+        open_keys = usual.keys() - cfg.preprocess.keys()
+        keys += sorted(key for key in open_keys if getattr(view, key) != usual[key])
     return {
         'model.backbone': dict(backbone, _delete_=True),
-        'preprocess': {key: getattr(start.preprocessing, key) for key in statistics},
+        'preprocess': {key: getattr(view, key) for key in keys},
     }

@@ -1,6 +1,7 @@
 """A flat, nested or class-per-folder tree of images."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,13 +17,15 @@ from selfsup.registry import DATASETS
 _NO_IMAGES = ('.txt', '.json', '.xml', '.csv', '.cls', '.md', '.db', '.ini', '.xmp')
 # What systems keep thumbnails and deleted files in, and we our runs.
 _SYSTEM_FOLDERS = ('__MACOSX', '@eaDir', '$RECYCLE.BIN', 'lost+found', 'work_dirs')
+_SPLIT = re.compile(r'(train(ing)?|val(id(ation)?)?|test(ing)?)[_-]?(set|\d*)', re.I)
 
 
 @DATASETS.register_module()
 class ImageFolder(ImageFiles):
     """Every image below `root`, in sorted order. `root` may also be one image.
 
-    If all images lie in subfolders, and there are several, these are the classes.
+    If all images lie in subfolders, and there are several, these are the classes,
+    unless they are splits such as train and val.
     """
 
     def __init__(self, root: str | Path, short_side: int | None = None) -> None:
@@ -43,7 +46,12 @@ class ImageFolder(ImageFiles):
                 + (f', only {others} files.' if others else '.')
             )
         filled = {name: count for name, count in walk.counts.items() if count}
-        if len(filled) < 2 or '' in filled:
+        if len(splits := [name for name in filled if _SPLIT.fullmatch(name)]) > 1:
+            self.unlabelled_because = (
+                f'Its folders {", ".join(splits)} are splits, not classes. Pass one of '
+                f'them, such as {root / splits[-1]}.'
+            )
+        if len(filled) < 2 or '' in filled or self.unlabelled_because:
             self.classes, self.labels = [], np.full(len(self.names), -1)
             return
         self.classes = sorted(filled)

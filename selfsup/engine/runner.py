@@ -113,6 +113,7 @@ class SelfSupRunner(Runner):
         for backend in cfg.visualizer.get('vis_backends') or []:
             find_component(VISBACKENDS, backend.get('type'))
         self.resume_from = resume_from
+        self.init_source = init.source if init and not resume_from else None
         self._lock: IO[str] | None = None
         on_first_rank(partial(self._take, Path(cfg.work_dir), job_marks()))
 

@@ -26,16 +26,21 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
         + ', blocks compiled' * plan.compile
         + ', sharded by FSDP2' * plan.fsdp
     )
-    if runner.cfg.get('init'):
-        yield f'Start: the backbone and normalisation of {runner.cfg.init}'
+    if runner.init_source:
+        yield f'Start: the backbone and normalisation of {runner.init_source}'
     place = 'kept in memory' if stream.cached else 'read from disk'
     views = ', '.join(
         f'{name} {view.crops}×{view.height} px' for name, view in stream.views.items()
     )
+    if not stream.fixed_size:
+        views = 'sizes vary'
     yield (
         f'Data: {len(stream.dataset):,} images, about {stream.decoded_bytes / 1e9:.2f} '
         f'GB decoded, {place}; {views}'
     )
+    if classes := stream.dataset.classes:
+        more = f' and {len(classes) - 5:,} more' * (len(classes) > 5)
+        yield f'Classes in the data: {", ".join(classes[:5])}{more}'
     if others := stream.dataset.passed_over:
         counts = (f'{count:,} {suffix}' for suffix, count in list(others.items())[:6])
         yield f'Passed over, as no images that we read: {", ".join(counts)} file(s)'

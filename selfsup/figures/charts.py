@@ -42,6 +42,7 @@ def _svg(axes: Axes) -> bytes:
 def curves(lines: Sequence[tuple[str, Line]], y_label: str) -> bytes:
     """Draw each (colour, (steps, values)) line."""
     axes = _axes('step', y_label)
+    axes.locator_params('x', integer=True, min_n_ticks=1)
     for colour, (steps, values) in lines:
         axes.plot(steps, values, color=colour, marker='.' if len(steps) < 30 else '')
     axes.locator_params('x', nbins=5, integer=True)

@@ -31,9 +31,10 @@ class Finding:
             if collapse:
                 return 'bad', f'Pretraining failed: {collapse}.'
             return 'open', (
-                'Accuracy was not measured, for want of labels; the features use '
-                f'{self.rank:.0f} directions, against {self.baseline_rank:.0f} for '
-                f'{self.baseline}.'
+                'Accuracy was not measured, for want of labels, so it is open whether '
+                'pretraining helped. Nothing shows a collapse: the features use '
+                f'{self.rank:.0f} directions ({self.baseline_rank:.0f} for '
+                f'{self.baseline}), and a collapse leaves about one.'
             )
         gain, error = lead(*(hits[-1] for hits in self.hits))
         mood, opening = 'open', 'Pretraining made no clear difference'
@@ -44,7 +45,8 @@ class Finding:
         ours, theirs = (100 * hits[-1].mean() for hits in self.hits)
         shots = exam.shots[-1]
         return 'bad' if collapse else mood, (
-            f'{opening}: with {shots} label{"s" * (shots > 1)} per class, top-1 is '
+            f'{opening}: with {shots} label{"s" * (shots > 1)} for each of '
+            f"{len(exam.train.classes)} classes, a linear classifier's top-1 is "
             f'{ours:.1f}%, against {theirs:.1f}% for {self.baseline} '
             f'({gain:+.1f} ± {error:.1f} points){collapse and ", and " + collapse}.'
         )

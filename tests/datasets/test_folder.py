@@ -6,6 +6,7 @@ from helpers import picture, save
 
 from selfsup import UserError
 from selfsup.datasets import ImageFolder
+from selfsup.datasets.labelled import check_labelled
 
 
 def folder_of(root, *names):
@@ -29,6 +30,17 @@ def test_classes_are_the_sorted_top_folders(tmp_path):
 def test_other_trees_have_no_labels(tmp_path, names):
     images = folder_of(tmp_path, *names)
     assert (images.classes, images.labels.tolist()) == ([], [-1] * len(names))
+
+
+@pytest.mark.parametrize(
+    'names', ['train val', 'Testing Training extra', 'train2017 val2017']
+)
+def test_splits_are_not_taken_for_classes(tmp_path, names):
+    images = folder_of(tmp_path, *(f'{name}/cat/1.png' for name in names.split()))
+    with pytest.raises(UserError, match='are splits, not classes'):
+        check_labelled(images, tmp_path)
+    vehicles = folder_of(tmp_path / 'vehicles', 'bus/1.png', 'train/1.png')
+    assert vehicles.classes == ['bus', 'train']
 
 
 def test_hidden_and_stray_files_and_link_loops_are_passed_over(tmp_path):

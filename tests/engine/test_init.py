@@ -37,14 +37,13 @@ def test_initial_weights_that_do_not_fit_are_refused(trained, images, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_adapting_moves_the_weights_and_keeps_their_statistics(
+def test_adapting_moves_the_weights_and_keeps_their_statistics_and_view(
     trained, images, hard, tmp_path, float64
 ):
-    def adapt(name):
-        sizes = {f'views.view{n}.transforms.0.size': 32 for n in (1, 2)}
-        options = sizes | {'preprocess': dict(resize=32, crop=32)}
+    def adapt(name, **how):
+        options = {f'views.view{n}.transforms.0.size': 32 for n in (1, 2)}
         options['optim_wrapper.optimizer.eps'] = 1e-3
-        how = dict(init=trained, val_data=hard['val_data'])  # The curve switches modes.
+        how |= dict(init=trained, val_data=hard['val_data'])  # It switches modes.
         return train_small('byol/adapt', images, tmp_path / name, options, **how)
 
     run, start = adapt('one'), selfsup.load(trained)
@@ -55,6 +54,8 @@ def test_adapting_moves_the_weights_and_keeps_their_statistics(
         )
         assert not any(map(torch.equal, after.parameters(), start.parameters()))
     assert [*start.buffers()]
+    assert after.preprocessing == start.preprocessing
+    assert adapt('one', resume=True) == run
     assert 'batch norm keeps its statistics' in log_of(run)
     on_ranks(2, tmp_path, adapt, 'two')
     assert_same_weights(run, tmp_path / 'two', atol=1e-7)

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -92,7 +93,9 @@ def test_runs_stand_beside_their_start_and_other_weights(
     page = Page(out.read_text())
     verdict = capsys.readouterr().out.splitlines()[-2]
     assert page.text.index(verdict) < page.text.index('Accuracy with few labels')
-    assert 'the best of 2 runs' in verdict and 'with 10 labels per class' in verdict
+    assert (
+        'the best of 2 runs' in verdict and '10 labels for each of 3 classes' in verdict
+    )
     for row in (
         'untrained',
         f'start: {trained}',
@@ -136,7 +139,7 @@ def test_the_verdict_needs_a_lead_beyond_the_noise():
 
     def verdict(ours, theirs, spread=1.0):
         hits = tuple(rng.random((1, 5, 400)) < share for share in (ours, theirs))
-        exam = Exam(None, None, [5], None, '', False)
+        exam = Exam(SimpleNamespace(classes='ab'), None, [5], None, '', False)
         return Finding(
             'run', 'it', signs_of_collapse(dict(spread=spread)), 9, hits=hits
         ).verdict(exam)

@@ -32,7 +32,7 @@ def write_sample(folder: str, count: int, file: Path) -> Path:
 def resized(config: str, size: int) -> dict[str, object]:
     """Return the options that give a config views of `size`."""
     cfg = load_config(config)
-    factor, options = size / cfg.preprocess.crop, {}
+    factor, options = size / 224, {}
     for name, view in cfg.views.items():
         for place, transform in enumerate(view.transforms):
             key = f'views.{name}.transforms.{place}'

@@ -19,9 +19,7 @@ _MAX_BYTES = 2**31 - 2**24  # of one protobuf file, less room for the graph
 
 def write(encoder: Encoder, path: Path) -> Export:
     if not find_spec('onnxscript') or torch.__version__ < '2.7':
-        raise UserError(
-            "Writing ONNX needs onnxscript and torch 2.7: `pip install '.[onnx]'`."
-        )
+        raise UserError("Writing ONNX needs `pip install 'selfsup[onnx]'`.")
     backbone, view = encoder.backbone, encoder.preprocessing
     if sum(value.nbytes for value in backbone.state_dict().values()) > _MAX_BYTES:
         raise UserError('This backbone is too large for one ONNX file, of 2 GB.')
