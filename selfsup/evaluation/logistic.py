@@ -1,6 +1,9 @@
-"""L2-regularised logistic regression on fixed features, by scikit-learn's L-BFGS."""
+"""L2-regularised logistic regression on fixed features.
 
-import warnings
+It has scikit-learn's objective and SciPy's L-BFGS. scikit-learn's own solver cannot be
+preconditioned, and on an encoder's correlated features it needs thousands of steps.
+"""
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,14 +11,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from selfsup.evaluation.metrics import Scores, predict, score
 
 _SCORED_ROWS = 8192  # at a time: logits for all would take gigabytes
-_SMALL = 10**9  # multiplications in one step
 _CERTAIN = 1e4  # the logit of a class that is always, or never, present
+_UNCERTAINTY = 0.25  # Σ p·(1 − p) over the classes; only speed depends on it
+
+_Rows = tuple[Tensor, bool]  # weights with the bias last, and whether they converged
 
 
 class Fit(NamedTuple):
@@ -44,8 +49,8 @@ class Solver:
     """Minimises Σ cross-entropy + l2·½‖W‖², which is scikit-learn's C = 1/l2.
 
     Attributes:
-        tolerance: Stop at this share of the first gradient. scikit-learn's own test is
-            absolute, and with many classes it passes before the first step.
+        tolerance: Stop at this share of the first gradient, or when the loss has
+            stopped falling.
     """
 
     intercept: bool
@@ -57,69 +62,93 @@ class Solver:
         self, features: Tensor, labels: Tensor, classes: int, l2: Sequence[float]
     ) -> Iterator[Fit]:
         """Yield a fit for each of `l2`. Each starts from the last, so let them fall."""
-        x, y = features.to(self.dtype, copy=True).numpy(), labels.numpy()
-        # The free bias takes the mean up, and L-BFGS needs far fewer steps without it.
-        mean = x.mean(0, dtype=np.float64) * self.intercept
-        x -= mean
-        for weight, bias, converged in self._fits(x, y, classes, l2):
-            yield Fit(weight, bias - weight @ torch.from_numpy(mean), converged)
+        # The free bias takes the mean up, and the penalty is the same on any axes.
+        mean = features.mean(0, dtype=torch.float64) * self.intercept
+        x = features.to(self.dtype) - mean.to(self.dtype)
+        axes = _principal_axes(x)
+        x = F.pad(x @ axes.T.to(self.dtype), (0, 1), value=float(self.intercept))
+        for rows, converged in self._fits(x, labels, classes, l2):
+            weight = rows[:, :-1] @ axes
+            yield Fit(weight, rows[:, -1] - weight @ mean, converged)
 
     def _fits(
-        self, x: np.ndarray, y: np.ndarray, classes: int, l2: Sequence[float]
-    ) -> Iterator[Fit]:
+        self, x: Tensor, y: Tensor, classes: int, l2: Sequence[float]
+    ) -> Iterator[_Rows]:
         if y.ndim == 1:
             yield from self._single_label(x, y, classes, l2)
             return
-        each = [self._one_class(x, column, l2) for column in y.T]
+        each = [[*self._single_label(x[c >= 0], c[c >= 0], 2, l2)] for c in y.T]
         for fits in zip(*each, strict=True):
-            weights, biases, converged = zip(*fits, strict=True)
-            yield Fit(torch.cat(weights), torch.cat(biases), all(converged))
-
-    def _one_class(
-        self, x: np.ndarray, y: np.ndarray, l2: Sequence[float]
-    ) -> list[Fit]:
-        fits = self._single_label(x[y >= 0], y[y >= 0].astype(np.int64), 2, l2)
-        return [Fit(w.diff(dim=0), b.diff(), converged) for w, b, converged in fits]
+            pairs, converged = zip(*fits, strict=True)
+            yield torch.cat([pair.diff(dim=0) for pair in pairs]), all(converged)
 
     def _single_label(
-        self, x: np.ndarray, y: np.ndarray, classes: int, l2: Sequence[float]
-    ) -> Iterator[Fit]:
-        from sklearn.exceptions import ConvergenceWarning  # slow to import
-        from sklearn.linear_model import LogisticRegression
-
-        present = np.unique(y)
-        model = LogisticRegression(
-            fit_intercept=self.intercept,
-            tol=self.tolerance * _first_gradient(x, y, classes),
-            max_iter=self.max_iter,
-            warm_start=True,
-        )
-        # In small products, NumPy's and SciPy's idle threads only take cores away.
-        pools = ThreadpoolController()
-        threads = 1 if x.size * classes < _SMALL else None
+        self, x: Tensor, y: Tensor, classes: int, l2: Sequence[float]
+    ) -> Iterator[_Rows]:
+        present, y = y.unique(return_inverse=True)
+        own = torch.zeros(len(present), x.shape[1], dtype=torch.float64)
+        # scikit-learn gives two classes one row, their difference, and penalises that.
+        factor = 2 if len(present) == 2 else 1
+        objective = _Objective(x, y) if len(present) > 1 else None
         for strength in l2:
-            weight = np.zeros((classes, x.shape[1]))
-            bias = np.full(classes, -_CERTAIN)
-            bias[present], converged = 0, True
-            if len(present) > 1:
-                with (
-                    warnings.catch_warnings(),
-                    pools.limit(limits=threads, user_api='blas'),
-                ):
-                    # It is told in the result instead, as are its guesses about labels.
-                    warnings.simplefilter('ignore', ConvergenceWarning)
-                    warnings.filterwarnings('ignore', 'The number of unique classes')
-                    model.set_params(C=1 / strength).fit(x, y)
-                fitted = present[-len(model.coef_) :]  # Two classes share one row.
-                weight[fitted], bias[fitted] = model.coef_, model.intercept_
-                converged = bool(model.n_iter_[0] < self.max_iter)
-            yield Fit(torch.from_numpy(weight), torch.from_numpy(bias), converged)
+            converged = True
+            if objective:
+                own, converged = self._minimise(objective, own, factor * strength)
+            rows = own.new_zeros(classes, x.shape[1])
+            rows[:, -1] = -_CERTAIN
+            rows[present.long()] = own
+            yield rows, converged
+
+    def _minimise(self, objective: '_Objective', start: Tensor, l2: float) -> _Rows:
+        from scipy.optimize import minimize  # slow to import
+
+        penalty = torch.full_like(objective.curvature, l2)
+        penalty[-1] = 0  # the bias
+        # In these units the loss curves about equally in every direction.
+        unit = (objective.curvature + penalty).clamp_min(1e-12).rsqrt()
+
+        def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            rows = torch.from_numpy(flat).view_as(start) * unit
+            loss, gradient = objective(rows)
+            loss += float((penalty * rows.square()).sum()) / 2
+            return loss, ((gradient + penalty * rows) * unit).flatten().numpy()
+
+        options = dict(
+            gtol=self.tolerance * float((objective.first_gradient * unit).abs().max()),
+            ftol=torch.finfo(self.dtype).eps,
+            maxiter=self.max_iter,
+            maxfun=100 * self.max_iter,
+        )
+        first = (start / unit).flatten().numpy()
+        with threadpool_limits(1, 'blas'):  # SciPy's idle threads would slow torch's.
+            found = minimize(
+                loss_and_gradient, first, (), 'L-BFGS-B', True, options=options
+            )
+        return torch.from_numpy(found.x).view_as(
+            start
+        ) * unit, found.nit < self.max_iter
 
 
-def _first_gradient(x: np.ndarray, y: np.ndarray, classes: int) -> float:
-    """Return the largest entry of the mean loss's gradient, less the classes' sizes."""
-    sums = torch.from_numpy(
-        -np.outer(np.bincount(y, minlength=classes), x.mean(0)).astype(x.dtype)
-    )
-    sums.index_add_(0, torch.from_numpy(y), torch.from_numpy(x))
-    return float(sums.abs().max()) / len(x)
+class _Objective:
+    """The summed cross-entropy of (N, D) rows, with its gradient."""
+
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self.x, self.truth = x, (y, torch.arange(len(y)))
+        classes = int(y.max()) + 1
+        # Along each axis, for a half-trained classifier.
+        self.curvature = x.norm(dim=0).double().square() * _UNCERTAINTY / classes
+        self.first_gradient = self(x.new_zeros(classes, x.shape[1]))[1]
+
+    def __call__(self, rows: Tensor) -> tuple[float, Tensor]:
+        log_p = (rows.to(self.x.dtype) @ self.x.T).log_softmax(0)
+        loss = -float(log_p[self.truth].sum(dtype=torch.float64))
+        errors = log_p.exp_()
+        errors[self.truth] -= 1
+        return loss, (errors @ self.x).double()
+
+
+def _principal_axes(x: Tensor) -> Tensor:
+    """Return orthonormal rows that span those of `x`, and so span the solution."""
+    if len(x) < x.shape[1]:
+        return torch.linalg.svd(x.double(), full_matrices=False).Vh
+    return torch.linalg.eigh((x.T @ x).double()).eigenvectors.T
