@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from selfsup.apis.train import train
     from selfsup.apis.transfer import transfer
 
-__version__ = '0.1.0'
+__version__ = '0.1.1'
 __all__ = [
     'UserError',
     'check',

@@ -10,7 +10,7 @@ import numpy as np
 from selfsup.datasets.base import ImageSource
 from selfsup.datasets.faults import Faults, named
 from selfsup.datasets.workers import map_in_workers
-from selfsup.errors import Unreadable
+from selfsup.errors import Unfit, Unreadable
 
 _MOST, _BATCH = 10**6, 8
 
@@ -38,10 +38,9 @@ def take_census(
         part = Census()
         for index in indices.tolist():
             try:
-                with named(images, index):
-                    conform(image := images.original(index))
-            except Unreadable as fault:
-                part.faults[index] = str(fault)
+                conform(image := images.original(index))
+            except (Unfit, Unreadable, OSError) as fault:
+                part.faults[index] = str(named(images, index, fault))
                 continue
             part.sizes.append(image.shape[:2])
             part.kinds[f'{image.shape[2]} channel(s) of {image.dtype}'] += 1

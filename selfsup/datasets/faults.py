@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -20,15 +19,13 @@ _SPARE_FILES = 5  # so that a few odd files do not stop a small set
 _SCAN_BATCH = 64
 
 
-@contextmanager
-def named(images: ImageSource, index: int) -> Iterator[None]:
-    """Turn any fault of this image into an `Unreadable` with its name."""
-    try:
-        yield
-    except Unfit as reason:
-        raise Unreadable(f'{images.path(index)} {reason}') from reason
-    except OSError as error:  # from a user's own source
-        raise Unreadable(f'{images.path(index)} cannot be read: {error}.') from error
+def named(images: ImageSource, index: int, fault: Exception) -> Unreadable:
+    """Return any fault of an image as one that names it."""
+    if isinstance(fault, Unreadable):
+        return fault
+    # An OSError comes from a user's own source.
+    reason = fault if isinstance(fault, Unfit) else f'cannot be read: {fault}.'
+    return Unreadable(f'{images.path(index)} {reason}')
 
 
 def read_as(
@@ -38,8 +35,10 @@ def read_as(
     leeway: Leeway | None,
 ) -> T:
     """Return `view` of an image, or raise `Unreadable` with its name."""
-    with named(images, index):
+    try:
         return view(images.read_reduced(index, leeway))
+    except (Unfit, OSError) as fault:
+        raise named(images, index, fault) from fault
 
 
 def probes(images: ImageSource, count: int, read: Callable[[int], T]) -> Iterator[T]:

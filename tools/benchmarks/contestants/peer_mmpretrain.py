@@ -19,6 +19,9 @@ from torch.utils.data import DataLoader
 
 from contestants.loop import DEVICE, endless_loader, time_training, trained_parameters
 from contestants.trial import HELD_OUT, RATES, Result, Stopwatch, Trial
+from selfsup.environment import prepare_mmpretrain
+
+prepare_mmpretrain()
 
 _CONFIGS = {
     'byol': 'byol/byol_resnet50_16xb256-coslr-200e_in1k.py',
