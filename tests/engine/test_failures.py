@@ -31,8 +31,10 @@ from selfsup.ops.collectives import gather_objects, on_first_rank, rank
 EVERY_STEP = {'default_hooks.checkpoint': dict(interval=None, minutes=0)}
 
 
-@pytest.mark.parametrize('ranks', [1, 2])
-@pytest.mark.parametrize('method', ['byol', 'simsiam', 'pic', 'msn'])
+# The slow tests kill each method both ways.
+@pytest.mark.parametrize(
+    ('method', 'ranks'), [('byol', 1), ('simsiam', 1), ('pic', 2), ('msn', 2)]
+)
 def test_kills_in_steps_and_in_saves_change_no_bit(method, ranks, images, tmp_path):
     rng = random.Random(f'{method} {ranks}')
 

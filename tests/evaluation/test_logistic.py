@@ -49,6 +49,26 @@ def test_classes_without_images_keep_the_others_numbers(present):
     assert fit.score(x, y)['top1'] == 100
 
 
+def test_correlated_features_of_any_scale_converge_in_few_steps():
+    x = torch.randn(400, 12).double()
+    y = (x[:, :4] + torch.randn(400, 4)).argmax(1)
+    mixed = 5 + (x * torch.logspace(-2, 2, 12)) @ torch.linalg.qr(x[:12]).Q
+    (fit,) = Solver(True, 1e-6, 60).path(mixed, y, 4, [1e-3])
+    gradient = gradient_at(
+        fit,
+        lambda w, b: F.cross_entropy(F.linear(mixed, w, b), y, reduction='sum'),
+        1e-3,
+    )
+    assert fit.converged and gradient.abs().max() < 0.1
+
+
+@pytest.mark.parametrize('intercept', [False, True])
+def test_a_collapsed_encoder_gets_a_finite_fit(intercept):
+    x, y = torch.ones(9, 20), torch.tensor([0, 1, 2, 2, 2, 2, 2, 2, 2])
+    (fit,) = Solver(intercept, 1e-8, 100).path(x, y, 3, [0.1])
+    assert fit.converged and (fit.predict(x)[:, 0] == 2).all()
+
+
 def test_a_fit_that_runs_out_of_iterations_says_so():
     x, y = torch.randn(60, 20), torch.arange(60) % 4
     assert not next(Solver(True, 1e-9, 2).path(x, y, 4, [1e-3])).converged
