@@ -16,25 +16,20 @@ from selfsup.apis.setup import Setup
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.process import memory_reused
 from selfsup.environment import pick_device
-from selfsup.ops.precision import autocast
+from selfsup.ops.precision import DTYPES
 
 _ROUNDS = 5
 
 
-def _seconds(job: Callable[[], object], count: int = 1) -> float:
+def _seconds(job: Callable[[], object]) -> float:
     start = time_once_idle()
-    for _ in range(count):
-        job()
-    return (time_once_idle() - start) / count
+    job()
+    return time_once_idle() - start
 
 
 def _matmul_rate(runner: SelfSupRunner) -> float:
     """Return the best rate of square products in the run's precision."""
-    with autocast(runner.device, runner.plan.precision):
-        dtype = (
-            torch.ones(1, 1, device=runner.device)
-            @ torch.ones(1, 1, device=runner.device)
-        ).dtype
+    dtype = DTYPES[runner.plan.precision]
     rates = []
     for side in (1024, 2048, 4096) if runner.device.type == 'cpu' else (8192,):
         a = torch.randn(side, side, device=runner.device, dtype=dtype)
