@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import selfsup
-from selfsup.environment import die_with_parent
-from selfsup.errors import Stopped, UserError
+from selfsup.distributed.launchers import LAUNCHER, LAUNCHERS
+from selfsup.distributed.ranks import die_with_parent, launched_ranks
+from selfsup.errors import Stopped, UserError, may_pass_on_restart
 
 # It names a link to make, whose target is the status.
 FINAL_STATUS = 'SELFSUP_FINAL_STATUS'
@@ -153,6 +154,11 @@ def build_parser() -> argparse.ArgumentParser:
         choices=['auto', 'fp32', 'bf16', 'fp16'],
         help='by default the fastest that the hardware has',
     )
+    computing.add_argument(
+        '--launcher',
+        choices=LAUNCHERS,
+        help="by default whichever started this; 'none' keeps srun's tasks apart",
+    )
     sizing = _Parser(add_help=False)
     add = sizing.add_argument
     add('--epochs', type=float, metavar='N', help='schedules follow this length')
@@ -208,8 +214,17 @@ def _parse_options(pairs: list[str]) -> dict[str, Any]:
     return options
 
 
+def _without_local_rank(argv: Sequence[str] | None) -> list[str]:
+    """Drop the option of torch.distributed.launch, which sets LOCAL_RANK too."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument('--local-rank', '--local_rank', type=int)
+    return parser.parse_known_args(argv)[1]
+
+
 def _run(argv: Sequence[str] | None) -> None:
-    given = vars(build_parser().parse_args(argv))
+    given = vars(build_parser().parse_args(_without_local_rank(argv)))
+    if launcher := given.pop('launcher', None):
+        os.environ[LAUNCHER] = launcher
     arguments = {name: value for name, value in given.items() if value is not None}
     verb = getattr(selfsup, arguments.pop('function'))
     if 'cfg_options' in arguments:
@@ -231,7 +246,7 @@ def _first_to_fail() -> bool:
 
 def _leave(status: int, final: bool) -> NoReturn:
     """Exit. If a restart would not help, tell our launcher that this is `final`."""
-    if 'TORCHELASTIC_ERROR_FILE' not in os.environ:
+    if 'TORCHELASTIC_ERROR_FILE' not in os.environ and launched_ranks() == 1:
         sys.exit(status)
     with suppress(OSError):  # The disk may be full.
         sys.stdout.flush()
@@ -258,7 +273,7 @@ def _tell(error: Exception) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     if 'TORCHELASTIC_ERROR_FILE' in os.environ:
-        die_with_parent()
+        die_with_parent()  # or the ranks of a killed torchrun would hold the work dir
     try:
         _run(argv)
     except KeyboardInterrupt:
@@ -268,5 +283,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     except Exception as error:
         if speaks := _first_to_fail():
             _tell(error)
-        # torch raises RuntimeError for a lost peer and for a device's faults.
-        _leave(1, final=speaks and not isinstance(error, RuntimeError))
+        _leave(1, final=speaks and not may_pass_on_restart(error))

@@ -2,10 +2,19 @@
 
 import difflib
 import inspect
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar('T')
+
+# torch raises RuntimeError for a lost peer, a dead worker and a device's fault, but
+# also for a wrong shape. Only the message tells them apart.
+_MAY_PASS = re.compile(
+    'CUDA|CUBLAS|CUDNN|cuDNN|NCCL|[Gg]loo|[Cc]onnect|[Ss]ocket|[Tt]imed out|[Tt]imeout'
+    '|DataLoader worker'
+)
+_WILL_RECUR = re.compile('device-side assert|no kernel image|not implemented for')
 
 
 class UserError(Exception):
@@ -14,6 +23,10 @@ class UserError(Exception):
 
 class Diverged(UserError):
     """Weights give losses or features that are not finite. All ranks raise it."""
+
+
+class LoaderTimeout(UserError):
+    """A loader worker hangs. A restart may help, as when a network mount stalls."""
 
 
 class Stopped(SystemExit):
@@ -30,6 +43,17 @@ class Unreadable(UserError):
 
 class Unfit(UserError):
     """Why some pixels cannot be used, as a sentence that lacks the image's name."""
+
+
+def may_pass_on_restart(error: BaseException) -> bool:
+    """Tell a fault of the machines from one that the same run would meet again."""
+    if isinstance(error, LoaderTimeout):
+        return True
+    if not isinstance(error, RuntimeError) or isinstance(error, NotImplementedError):
+        return False
+    text = f'{type(error).__name__}: {error}'
+    of_machines = text.startswith('Dist') or _MAY_PASS.search(text)
+    return bool(of_machines) and not _WILL_RECUR.search(text)
 
 
 def suggest(word: object, known: Collection[str], usual: Collection[str] = ()) -> str:

@@ -21,7 +21,9 @@ from typing import Any, NoReturn
 import psutil
 
 from selfsup.cli import FINAL_STATUS, build_parser
-from selfsup.environment import STOP_SIGNALS, usable_cores
+from selfsup.distributed.limits import usable_cores
+from selfsup.distributed.network import route_to
+from selfsup.distributed.ranks import STOP_SIGNALS
 from selfsup.errors import UserError
 
 _POLL_SECONDS = 0.05
@@ -39,6 +41,10 @@ def launch(torchrun_options: list[str], command: list[str]) -> int:
         raise UserError(
             f'The number of ranks must be 1 or more, not {options.nproc_per_node!r}.'
         )
+    if options.rdzv_endpoint and not options.local_addr:
+        # torchrun would give the others this node's name, which they may not know.
+        master = options.rdzv_endpoint.rpartition(':')[0].strip('[]')
+        options.local_addr = route_to(master)[0]
     threads = max(1, usable_cores() // int(options.nproc_per_node))
     os.environ.setdefault('OMP_NUM_THREADS', str(threads))
     # In the agent's own store, restarted ranks would find the dead ones' addresses.
@@ -107,10 +113,13 @@ def _status_of(outcome: Future[None]) -> int:
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:  # Any other failure has been told by its rank.
-            raise UserError(
-                f'Rank {rank} was ended by {failure.signal_name()}. SIGKILL usually '
-                'means that memory ran out: lower micro_batch or the number of ranks.'
-            ) from error
+            message = f'Rank {rank} was ended by {failure.signal_name()}.'
+            if failure.exitcode == -signal.SIGKILL:
+                message += (
+                    " That usually means that the host's memory ran out. `selfsup "
+                    'check` tells how much a run needs.'
+                )
+            raise UserError(message) from error
         return failure.exitcode
     return 0
 

@@ -1,19 +1,23 @@
 import functools
 import os
 import random
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from gpu_runner import Gpus
 from helpers import quick_train, run, write_classes
-from hypothesis import settings
 
 import selfsup
 from selfsup.environment import prepare_mmpretrain
 from selfsup.transforms import Preprocess
 
-settings.register_profile('quick', max_examples=40, deadline=None, derandomize=True)
-settings.load_profile('quick')
+if find_spec('hypothesis'):  # tests/gpu also runs on images that have only pytest.
+    from hypothesis import settings
+
+    settings.register_profile('quick', max_examples=40, deadline=None, derandomize=True)
+    settings.load_profile('quick')
 
 
 def pytest_configure(config):
@@ -29,6 +33,22 @@ def pytest_configure(config):
 def seeded():
     random.seed(0)
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=['simulated', pytest.param('real', marks=pytest.mark.gpu)])
+def gpus(request):
+    """The simulated GPU by default, and real ones with `-m gpu`."""
+    return Gpus(simulated=request.param == 'simulated')
+
+
+@pytest.fixture
+def simulated():
+    return Gpus(simulated=True)
+
+
+@pytest.fixture
+def real():
+    return Gpus(simulated=False)
 
 
 @pytest.fixture

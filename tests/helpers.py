@@ -1,6 +1,7 @@
 """Small data, small runs and comparisons that many tests share."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from selfsup.models.algorithms.base import build_algorithm
 from selfsup.registry import HOOKS
 from selfsup.structures import View, ViewShape
 
+METHODS = ['byol', 'simsiam', 'pic', 'msn', 'simclr', 'moco', 'dino']
 ROOT = Path(__file__).parents[1]
 SMALL_VIT = dict(embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=32)
 # msn/tiny, made smaller still, with the paper's optimizer. Its default eps would turn
@@ -142,6 +144,12 @@ def run(*command, cwd=None, env=None):
         capture_output=True,
         text=True,
     )
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return str(probe.getsockname()[1])
 
 
 def _as_rank(rank, ranks, rendezvous, function, arguments):

@@ -81,12 +81,3 @@ def test_a_missing_libgl_is_explained(monkeypatch):
     monkeypatch.setattr(environment, 'import_module', fail)
     with pytest.raises(UserError, match='apt-get install libgl1'):
         environment.check_installation()
-
-
-def test_a_gpu_that_torch_cannot_use_is_not_ignored(monkeypatch, tmp_path):
-    monkeypatch.setattr(environment, '_FIRST_GPU', tmp_path)
-    assert environment.pick_device().type == 'cpu'  # hidden on purpose
-    monkeypatch.delenv('CUDA_VISIBLE_DEVICES')
-    monkeypatch.setattr('torch.cuda.is_available', lambda: False)
-    with pytest.raises(UserError, match='CUDA build'):
-        environment.pick_device()

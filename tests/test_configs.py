@@ -22,7 +22,7 @@ MSN_SIZES = {
     'vit_l': (1024, 24, 16, 0.5, 600),
     'vit_l7': (1024, 24, 7, 0.7, 200),
 }
-BYTES_PER_ACTIVATION = 32  # for each token, layer and channel; see docs/msn.md
+BYTES_PER_ACTIVATION = 32  # for each token, layer and channel
 
 
 @pytest.mark.parametrize('name', shipped_configs())
@@ -35,7 +35,7 @@ def test_every_shipped_config_steps(name, images, tmp_path):
     assert selfsup.embed(tmp_path, images / 'red/0.png')['features'].any()
 
 
-def test_a_block_saves_no_more_than_the_memory_arithmetic_assumes(monkeypatch):
+def test_a_block_does_not_save_what_it_can_recompute_cheaply(monkeypatch):
     monkeypatch.setattr(attention, '_MAX_EXPLICIT_TOKENS', 0)  # as on a GPU
     block, saved = MaskedViT('deit-tiny').layers[0], {}
 
@@ -50,7 +50,7 @@ def test_a_block_saves_no_more_than_the_memory_arithmetic_assumes(monkeypatch):
 
 
 @pytest.mark.parametrize('name', MSN_SIZES)
-def test_msn_sizes_are_the_papers_and_fit_80_gb(name):
+def test_msn_sizes_are_the_papers(name):
     cfg = load_config(f'msn/{name}')
     with torch.device('meta'):
         msn = build_algorithm(cfg.to_dict()['model'])
@@ -59,12 +59,6 @@ def test_msn_sizes_are_the_papers_and_fit_80_gb(name):
     assert (width, depth, vit.patch_size, ratio, cfg.train_cfg.max_epochs) == MSN_SIZES[
         name
     ]
-    tokens = 1 + int(vit.count_patches(224, 224) * (1 - ratio))
-    tokens += 10 * (1 + vit.count_patches(96, 96))
-    activations = cfg.micro_batch * tokens * depth * width * BYTES_PER_ACTIVATION
-    state = 28 * sum(p.numel() for p in msn.online.parameters())
-    views = 1024 * 5 * 3 * (2 * 224**2 + 10 * 96**2)
-    assert activations + state + views < 65e9
 
 
 def recipe(name, batch_size=None):

@@ -9,10 +9,19 @@ if [ $# -lt 2 ]; then
 fi
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# conda activates `base` in every shell, so that counts only if it can run us.
+in_conda() {
+    [ -n "${CONDA_PREFIX:-}" ] || return 1
+    [ "${CONDA_DEFAULT_ENV:-}" != base ] || "$CONDA_PREFIX/bin/python" -c \
+        'import importlib.util, sys; sys.exit(not importlib.util.find_spec("mmpretrain"))'
+}
+
 # An activated environment comes first, then the one that the quickstart made.
 if [ -z "${PYTHON:-}" ]; then
     PYTHON=python3
-    if [ -z "${VIRTUAL_ENV:-}" ] && [ -x "$root/.venv/bin/python" ]; then
+    if [ -z "${VIRTUAL_ENV:-}" ] && in_conda; then
+        PYTHON=$CONDA_PREFIX/bin/python
+    elif [ -z "${VIRTUAL_ENV:-}" ] && [ -x "$root/.venv/bin/python" ]; then
         PYTHON=$root/.venv/bin/python
     fi
 fi

@@ -18,8 +18,8 @@ from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageFolder, ImageSource
 from selfsup.datasets.labelled import renumbered
 from selfsup.datasets.splits import sample
+from selfsup.distributed.devices import pick_device
 from selfsup.engine.features import Extraction
-from selfsup.environment import pick_device
 from selfsup.evaluation.knn import KNN, nearest
 from selfsup.evaluation.rank import effective_rank
 from selfsup.models.backbones import Backbone

@@ -2,6 +2,7 @@
 # Submit a pretraining job that saves and requeues itself before its time runs out.
 # GPUS (8) ranks in all, GPUS_PER_NODE (8), CPUS_PER_TASK (12) for each rank, and further
 # options of sbatch in SBATCH_ARGS, such as '--time 4:00:00'. GRES= asks for no GPU.
+# MEM is a node's memory, by default 16G and 8G for each rank; MEM= asks for none.
 set -euo pipefail
 
 if [ "${1:-}" = --in-job ]; then
@@ -28,9 +29,24 @@ if ((ranks % per_node)); then
 fi
 tools=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 gres=${GRES-gpu:$per_node}
-read -ra more <<< "${SBATCH_ARGS:-}"
+
+# xargs splits words as a shell does, and runs nothing that they contain.
+if ! words=$(xargs -r printf '%s\n' <<< "${SBATCH_ARGS:+${SBATCH_ARGS//$'\\\n'/}}"); then
+    echo "SBATCH_ARGS has a quote that is not closed on its line." >&2
+    exit 2
+fi
+more=()
+[ -z "$words" ] || mapfile -t more <<< "$words"
+
+# 12 GB for a node's loaders, 4 for its cache and 8 for each rank. Slurm refuses a job
+# that asks for memory in two ways.
+memory=${MEM-$((16 + 8 * per_node))G}
+if grep -qE '^--mem(-per-[cg]pu)?(=|$)' <<< "$words" ||
+    [ -n "${SBATCH_MEM_PER_NODE:-}${SBATCH_MEM_PER_CPU:-}${SBATCH_MEM_PER_GPU:-}" ]; then
+    memory=
+fi
 exec sbatch --partition "$1" --job-name "$2" --nodes $((ranks / per_node)) \
     --ntasks-per-node 1 --cpus-per-task $((per_node * ${CPUS_PER_TASK:-12})) \
-    ${gres:+--gres "$gres"} --requeue --signal USR1@180 --open-mode append \
-    --output '%x-%j.out' "${more[@]}" \
+    ${gres:+--gres "$gres"} ${memory:+--mem "$memory"} --requeue --signal USR1@180 \
+    --open-mode append --output '%x-%j.out' "${more[@]}" \
     "$tools/slurm_train.sh" --in-job "$tools" "$per_node" "${@:3}"

@@ -4,7 +4,7 @@ randomness = dict(seed=0, deterministic=False)
 
 precision = 'auto'  # bf16 where the hardware has it, else fp16 on a GPU, else fp32
 compile = 'auto'  # each block of the backbone, on GPUs
-micro_batch = None  # the most images per rank whose activations are held at a time
+micro_batch = 'auto'  # images per rank in a chunk of the backbone: the most that fit
 accumulate = 1  # parts of a batch that the loss sees apart; this changes the maths
 fsdp = False  # shard weights, gradients and optimizer state over the ranks
 find_unused_parameters = False

@@ -2,4 +2,4 @@
 _base_ = ['./resnet50.py']
 
 model = dict(backbone=dict(depth=200, width=2))
-micro_batch = 64
+micro_batch = 64  # the most images that BN sees on each rank

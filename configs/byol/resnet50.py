@@ -41,7 +41,7 @@ preprocess = dict(interpolation='bicubic')
 
 train_dataloader = dict(batch_size=4096)
 train_cfg = dict(max_epochs=1000)
-micro_batch = 512  # fits 80 GB; with fewer than 8 GPUs, BN sees less than the batch
+micro_batch = 512  # the most images that BN sees on each rank: all 4096 on 8 GPUs
 
 optim_wrapper = dict(
     optimizer=dict(type='LARS', lr=0.2, momentum=0.9, weight_decay=1.5e-6),

@@ -45,7 +45,6 @@ preprocess = dict(interpolation='bicubic')
 
 train_dataloader = dict(batch_size=512)
 train_cfg = dict(max_epochs=100)
-micro_batch = 256
 
 optim_wrapper = dict(
     optimizer=dict(type='AdamW', lr=5e-4, weight_decay=0.04),

@@ -50,7 +50,6 @@ views = dict(
 
 train_dataloader = dict(batch_size=1024)
 train_cfg = dict(max_epochs=600)
-micro_batch = 256  # fits 80 GB; docs/msn.md has the arithmetic
 
 optim_wrapper = dict(
     optimizer=dict(type='AdamW', lr=1e-3, weight_decay=0.04, betas=(0.9, 0.999)),

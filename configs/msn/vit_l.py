@@ -4,4 +4,3 @@ _base_ = ['./vit_b.py']
 
 model = dict(backbone=dict(arch='large', patch_size=16), mask_ratio=0.5)
 train_cfg = dict(max_epochs=600)
-micro_batch = 128

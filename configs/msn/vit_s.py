@@ -4,4 +4,3 @@ _base_ = ['./vit_b.py']
 
 model = dict(backbone=dict(arch='deit-small', patch_size=16), mask_ratio=0.15)
 train_cfg = dict(max_epochs=800)
-micro_batch = 512

@@ -38,7 +38,7 @@ preprocess = dict(interpolation='bicubic', mean=(0, 0, 0), std=(1, 1, 1))
 
 train_dataloader = dict(batch_size=4096)
 train_cfg = dict(max_epochs=100)
-micro_batch = 512
+micro_batch = 512  # the most images that BN sees on each rank
 
 optim_wrapper = dict(
     optimizer=dict(type='LARS', lr=0.3, weight_decay=1e-6, lr_in_momentum=True),

@@ -1,5 +1,6 @@
 """`selfsup check`."""
 
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,17 +10,24 @@ import numpy as np
 
 from selfsup.apis.setup import Setup
 from selfsup.datasets.census import Census, take_census
+from selfsup.distributed.devices import out_of_memory_means
+from selfsup.distributed.process_group import distributed_context
 from selfsup.engine import SelfSupRunner
+from selfsup.engine.batches import make_batch
 from selfsup.engine.forecast import Forecast, forecast
+from selfsup.engine.hooks import MonitorHook
 from selfsup.engine.hooks.sample_views import view_sheet
-from selfsup.engine.process import joined_ranks
 from selfsup.engine.summary import describe_run
-from selfsup.environment import out_of_memory_means
 from selfsup.errors import check_positive
 from selfsup.files import prepare_output, write_whole
 from selfsup.ops.collectives import on_first_rank, rank, world_size
 
 _NAMED = 20
+_FOR_A_REHEARSAL: dict[str, Any] = {
+    'visualizer.vis_backends': [],
+    'default_hooks.logger': None,
+}
+_MONITORED_IMAGES = 32  # enough to run the monitor's code
 
 
 def check(
@@ -37,28 +45,32 @@ def check(
 
     Args:
         out: A JPEG file that gets a sheet of augmented views.
-        seconds: About how long to read images and make steps.
+        seconds: About how long to read images and time steps. Compiling is extra.
         arguments: `data`, `val_data`, `epochs`, `batch_size`, `precision`, `seed` and
             `init`, as for `train`.
     """
     check_positive('seconds', seconds)
     target = prepare_output(out, '.jpg')
-    with joined_ranks() as device, tempfile.TemporaryDirectory() as scratch:
-        options = {**(cfg_options or {}), 'visualizer.vis_backends': []}
+    with distributed_context() as device, tempfile.TemporaryDirectory() as scratch:
+        options = {**(cfg_options or {}), **_FOR_A_REHEARSAL}
         setup = Setup(config, options, imports, work_dir=scratch, **arguments)
         runner = setup.runner(device, None)
-        stream = runner.stream
+        stream, batch_size = runner.stream, runner.stream.batch_size
+        runner.logger.setLevel(logging.WARNING)
+        for hook in runner.hooks:
+            if isinstance(hook, MonitorHook):
+                hook.max_images = _MONITORED_IMAGES
         _say(line.partition('; work dir')[0] for line in describe_run(runner))
         how = (runner.preprocess.conform, stream.workers, 0.4 * seconds)
         census = on_first_rank(lambda: take_census(stream.dataset, *how))
         _say(_describe_files(census, runner))
-        raw = stream.load((stream.sampler.batch(0)[: 6 * world_size()], 0))
+        batch = make_batch(stream.first_images(6), runner.preprocess, device)
         if rank() == 0:
-            write_whole(target, view_sheet(runner, runner.train_loop.on_device(raw)))
+            write_whole(target, view_sheet(runner, batch))
         _say([f'Views: {target}'])
         with out_of_memory_means(runner.less_memory()):
             ahead = forecast(runner, 0.6 * seconds)
-        _say(_describe_forecast(ahead, runner))
+        _say(_describe_forecast(ahead, runner, batch_size))
         problems = list(_problems(census, ahead, runner))
         _say([f'Problem: {p}' for p in problems] or ['Nothing would stop this run.'])
     return dict(
@@ -67,13 +79,15 @@ def check(
         images_read=census.count,
         kinds=dict(census.kinds),
         unreadable=[stream.dataset.path(index) for index in sorted(census.faults)],
-        batch_size=stream.batch_size,
+        batch_size=batch_size,
         lr=runner.optim_wrapper.base['lr'],
         steps=runner.plan.steps,
         limit=_limit(ahead),
         hours=_hours(ahead, runner),
-        needed_gb=ahead.needed_bytes / 1e9,
-        free_gb=ahead.free_bytes / 1e9,
+        needed_gb=(ahead.gpu or ahead.host).needed / 1e9,
+        free_gb=(ahead.gpu or ahead.host).free / 1e9,
+        host_needed_gb=ahead.host.needed / 1e9,
+        host_free_gb=ahead.host.free / 1e9,
         problems=problems,
     )
 
@@ -111,18 +125,22 @@ def _limit(ahead: Forecast) -> str:
     return 'loader' if ahead.loader_seconds > ahead.model_seconds else 'model'
 
 
-def _describe_forecast(ahead: Forecast, runner: SelfSupRunner) -> Iterator[str]:
-    batch = runner.stream.batch_size
+def _describe_forecast(
+    ahead: Forecast, runner: SelfSupRunner, batch: int
+) -> Iterator[str]:
     if ahead.tried < batch // world_size():
         yield f'The next figures are extrapolated from {ahead.tried} images per rank.'
-    yield (
-        f'Memory: about {ahead.needed_bytes / 1e9:.1f} GB of the '
-        f'{ahead.free_bytes / 1e9:.1f} GB that are free on the {runner.device.type}'
-    )
+    for place, memory in {'GPU': ahead.gpu, 'host': ahead.host}.items():
+        if memory:
+            yield (
+                f'Memory: about {memory.needed / 1e9:.1f} GB of the '
+                f'{memory.free / 1e9:.1f} GB that are free on the {place}'
+            )
     yield (
         f'Speed: the {_limit(ahead)} is the limit. Alone, the loader makes '
         f'{batch / ahead.loader_seconds:,.0f} images/s and the model takes '
-        f'{batch / ahead.model_seconds:,.1f}' + ', uncompiled' * runner.plan.compile
+        f'{batch / ahead.model_seconds:,.1f}'
+        + (', uncompiled' if runner.plan.compile and not ahead.gpu else '')
     )
     hours = _hours(ahead, runner)
     minutes = f' ({60 * hours:.1f} minutes)' if hours < 1 else ''
@@ -132,5 +150,8 @@ def _describe_forecast(ahead: Forecast, runner: SelfSupRunner) -> Iterator[str]:
 def _problems(census: Census, ahead: Forecast, runner: SelfSupRunner) -> Iterator[str]:
     if len(census.faults) > runner.stream.tolerance.allowed(census.count):
         yield 'More images are unusable than train_dataloader.max_unreadable allows.'
-    if ahead.needed_bytes > ahead.free_bytes:
-        yield f'Memory will run out. Try {runner.less_memory()}.'
+    if ahead.host.needed > ahead.host.free:
+        fix = runner.less_memory()
+        if ahead.gpu:
+            fix = 'more memory, or a lower train_dataloader.cache_gb or .num_workers'
+        yield f"The host's memory will run out. Try {fix}."

@@ -11,8 +11,8 @@ from selfsup.config import import_modules, overridden
 from selfsup.datasets.build import open_dataset
 from selfsup.datasets.faults import tell_left_out
 from selfsup.datasets.subset import without
+from selfsup.distributed.process_group import distributed_context
 from selfsup.engine.features import Extraction
-from selfsup.engine.process import joined_ranks
 from selfsup.errors import construct
 from selfsup.files import atomic_path, prepare_output
 from selfsup.ops.collectives import rank
@@ -41,7 +41,7 @@ def embed(
     target = None if out is None else prepare_output(out, '.npz')
     options = construct(Extraction, overridden({}, {}, cfg_options or {}), 'embed')
     import_modules(imports)
-    with joined_ranks() as device:
+    with distributed_context() as device:
         images = open_dataset(path)
         encoder = read_for(images, weights, branch, seed, options.preprocess, False)
         found, faults = options.extractor(encoder, device, precision).of_usable(images)

@@ -12,8 +12,8 @@ from selfsup.apis.fitting import read_for
 from selfsup.config import import_modules, overridden, read_benchmark
 from selfsup.datasets import ImageSource
 from selfsup.datasets.faults import Faults
+from selfsup.distributed.process_group import distributed_context
 from selfsup.engine.plan import Randomness
-from selfsup.engine.process import joined_ranks
 from selfsup.errors import UserError, check_choice, construct
 from selfsup.files import prepare_output, write_whole
 from selfsup.ops.collectives import rank
@@ -73,7 +73,7 @@ def evaluate(
     layout = construct(Layout, described, 'dataset')
     target = None if out is None else prepare_output(out, '.json')
 
-    with joined_ranks() as device:
+    with distributed_context() as device:
         sets = layout.open(chosen, data, val_data)
         task = Task(
             seed=Randomness(seed or 0).seed,

@@ -10,8 +10,8 @@ from selfsup.datasets.build import open_dataset
 from selfsup.datasets.faults import tell_left_out
 from selfsup.datasets.files import ImageFiles
 from selfsup.datasets.shards import Row, list_shards, write_shards
+from selfsup.distributed.ranks import local_ranks
 from selfsup.engine.process import with_bar
-from selfsup.environment import local_ranks
 from selfsup.errors import Unreadable, UserError, check_range
 from selfsup.files import PARTIAL_SUFFIX, prepare_output
 

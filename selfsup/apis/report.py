@@ -13,9 +13,10 @@ from selfsup.datasets.faults import scan, tell_left_out
 from selfsup.datasets.splits import sample
 from selfsup.datasets.subset import without
 from selfsup.datasets.workers import resolve_workers
+from selfsup.distributed.devices import pick_device
+from selfsup.distributed.ranks import local_ranks
 from selfsup.engine.features import Extraction
 from selfsup.engine.plan import Randomness
-from selfsup.environment import local_ranks, pick_device
 from selfsup.errors import Unreadable, UserError, check_count, construct
 from selfsup.files import prepare_output, write_whole
 from selfsup.protocols.base import as_list

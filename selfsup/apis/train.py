@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.apis.setup import Setup
-from selfsup.engine.process import joined_ranks
+from selfsup.distributed.process_group import distributed_context
 from selfsup.engine.restarts import checkpoint_to_resume
 
 
@@ -50,7 +50,7 @@ def train(
         seed=seed,
         init=init,
     )
-    with joined_ranks() as device:
+    with distributed_context() as device:
         last = checkpoint_to_resume(setup.work_dir, resume)
         setup.runner(device, last).train()
     return setup.work_dir

@@ -14,6 +14,7 @@ from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.foreign.writing import as_native
 from selfsup.config import custom_imports, import_modules, load_transfer_config
 from selfsup.datasets.node import build_once_per_node
+from selfsup.distributed.process_group import distributed_context
 from selfsup.downstream.data.base import Annotated, DataOptions
 from selfsup.downstream.data.opening import count_shared, open_splits
 from selfsup.downstream.models import DenseTask
@@ -21,7 +22,6 @@ from selfsup.downstream.pipeline import ScoredView
 from selfsup.downstream.runner import TransferRunner
 from selfsup.downstream.scoring import score
 from selfsup.engine.plan import fitting_batch
-from selfsup.engine.process import joined_ranks
 from selfsup.engine.recipe import recipe_of
 from selfsup.engine.restarts import checkpoint_to_resume, job_dir
 from selfsup.errors import UserError, check_count, construct
@@ -80,7 +80,7 @@ def transfer(
     target = None if out is None else prepare_output(out, '.json')
     folders = Path(data).expanduser(), Path(val_data).expanduser() if val_data else None
 
-    with joined_ranks() as device:
+    with distributed_context() as device:
         train, test = build_once_per_node(lambda: open_splits(kind, *folders, options))
         encoder = as_native(
             read_for(train, weights, branch, seed, cfg.get('preprocess'))

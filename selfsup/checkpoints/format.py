@@ -1,5 +1,6 @@
 """Our checkpoint file: tensors and plain data, with a version."""
 
+import copy
 import errno
 import pickle
 import zipfile
@@ -16,8 +17,21 @@ FORMAT = 'selfsup'
 VERSION = 1
 
 
+def _on_cpu(value: Any) -> Any:
+    """Move all tensors to the CPU, so that a machine with no GPU can open the file."""
+    if isinstance(value, torch.Tensor):
+        return value.cpu()
+    if isinstance(value, dict):
+        moved = copy.copy(value)  # This keeps a state dict's `_metadata`.
+        for key, item in value.items():
+            moved[key] = _on_cpu(item)
+        return moved
+    return type(value)(map(_on_cpu, value)) if type(value) in (list, tuple) else value
+
+
 def write_checkpoint(contents: dict[str, Any], path: Path) -> None:
     """Write `path` whole or not at all, and only if it can be read back safely."""
+    contents = _on_cpu(contents)
     tensors = (x for x in tree_leaves(contents) if isinstance(x, torch.Tensor))
     if not all(x.isfinite().all() for x in tensors if x.is_floating_point()):
         raise Diverged(

@@ -1,6 +1,5 @@
 """Decoded images, kept in memory that a node's ranks and workers share."""
 
-import os
 import struct
 
 import numpy as np
@@ -9,6 +8,7 @@ from selfsup.datasets.base import ImageSource
 from selfsup.datasets.decode import Leeway
 from selfsup.datasets.faults import probes
 from selfsup.datasets.node import NodeMemory
+from selfsup.distributed.limits import memory_limit
 
 _HEADER = struct.Struct('3q8s')  # height, width, channels, NumPy type
 _PROBES = 16
@@ -21,9 +21,8 @@ def estimate_decoded_bytes(source: ImageSource) -> int:
 
 
 def cache_budget(gigabytes: float) -> int:
-    """Return the bytes to allow: at most a quarter of the machine's memory."""
-    memory = os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE')
-    return int(min(gigabytes * 1e9, memory / 4))
+    """Return the bytes to allow: at most a quarter of the job's memory."""
+    return int(min(gigabytes * 1e9, memory_limit() / 4))
 
 
 class DecodedCache(ImageSource):

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from selfsup.datasets.build import open_dataset
 from selfsup.datasets.cache import DecodedCache, cache_budget, estimate_decoded_bytes
+from selfsup.datasets.device_copy import Pieces, joined_on_device
 from selfsup.datasets.faults import Faults, Tolerance, probes, read_as
+from selfsup.datasets.pieces import LoaderPlan, plan_loader
 from selfsup.datasets.workers import (
-    check_shared_memory,
-    map_in_workers,
     resolve_workers,
 )
 from selfsup.errors import Unreadable, UserError, check_count, check_range
 from selfsup.ops import seeds
-from selfsup.ops.collectives import gather_objects, own_rows, world_size
+from selfsup.ops.collectives import gather_objects, rank, world_size
 from selfsup.registry import DATA_SAMPLERS
 from selfsup.structures import Targets, ViewShape
 
@@ -29,10 +28,11 @@ if TYPE_CHECKING:
     from selfsup.transforms import Preprocess
 
 _ATTEMPTS = 50
+_CPU = torch.device('cpu')
 
 
 class RawBatch(Targets):
-    """A `Batch` on the host: `images` are (V, B, H, W, C) as the transforms give them.
+    """A `Batch` as it is loaded: `images` are (V, B, H, W, C), not yet normalised.
 
     Its `faults` are the images that others took the place of.
     """
@@ -111,20 +111,43 @@ class TrainStream:
         if not example:
             raise UserError('The config has no view with a count above 0.')
         self.view_bytes = sum(view.nbytes for view in example.values())
-        check_shared_memory(self.workers, self.view_bytes * batch_size // world_size())
+        self.loader = self._plan_loader()
 
-    def batches(self, steps: range, pin_memory: bool = False) -> Iterator[RawBatch]:
-        """Yield this rank's share of the global batches at `steps`."""
-        jobs = ((self.sampler.batch(step), step * self.batch_size) for step in steps)
-        return map_in_workers(self.load, jobs, self.workers, pin_memory)
+    def _plan_loader(self) -> LoaderPlan:
+        images = self.batch_size // world_size()
+        return plan_loader(images, self.view_bytes, self.workers, self.fixed_size)
 
-    def load(self, job: tuple[np.ndarray, int]) -> RawBatch:
-        """Make this rank's views of a global batch that starts at a given position."""
-        drawn, first = torch.tensor(job[0], dtype=torch.int64), job[1]
-        positions = first + own_rows(torch.arange(len(drawn)))
+    def shorten_batches(self, images: int) -> None:
+        """From now on, give only the first `images` of each rank's batch: a trial."""
+        self.batch_size = images * world_size()
+        self.loader = self._plan_loader()
+
+    def batches(self, steps: range, device: torch.device = _CPU) -> Iterator[RawBatch]:
+        """Yield this rank's part of each step's batch, with `images` on `device`."""
+        slices = self.loader.slices(self.batch_size // world_size())
+        draws = map(self._draws, steps)
+        jobs = (each[:, rows] for each in draws for rows in slices)
+        batches = map(_join_all_but_images, self.loader.map(self._load, jobs))
+        return map(
+            lambda batch: RawBatch(images=batch[0], **batch[1]),  # type: ignore[typeddict-item]
+            joined_on_device(batches, device),
+        )
+
+    def first_images(self, count: int) -> RawBatch:
+        """Load, in this process, up to `count` of this rank's images of step 0."""
+        return self._load(self._draws(0)[:, :count])
+
+    def _draws(self, step: int) -> np.ndarray:
+        """Return (2, B): this rank's images, and their positions in the stream."""
+        drawn = self.sampler.batch(step)[: self.batch_size]
+        positions = step * self.batch_size + np.arange(len(drawn))
+        return np.stack([drawn, positions])[:, rank() :: world_size()]
+
+    def _load(self, draws: np.ndarray) -> RawBatch:
+        drawn, positions = torch.tensor(draws, dtype=torch.int64)
         image_seeds = seeds.derive(torch.tensor(self.seed), seeds.SAMPLE, positions)
         faults: Faults = {}
-        pairs = zip(own_rows(drawn).tolist(), image_seeds.tolist(), strict=True)
+        pairs = zip(drawn.tolist(), image_seeds.tolist(), strict=True)
         used, samples = zip(
             *(self._usable(*pair, faults) for pair in pairs), strict=True
         )
@@ -170,6 +193,19 @@ class TrainStream:
         return dict(images={name: _stack(name, each) for name, each in crops.items()})
 
 
+def _join_all_but_images(pieces: list[RawBatch]) -> tuple[Pieces, dict[str, Any]]:
+    names = pieces[0]['images']
+    rest: dict[str, Any] = dict(
+        seeds={n: torch.cat([piece['seeds'][n] for piece in pieces], 1) for n in names},
+        index=torch.cat([piece['index'] for piece in pieces]),
+        label=torch.cat([piece['label'] for piece in pieces]),
+        faults={i: fault for piece in pieces for i, fault in piece['faults'].items()},
+    )
+    if 'targets' in pieces[0]:
+        rest['targets'] = [each for piece in pieces for each in piece['targets']]
+    return {name: [piece['images'][name] for piece in pieces] for name in names}, rest
+
+
 def _stack(name: str, crops_by_image: list[list[np.ndarray]]) -> Tensor:
     crops = [crop for same in zip(*crops_by_image, strict=True) for crop in same]
     if len({crop.shape for crop in crops}) > 1:
@@ -177,6 +213,10 @@ def _stack(name: str, crops_by_image: list[list[np.ndarray]]) -> Tensor:
             f'The crops of views.{name} differ in size. Give it a transform that sets '
             'one, such as RandomResizedCrop.'
         )
-    # In a worker, torch's collation writes straight into shared memory.
-    dense = [torch.from_numpy(c if c.flags.carray else c.copy()) for c in crops]
-    return default_collate(dense).unflatten(0, (-1, len(crops_by_image)))
+    return torch.from_numpy(stack_images(crops)).unflatten(0, (-1, len(crops_by_image)))
+
+
+def stack_images(images: Sequence[np.ndarray]) -> np.ndarray:
+    """Stack into C order, whatever the strides of the images."""
+    stacked = np.empty((len(images), *images[0].shape), images[0].dtype)
+    return np.stack(images, out=stacked)

@@ -1,59 +1,76 @@
 """Running a function of the loader in worker processes, in order."""
 
+import gc
+import mmap
+import multiprocessing
 import os
-import shutil
+import pickle
 import signal
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from selfsup.environment import STOP_SIGNALS, local_ranks, usable_cores
-from selfsup.errors import UserError, check_count
+from selfsup.distributed.limits import cores_per_rank
+from selfsup.distributed.ranks import STOP_SIGNALS, timeout
+from selfsup.distributed.shared_memory import (
+    Outline,
+    memory_file,
+    read_arrays,
+    write_arrays,
+)
+from selfsup.errors import LoaderTimeout, UserError, check_count
 
 Job = TypeVar('Job')
 Result = TypeVar('Result')
 
-# More workers than this only hold more batches in memory.
 _MAX_DEFAULT_WORKERS = 16
-_PREFETCH = 2
 
 
 def resolve_workers(num_workers: int | str) -> int:
-    """Turn 'auto' into this rank's share of the node's cores."""
+    """Turn 'auto' into this rank's part of the node's cores."""
     if num_workers == 'auto':
-        return min(usable_cores() // local_ranks(), _MAX_DEFAULT_WORKERS)
+        return min(cores_per_rank(), _MAX_DEFAULT_WORKERS)
     check_count('num_workers', num_workers, least=0)
     return int(num_workers)
 
 
-def check_shared_memory(workers: int, result_bytes: int) -> None:
-    """Refuse to start workers that would die of a bus error, as in a default Docker."""
-    if not workers:
-        return
-    needed = local_ranks() * (workers * _PREFETCH + 2) * result_bytes
-    if needed > (free := shutil.disk_usage('/dev/shm').free):
-        raise UserError(
-            f'The loader needs {needed / 1e9:.2f} GB of shared memory; /dev/shm has '
-            f'{free / 1e9:.2f} GB free. Enlarge it (docker run --shm-size), or lower '
-            f'num_workers from {workers}; 0 needs none.'
-        )
+class _ResultFiles:
+    """Memory files for results, each reused once the arrays in it are dropped."""
+
+    def __init__(self, count: int) -> None:
+        self._free = [memory_file() for _ in range(count)]
+        for file in self._free:
+            weakref.finalize(self, os.close, file)
+
+    def take(self) -> int | None:
+        """If the caller keeps more results than it said, others go through a pipe."""
+        return self._free.pop() if self._free else None
+
+    def read(self, file: int | None, outline: Outline) -> Any:
+        if file is None:
+            return pickle.loads(outline.pickled)
+        weakref.finalize(memory := mmap.mmap(file, 0), self._free.append, file)
+        return read_arrays(outline, memory)
 
 
-class _Calls(Dataset, Generic[Job, Result]):
-    def __init__(self, function: Callable[[Job], Result]) -> None:
+class _Calls(Dataset, Generic[Job]):
+    def __init__(self, function: Callable[[Job], Any]) -> None:
         self.function = function
 
-    def __getitem__(self, job: Job) -> Result | UserError:
+    def __getitem__(self, order: tuple[Job, int | None]) -> tuple[int | None, Outline]:
+        job, file = order
         try:
-            return self.function(job)
+            result = self.function(job)
         except UserError as error:
-            return error  # If raised, torch would paste a traceback into its message.
+            result = error  # If raised, torch would paste a traceback into its message.
+        return file, write_arrays(result, file)
 
 
 def _unchanged(result: Any) -> Any:
@@ -70,42 +87,71 @@ def _stop_signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _obey_only_the_parent(worker: int) -> None:
-    def listen() -> None:
+def _start_worker(worker: int) -> None:
+    def obey_only_the_parent() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
             pass
         os._exit(0)
 
-    threading.Thread(target=listen, daemon=True).start()
+    threading.Thread(target=obey_only_the_parent, daemon=True).start()
+    # Collecting the parent's objects would copy their pages, and free CUDA tensors.
+    gc.freeze()
 
 
 def map_in_workers(
     function: Callable[[Job], Result],
     jobs: Iterable[Job],
     workers: int,
-    pin_memory: bool = False,
+    prefetch: int = 2,
+    kept: int = 1,
 ) -> Iterator[Result]:
-    """Yield `function(job)` for each job. With no workers it runs in this process."""
+    """Yield `function(job)` for each job. With no workers it runs in this process.
+
+    Args:
+        prefetch: The jobs that each worker may be ahead by.
+        kept: How many results the caller holds at a time.
+    """
     # Workers inherit this. OpenCV's own pool only costs time on images this small.
     cv2.setNumThreads(0)
+    if not workers:
+        yield from map(function, jobs)
+        return
+    files = _ResultFiles(workers * prefetch + kept + 2)
+    # The other ranks must still be waiting when this one names the cause.
+    seconds = timeout().total_seconds() / 2
+    others = set(multiprocessing.active_children())
     with warnings.catch_warnings(), _stop_signals_blocked():
         warnings.filterwarnings('ignore', 'This DataLoader will create')
-        results = iter(
+        outlines = iter(
             DataLoader(
                 _Calls(function),
                 batch_size=None,
-                sampler=jobs,
+                sampler=((job, files.take()) for job in jobs),
                 collate_fn=_unchanged,
                 num_workers=workers,
-                pin_memory=pin_memory,
-                prefetch_factor=_PREFETCH if workers else None,
-                # Forking is what shares the index and the cache.
-                multiprocessing_context='fork' if workers else None,
-                worker_init_fn=_obey_only_the_parent,
+                prefetch_factor=prefetch,
+                timeout=seconds,
+                # Forking is what shares the index, the cache and the result files.
+                multiprocessing_context='fork',
+                worker_init_fn=_start_worker,
                 generator=torch.Generator(),
             )
         )
-    for result in results:
-        if isinstance(result, UserError):
-            raise result
-        yield result
+    processes = set(multiprocessing.active_children()) - others
+    try:
+        for file, outline in outlines:
+            if isinstance(result := files.read(file, outline), UserError):
+                raise result
+            yield result
+    except RuntimeError as error:
+        if not str(error).startswith('DataLoader timed out'):
+            raise
+        for process in processes:
+            with suppress(RuntimeError):  # torch's report that a worker was killed
+                process.kill()
+                process.join(1)
+        raise LoaderTimeout(
+            f'A loader worker has given no images for {seconds:g} s. A disk or network '
+            'mount may have stalled, or a transform may never return. If it is only '
+            f'slow, raise SELFSUP_TIMEOUT from {2 * seconds:g}.'
+        ) from error

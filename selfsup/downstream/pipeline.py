@@ -112,7 +112,6 @@ class Pipeline:
         for step in self._steps:
             sample = step(sample)
         image = _to_array(sample.pop('image'))
-        # Arrays, since each tensor that leaves a worker holds a file open.
         result = {key: value.numpy() for key, value in sample.items()}
         if 'boxes' in target:
             boxes = result['boxes'] = (

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageSource
+from selfsup.datasets.device_copy import Pieces, joined_on_device
 from selfsup.datasets.faults import Faults, of_all_ranks, read_as
+from selfsup.datasets.pieces import plan_loader
+from selfsup.datasets.stream import stack_images
 from selfsup.datasets.workers import (
-    check_shared_memory,
-    map_in_workers,
     resolve_workers,
 )
+from selfsup.distributed.devices import out_of_memory_means
 from selfsup.engine.process import memory_reused, with_bar
-from selfsup.environment import out_of_memory_means
 from selfsup.errors import Diverged, Unreadable, UserError, check_count
 from selfsup.evaluation.saliency import saliency
 from selfsup.models.backbones import Backbone
@@ -193,9 +193,6 @@ class FeatureExtractor:
     def _batches(
         self, images: ImageSource, own: range, met: Faults
     ) -> Iterator[tuple[range, Tensor]]:
-        def jobs() -> Iterable[range]:
-            return (own[i : i + self.batch_size] for i in starts)
-
         view = self.preprocess
         # It holds a faulty image's place in the batch. Its row is never given out.
         blank = view.test_view(np.zeros((1, 1, len(view.mean)), np.uint8))
@@ -208,19 +205,26 @@ class FeatureExtractor:
                 except Unreadable as fault:
                     views.append(blank)
                     faults[index] = str(fault)
-            return default_collate([torch.from_numpy(x.copy()) for x in views]), faults
+            return torch.from_numpy(stack_images(views)), faults
 
-        if not (starts := range(0, len(own), self.batch_size)):
+        def regroup(pieces: list[tuple[Tensor, Faults]]) -> tuple[Pieces, Faults]:
+            views, faults = zip(*pieces, strict=True)
+            return {'image': views}, {i: f for each in faults for i, f in each.items()}
+
+        if not own:
             return
-        workers = min(self.workers, len(starts) - 1)
-        check_shared_memory(workers, blank.nbytes * self.batch_size)
-        batches = map_in_workers(load, jobs(), workers, self.device.type == 'cuda')
-        pairs: Iterable[tuple[range, Any]] = zip(jobs(), batches, strict=True)
+        starts = range(0, len(own), self.batch_size)
+        jobs = [own[start : start + self.batch_size] for start in starts]
+        workers = min(self.workers, len(jobs) - 1)
+        loader = plan_loader(self.batch_size, blank.nbytes, workers)
+        pieces = (job[rows] for job in jobs for rows in loader.slices(len(job)))
+        batches = joined_on_device(map(regroup, loader.map(load, pieces)), self.device)
+        pairs: Iterable[tuple[range, Any]] = zip(jobs, batches, strict=True)
         if self.shows_progress:
-            pairs = with_bar(pairs, f'Embedding {len(images):,} images', len(starts))
-        for job, (raw, faults) in pairs:
+            pairs = with_bar(pairs, f'Embedding {len(images):,} images', len(jobs))
+        for job, (views, faults) in pairs:
             met |= faults
-            yield job, self.preprocess.normalize(raw.to(self.device, non_blocking=True))
+            yield job, self.preprocess.normalize(views['image'])
 
 
 @dataclass

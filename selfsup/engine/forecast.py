@@ -1,26 +1,29 @@
-"""Foretelling a run's speed and memory from a few steps on smaller batches."""
+"""Predicting a run's speed and memory from a rehearsal of its first steps."""
 
 import time
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
+from mmengine.hooks import Hook
 
-from selfsup.engine.process import memory_reused
-from selfsup.engine.runner import SelfSupRunner
-from selfsup.environment import (
-    host_memory,
-    local_ranks,
+from selfsup.distributed.devices import free_gpu_memory
+from selfsup.distributed.limits import (
+    cores_per_rank,
+    free_host_memory,
     own_memory,
     restart_peak_memory,
-    usable_cores,
 )
-from selfsup.models.layers import Branch
+from selfsup.distributed.ranks import local_ranks
+from selfsup.engine.batches import make_batch
+from selfsup.engine.process import memory_reused
+from selfsup.engine.runner import SelfSupRunner
 from selfsup.ops.collectives import gather_objects, world_size
 from selfsup.ops.precision import full_fp32
 
 _LOADED_IMAGES = 64
 _HEADROOM = 0.85  # of the memory, which a trial batch may be expected to take
+_REHEARSED_STEPS = {'cuda': 6, 'cpu': 2}  # The first compiles, and tunes kernels.
 
 
 class _Trial(NamedTuple):
@@ -32,21 +35,28 @@ class _Trial(NamedTuple):
     peak: float
 
 
+class Memory(NamedTuple):
+    needed: float
+    free: float
+
+
 @dataclass(frozen=True)
 class Forecast:
-    """Seconds for a whole step, and bytes on a GPU or else on a node.
+    """Seconds for a whole step, and bytes.
 
     Attributes:
         tried: The largest batch per rank that was run.
         shares_cores: Whether loader and model take turns, as on a CPU.
+        host: The memory of a node, for all its ranks and their loaders.
+        gpu: The memory of one GPU.
     """
 
     model_seconds: float
     loader_seconds: float
     shares_cores: bool
     tried: int
-    needed_bytes: float
-    free_bytes: float
+    host: Memory
+    gpu: Memory | None
 
     @property
     def step_seconds(self) -> float:
@@ -55,46 +65,72 @@ class Forecast:
 
 
 def forecast(runner: SelfSupRunner, seconds: float) -> Forecast:
-    """Train `runner` for about `seconds`, which spoils it. All ranks call this."""
-    stream, on_cpu = runner.stream, runner.device.type == 'cpu'
-    images, sharers = stream.batch_size // world_size(), local_ranks() if on_cpu else 1
-    if on_cpu:
-        free = host_memory() + sharers * own_memory('VmRSS')
-    else:
-        free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-    free = min(gather_objects(free))
+    """Train `runner` for a few steps, which spoils it. All ranks call this.
+
+    A GPU runs the real batch. A CPU may be too slow for that: it times smaller batches
+    for about `seconds`, and then runs one of them.
+    """
+    stream, ranks = runner.stream, local_ranks()
+    images = stream.batch_size // world_size()
+    free = min(gather_objects(free_host_memory() + ranks * own_memory('VmRSS')))
+    loading = stream.loader.node_bytes + stream.cached * stream.decoded_bytes
     loader_seconds = images * _seconds_per_image(runner)
-    with (
-        full_fp32(runner.plan.precision),
-        memory_reused(runner.device),
-        torch.compiler.set_stance('force_eager'),
-    ):
-        trials = _try_batches(runner, images, seconds, _HEADROOM * free / sharers)
-    whole = _extrapolated(runner, trials, images)
-    needed = whole.peak * sharers
-    if on_cpu:
-        needed += stream.cached * stream.decoded_bytes
-        needed += sharers * (2 * stream.workers + 2) * images * stream.view_bytes
-    shared = on_cpu or not stream.workers
-    return Forecast(
-        whole.seconds, loader_seconds, shared, trials[-1].images, needed, free
-    )
+    if runner.device.type == 'cuda':
+        free_on_gpu = min(gather_objects(free_gpu_memory(runner.device)))
+        torch.cuda.reset_peak_memory_stats()
+        step_seconds, tried = _rehearse(runner), images
+        gpu = Memory(max(gather_objects(torch.cuda.max_memory_reserved())), free_on_gpu)
+        peak = max(gather_objects(own_memory('VmHWM')))
+    else:
+        with full_fp32(runner.plan.precision), memory_reused(runner.device):
+            trials = _try_batches(runner, images, seconds, _HEADROOM * free / ranks)
+        _, _, step_seconds, peak = _extrapolated(runner, trials, images)
+        tried, gpu = trials[-1].images, None
+        _shorten(runner, trials[0].images)
+        _rehearse(runner)
+    shares_cores = gpu is None or not stream.workers
+    host = Memory(ranks * peak + loading, free)
+    return Forecast(step_seconds, loader_seconds, shares_cores, tried, host, gpu)
+
+
+class _StepTimer(Hook):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def before_train_iter(self, runner: SelfSupRunner, **step: Any) -> None:
+        self._start = time.perf_counter()
+
+    def after_train_iter(self, runner: SelfSupRunner, **step: Any) -> None:
+        if runner.device.type == 'cuda':
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self._start)
+
+
+def _rehearse(runner: SelfSupRunner) -> float:
+    """Run the real loop with its loader and hooks, and return a step's seconds."""
+    loop = runner.train_loop
+    steps = _REHEARSED_STEPS[runner.device.type]
+    loop.max_iters = min(loop.max_iters, steps)
+    # fp16's first steps may all overflow while its loss scale comes down.
+    loop.needs_an_update = not runner.optim_wrapper.loss_scale.enabled
+    runner.register_hook(timer := _StepTimer(), 'HIGHEST')
+    runner.train()
+    return max(gather_objects(min(timer.seconds)))
 
 
 def _seconds_per_image(runner: SelfSupRunner) -> float:
     """Time the loader as in a later epoch, over the cores that a rank's may use."""
     stream, threads = runner.stream, torch.get_num_threads()
-    indices = stream.sampler.batch(0)[: _LOADED_IMAGES * world_size()]
     torch.set_num_threads(1)
     try:
         if stream.cached:
-            stream.load((indices, 0))
+            stream.first_images(_LOADED_IMAGES)
         start = time.perf_counter()
-        count = len(stream.load((indices, 0))['index'])
+        count = len(stream.first_images(_LOADED_IMAGES)['index'])
         elapsed = time.perf_counter() - start
     finally:
         torch.set_num_threads(threads)
-    cores = max(1, min(stream.workers, usable_cores() // local_ranks()))
+    cores = max(1, min(stream.loader.workers, cores_per_rank()))
     return max(gather_objects(elapsed)) / count / cores
 
 
@@ -103,8 +139,8 @@ def _try_batches(
 ) -> list[_Trial]:
     """Double the batch until it is whole, or time or memory would run out."""
     groups = (runner.algorithm.norm_groups or world_size()) // world_size()
-    size = 2 * runner.plan.accumulate * groups * (2 if runner.plan.micro_batch else 1)
-    trials = [_try(runner, min(size, images))]
+    chunks = 2 if runner.chunking.micro_batch else 1
+    trials = [_try(runner, min(2 * runner.plan.accumulate * groups * chunks, images))]
     while (size := trials[-1].images) < images:
         larger = _extrapolated(runner, trials, min(2 * size, images))
         seconds -= 2 * trials[-1].seconds
@@ -118,30 +154,32 @@ def _try_batches(
 
 def _held(runner: SelfSupRunner, images: int) -> int:
     """Chunk a trial batch too if the whole one is chunked, since that costs time."""
-    part, chunk = images // runner.plan.accumulate, runner.plan.micro_batch
+    part, chunk = images // runner.plan.accumulate, runner.chunking.micro_batch
     return min(chunk, -(-part // 2)) if chunk else part
 
 
+def _shorten(runner: SelfSupRunner, images: int) -> None:
+    runner.stream.shorten_batches(images)
+    if runner.chunking.micro_batch:
+        held = _held(runner, images)
+        replace(runner.chunking, micro_batch=held).apply(runner.algorithm)
+
+
 def _try(runner: SelfSupRunner, images: int) -> _Trial:
-    loop, on_gpu = runner.train_loop, runner.device.type == 'cuda'
-    for branch in runner.algorithm.modules():
-        if isinstance(branch, Branch) and branch.micro_batch:
-            branch.micro_batch = _held(runner, images)
-    raw = runner.stream.load(
-        (runner.stream.sampler.batch(0)[: images * world_size()], 0)
-    )
+    loop = runner.train_loop
+    _shorten(runner, images)
+    raw = runner.stream.first_images(images)
     runner.model.train()
-    torch.cuda.reset_peak_memory_stats() if on_gpu else restart_peak_memory()
+    restart_peak_memory()
     times: list[float] = []
     # The first step at a size pays for new memory and kernels.
     while len(times) < 2 or (sum(times) < 0.5 and len(times) < 8):
         start = time.perf_counter()
-        loop.step(loop.on_device(raw), loop.agree(raw).images, waited=0)
-        if on_gpu:
-            torch.cuda.synchronize()
+        batch = make_batch(raw, runner.preprocess, runner.device)
+        loop.step(batch, loop.agree(raw).images, waited=0)
         times.append(max(gather_objects(time.perf_counter() - start)))
-    peak = torch.cuda.max_memory_reserved() if on_gpu else own_memory('VmHWM')
-    return _Trial(images, _held(runner, images), min(times), max(gather_objects(peak)))
+    peak = max(gather_objects(own_memory('VmHWM')))
+    return _Trial(images, _held(runner, images), min(times), peak)
 
 
 def _extrapolated(runner: SelfSupRunner, trials: list[_Trial], images: int) -> _Trial:

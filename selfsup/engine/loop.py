@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
@@ -15,13 +16,14 @@ from torch import Tensor
 
 from selfsup.datasets.faults import of_all_ranks
 from selfsup.datasets.stream import RawBatch, TrainStream
+from selfsup.engine.batches import batch_part, compute_loss, make_batch
 from selfsup.engine.signals import StopRequest
-from selfsup.errors import Diverged, Stopped, UserError
+from selfsup.errors import Diverged, Stopped
 from selfsup.models.algorithms import Update
 from selfsup.models.layers.batch_norm import StatisticsBackup
 from selfsup.ops import seeds
 from selfsup.ops.collectives import gather_objects, mean_over_ranks, rank, stack_hosts
-from selfsup.structures import Batch, View
+from selfsup.structures import Batch
 
 if TYPE_CHECKING:
     from selfsup.engine.runner import SelfSupRunner
@@ -55,6 +57,7 @@ class StepLoop(BaseLoop):
         iter: Batches drawn, which is the position in the data.
         updates: Optimizer steps made, which schedules and teachers follow. A step
             whose loss or gradient is not finite makes none.
+        needs_an_update: Whether a run that ends with no update is an error.
         seconds: The time from this start to this step, the same on all ranks.
     """
 
@@ -67,6 +70,7 @@ class StepLoop(BaseLoop):
         self.max_iters = self.plan.steps
         self.iter = 0
         self.updates = 0
+        self.needs_an_update = True
         self.skips_in_a_row = 0
         self.seconds, self._started = 0.0, time.monotonic()
         self._stop = StopRequest()
@@ -89,26 +93,13 @@ class StepLoop(BaseLoop):
         runner, per_epoch = self.runner, self.plan.steps_per_epoch
         first = self.iter
         runner.call_hook('before_train')
-        batches = self.dataloader.batches(
-            range(first, self.max_iters), pin_memory=runner.device.type == 'cuda'
-        )
+        batches = self.dataloader.batches(range(first, self.max_iters), runner.device)
         for step in range(first, self.max_iters):
             place = step % per_epoch
             if place == 0 or step == first:
                 runner.call_hook('before_train_epoch')
                 runner.model.train()
-            asked = time.perf_counter()
-            raw = next(batches)
-            waited = time.perf_counter() - asked
-            batch, agreed = self.on_device(raw), self.agree(raw)
-            if agreed.signal:
-                self._stop_for(agreed.signal)
-            if agreed.replaced:
-                self._name_faults(raw, step - first + 1)
-            about = dict(batch_idx=place, data_batch=batch)
-            runner.call_hook('before_train_iter', **about)
-            scalars = self.step(batch, agreed.images, waited)
-            runner.call_hook('after_train_iter', **about, outputs=scalars)
+            self._run_iter(batches, place, step - first + 1)
             if place + 1 == per_epoch or step + 1 == self.max_iters:
                 # As in MMEngine, `epoch` is still that of the epoch that has ended.
                 runner.call_hook('after_train_epoch')
@@ -116,9 +107,26 @@ class StepLoop(BaseLoop):
             runner.call_hook('between_steps')
             if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
                 self._give_up()
-        if not self.updates:
+        if self.needs_an_update and not self.updates:
             self._give_up()
         runner.call_hook('after_train')
+
+    def _run_iter(self, batches: Iterator[RawBatch], place: int, drawn: int) -> None:
+        """Make a step on the next batch, whose memory is free again afterwards."""
+        asked = time.perf_counter()
+        raw = next(batches)
+        waited = time.perf_counter() - asked
+        batch = make_batch(raw, self.runner.preprocess, self.runner.device)
+        agreed = self.agree(raw)
+        if agreed.signal:
+            self._stop_for(agreed.signal)
+        if agreed.replaced:
+            self._name_faults(raw, drawn)
+        del raw
+        about = dict(batch_idx=place, data_batch=batch)
+        self.runner.call_hook('before_train_iter', **about)
+        scalars = self.step(batch, agreed.images, waited)
+        self.runner.call_hook('after_train_iter', **about, outputs=scalars)
 
     def agree(self, raw: RawBatch) -> Agreed:
         """Make the hosts' one exchange of a step."""
@@ -142,26 +150,6 @@ class StepLoop(BaseLoop):
         stream, faults = self.runner.stream, of_all_ranks(raw['faults'])
         for fault in stream.tolerance.note(faults, steps * stream.batch_size):
             self.runner.logger.warning(f'Replaced by other images: {fault}')
-
-    def on_device(self, raw: RawBatch) -> Batch:
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.to(self.runner.device, non_blocking=True)
-
-        normalize = self.runner.preprocess.normalize
-        views = {
-            name: View(normalize(move(images)), move(raw['seeds'][name]))
-            for name, images in raw['images'].items()
-        }
-        batch = Batch(views=views, index=move(raw['index']), label=move(raw['label']))
-        if 'targets' in raw:
-            batch['targets'] = [
-                {
-                    k: v if k == 'size' else move(torch.from_numpy(v))
-                    for k, v in each.items()
-                }
-                for each in raw['targets']
-            ]
-        return batch
 
     def step(
         self, batch: Batch, global_index: Tensor, waited: float
@@ -224,8 +212,8 @@ class StepLoop(BaseLoop):
             # FSDP2 would have to keep whole gradients to put its reduction off.
             defer = self.runner.distributed and not self.plan.fsdp and part + 1 < parts
             with model.no_sync() if defer else nullcontext():
-                scalars = model(_part(batch, slice(part * size, (part + 1) * size)))
-                _check_scalars(scalars)
+                images = slice(part * size, (part + 1) * size)
+                scalars = compute_loss(model, batch_part(batch, images))
                 self.runner.optim_wrapper.backward(scalars['loss'] / parts)
             for key, value in scalars.items():
                 totals[key] = totals.get(key, 0) + value.detach().float() / parts
@@ -260,22 +248,4 @@ class StepLoop(BaseLoop):
             'step(s) in a row, so the run has stopped with the weights from before '
             'them. Try --resume with --precision fp32, or a new run with a lower '
             'learning rate, which --init can start from an earlier checkpoint.'
-        )
-
-
-def _part(batch: Batch, images: slice) -> Batch:
-    views = {name: view.part(images) for name, view in batch['views'].items()}
-    rows: Any = {key: value[images] for key, value in batch.items() if key != 'views'}  # type: ignore[index]
-    return Batch(views=views, **rows)  # type: ignore[typeddict-item]
-
-
-def _check_scalars(scalars: object) -> None:
-    if not (
-        isinstance(scalars, dict)
-        and 'loss' in scalars
-        and all(isinstance(v, Tensor) and v.ndim == 0 for v in scalars.values())
-    ):
-        raise UserError(
-            "An algorithm's loss() must return a dict of scalar tensors, with the one "
-            "to minimise under 'loss'."
         )

@@ -52,6 +52,10 @@ class Plan:
     Attributes:
         steps: Global batches to draw.
         accumulate: Parts that each batch is split into, each with a loss of its own.
+        pass_size: The images that a rank gives the backbone in one call.
+        micro_batch: The chunk size that the config or the BN group fixes, if it is
+            below `pass_size`.
+        fits_memory: Whether the engine is to choose what is recomputed.
         norm_group: Images that the backbone's BN layers see at a time, over all ranks;
             None if it has no such layer.
     """
@@ -64,7 +68,9 @@ class Plan:
     compile: bool
     fsdp: bool
     accumulate: int
+    pass_size: int
     micro_batch: int | None
+    fits_memory: bool
     norm_group: int | None
 
     def progress(self, updates: int) -> Progress:
@@ -110,21 +116,26 @@ def make_plan(
         images, norm_ranks = images * world_size() // groups, 1
     if images * norm_ranks < 2 and batch_norms(algorithm):
         raise UserError('Batch norm needs two images at a time. Raise --batch-size.')
-    chunk = images if cfg.micro_batch is None else cfg.micro_batch
-    check_count('micro_batch', chunk)
+    chunk = images if cfg.micro_batch in (None, 'auto') else cfg.micro_batch
+    check_count("micro_batch, unless it is 'auto' or None,", chunk)
     if norm_group and norm_group % norm_ranks == 0 and algorithm.takes_micro_batch:
         chunk = min(chunk, norm_group // norm_ranks)
     chunks = -(-images // chunk)
-    has_norm = any(layer.training for layer in batch_norms(algorithm.online.backbone))
+    backbones = (branch.backbone for branch in algorithm.branches())
+    has_norm = any(layer.training for each in backbones for layer in batch_norms(each))
+    # With BN a number only fixes the group, and there are other ways to save memory.
+    is_free = cfg.micro_batch == 'auto' or (has_norm and cfg.micro_batch is not None)
     return Plan(
         epochs=cfg.train_cfg.max_epochs,
         steps=stream.sampler.steps,
         steps_per_epoch=stream.sampler.steps_per_epoch,
         lr_scaling=construct(LrScaling, cfg.auto_scale_lr, 'auto_scale_lr'),
         precision=resolve_precision(cfg.precision, device),
-        compile=compile_blocks,
+        compile=compile_blocks and bool(algorithm.compiled_parts()),
         fsdp=cfg.fsdp and world_size() > 1,
         accumulate=cfg.accumulate,
+        pass_size=images,
         micro_batch=chunk if chunks > 1 else None,
+        fits_memory=is_free and algorithm.takes_micro_batch,
         norm_group=-(-images // chunks) * norm_ranks if has_norm else None,
     )

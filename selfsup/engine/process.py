@@ -1,48 +1,24 @@
-"""Setting this process up as a rank. MMEngine's `init_dist` assumes CUDA."""
+"""How a rank uses its host while it works: memory, cores and the terminal."""
 
 import ctypes
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from rich.console import Console
 from rich.progress import track
 from threadpoolctl import threadpool_limits
 
-from selfsup.environment import local_ranks, pick_device, usable_cores
-from selfsup.ops.collectives import on_first_rank, rank, timeout
+from selfsup.distributed.limits import usable_cores
+from selfsup.distributed.ranks import local_ranks
+from selfsup.ops.collectives import on_first_rank, rank
 
 T = TypeVar('T')
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 _reusing = ContextVar('reusing', default=False)
-
-
-@contextmanager
-def joined_ranks() -> Iterator[torch.device]:
-    """Yield this rank's device, inside torchrun's process group if there is one."""
-    device = pick_device()
-    on_gpu = device.type == 'cuda'
-    if on_gpu:
-        torch.cuda.set_device(device)
-    starts_group = (
-        int(os.environ.get('WORLD_SIZE', 1)) > 1 and not dist.is_initialized()
-    )
-    if starts_group:
-        dist.init_process_group(
-            'nccl' if on_gpu else 'gloo',
-            timeout=timeout(),
-            device_id=device if on_gpu else None,
-        )
-    yield device
-    # Not after an error: it would wait for ranks that are stuck in a collective.
-    if starts_group:
-        dist.barrier()
-        dist.destroy_process_group()
 
 
 @contextmanager

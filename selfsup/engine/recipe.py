@@ -65,7 +65,7 @@ def check_same_recipe(
     if changes:
         more = f' (and {len(changes) - 5} more)' if len(changes) > 5 else ''
         if before.get('norm_group') != now.get('norm_group'):
-            more += '. To keep norm_group, keep micro_batch × ranks the same'
+            more += '. To keep norm_group, pass --cfg-options micro_batch=auto'
         raise UserError(
             f'Cannot resume {source} with another recipe or data set: '
             f'{"; ".join(changes[:5])}{more}. Repeat the first command with --resume, '

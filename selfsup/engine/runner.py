@@ -6,7 +6,8 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -23,6 +24,14 @@ from selfsup.checkpoints.work_dir import lock
 from selfsup.config import custom_imports
 from selfsup.datasets import ImageSource
 from selfsup.datasets.stream import TrainStream
+from selfsup.distributed.devices import out_of_memory_means
+from selfsup.engine.chunking import (
+    Chunking,
+    MemoryPredictor,
+    choose_chunking,
+    usable_memory,
+)
+from selfsup.engine.compiling import compiled, why_compiling_fails
 from selfsup.engine.loop import StepLoop
 from selfsup.engine.placement import place, with_ddp
 from selfsup.engine.plan import Randomness, TrainCfg, make_plan
@@ -30,7 +39,6 @@ from selfsup.engine.process import memory_reused
 from selfsup.engine.recipe import check_same_recipe
 from selfsup.engine.restarts import claim, job_marks
 from selfsup.engine.summary import describe_run
-from selfsup.environment import out_of_memory_means
 from selfsup.errors import check_flag, construct
 from selfsup.models.algorithms.base import build_algorithm
 from selfsup.ops.collectives import gather_objects, on_first_rank, rank, world_size
@@ -39,6 +47,8 @@ from selfsup.ops.shards import gathered
 from selfsup.optim import ScheduledOptimWrapper
 from selfsup.registry import HOOKS, VISBACKENDS, find_component
 from selfsup.transforms import MultiView, Preprocess
+
+_SHARD = 'more ranks with --cfg-options fsdp=True'
 
 
 class SelfSupRunner(Runner):
@@ -53,6 +63,8 @@ class SelfSupRunner(Runner):
 
     Attributes:
         algorithm: The method itself; `model` may be its DDP wrapper.
+        chunking: How the backbone runs, so that a step fits in memory.
+        compile_error: Why the run is eager although the config would compile it.
     """
 
     optim_wrapper: ScheduledOptimWrapper
@@ -94,7 +106,7 @@ class SelfSupRunner(Runner):
             check_same_recipe(saved, self._run(), resume_from)
             # Before any sharding, since the checkpoint's tensors are whole.
             load_whole(self.algorithm, saved['state_dict'], resume_from)
-        with out_of_memory_means('more ranks with --cfg-options fsdp=True'):
+        with out_of_memory_means(_SHARD):
             place(self.algorithm, self.plan, device)
         optim_wrapper = construct(
             partial(
@@ -112,6 +124,11 @@ class SelfSupRunner(Runner):
         hooks = [_build_hook(hook) for hook in hooks if hook is not None]
         for backend in cfg.visualizer.get('vis_backends') or []:
             find_component(VISBACKENDS, backend.get('type'))
+        self.chunking = self._choose_chunking(optim_wrapper, randomness.deterministic)
+        self.chunking.apply(self.algorithm)
+        self.compile_error = why_compiling_fails(device) if self.plan.compile else None
+        if self.compile_error:
+            self.plan = replace(self.plan, compile=False)
         self.resume_from = resume_from
         self.init_source = init.source if init and not resume_from else None
         self._lock: IO[str] | None = None
@@ -137,6 +154,21 @@ class SelfSupRunner(Runner):
         )
         self._train_loop = StepLoop(self, self.stream)
         self.logger.setLevel(logging.INFO)
+
+    def _choose_chunking(
+        self, optim_wrapper: ScheduledOptimWrapper, repeatable: bool
+    ) -> Chunking:
+        plan, algorithm = self.plan, self.algorithm
+        if not plan.fits_memory:
+            return Chunking(plan.micro_batch, recompute=bool(plan.micro_batch))
+        torch.backends.cudnn.benchmark = False  # These shapes do not come again.
+        predict = MemoryPredictor(
+            algorithm, optim_wrapper, self.stream, plan, self.device
+        )
+        usable = usable_memory(self.device, repeatable)
+        by_blocks = algorithm.online.backbone.can_recompute_blocks
+        with out_of_memory_means(_SHARD):
+            return choose_chunking(plan, predict, usable, by_blocks)
 
     def _take(self, work_dir: Path, marks: list[str]) -> None:
         self._lock = lock(work_dir, self.resume_from)
@@ -198,6 +230,7 @@ class SelfSupRunner(Runner):
                 full_fp32(self.plan.precision),
                 memory_reused(self.device),
                 out_of_memory_means(self.less_memory()),
+                compiled(self.algorithm) if self.plan.compile else nullcontext(),
             ):
                 self.train_loop.run()
         finally:
@@ -211,10 +244,14 @@ class SelfSupRunner(Runner):
         """Return the option that about halves a step's memory."""
         if not self.algorithm.takes_micro_batch:
             return f'--cfg-options accumulate={2 * self.plan.accumulate}'
-        images = self.stream.batch_size // self.world_size // self.plan.accumulate
-        half = max(1, (self.plan.micro_batch or images) // 2)
+        size = self.chunking.micro_batch or self.plan.pass_size
         shards = ', or fsdp=True' * (self.distributed and not self.plan.fsdp)
-        return f'--cfg-options micro_batch={half}{shards}, and keep the batch'
+        if not self.plan.norm_group and (size == 1 or not self.chunking.fits):
+            return f'more GPUs or a smaller --batch-size{shards}'
+        advice = f'--cfg-options micro_batch={max(1, size // 2)}{shards}'
+        if self.plan.norm_group:
+            return f'{advice}, and keep the batch. Batch norm then sees fewer images'
+        return f'{advice}, and keep the batch'
 
     def _run(self) -> dict[str, Any]:
         """Describe the run, as `check_same_recipe` compares it."""

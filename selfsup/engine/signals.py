@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from selfsup.environment import STOP_SIGNALS
+from selfsup.distributed.ranks import STOP_SIGNALS
 
 _ECHO_SECONDS = 2  # A launcher may pass on what this process has also been sent.
 

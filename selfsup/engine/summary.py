@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
     plan, stream, optimizer = runner.plan, runner.stream, runner.optim_wrapper
-    start = plan.progress(0)
+    start, chunking = plan.progress(0), runner.chunking
     backbone = runner.algorithm.online.backbone
     weights = sum(p.numel() for p in backbone.parameters())
     yield (
@@ -22,10 +22,15 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
     )
     yield (
         f'Hardware: {runner.world_size} × {runner.device.type}, {plan.precision}, '
-        f'{stream.workers} loader worker(s) per rank'
+        f'{stream.loader.workers} loader worker(s) per rank'
         + ', blocks compiled' * plan.compile
         + ', sharded by FSDP2' * plan.fsdp
     )
+    if runner.compile_error:
+        yield (
+            'Running without torch.compile, which is slower. It needs a C compiler, '
+            f"Python's headers and, on a GPU, Triton. Here: {runner.compile_error}"
+        )
     if runner.init_source:
         yield f'Start: the backbone and normalisation of {runner.init_source}'
     place = 'kept in memory' if stream.cached else 'read from disk'
@@ -55,13 +60,25 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
     )
     if plan.accumulate > 1:
         batch += f', accumulated in {plan.accumulate} parts that the loss sees apart'
-    if plan.micro_batch:
-        batch += f', backbone in chunks of up to {plan.micro_batch}'
+    if chunking.micro_batch:
+        batch += f', backbone in chunks of up to {chunking.micro_batch}'
+    elif chunking.recompute:
+        batch += ', backbone recomputed view by view'
+    if chunking.recompute_blocks:
+        batch += ' and block by block'
     if plan.norm_group:
         batch += f"; the backbone's batch norm sees {plan.norm_group} images at a time"
     elif backbone.norm_eval and batch_norms(backbone):
         batch += "; the backbone's batch norm keeps its statistics"
     yield batch
+    if chunking.needed_bytes and (chunking.recompute or runner.device.type == 'cuda'):
+        line = (
+            f'Step memory: about {chunking.needed_bytes / 1e9:.1f} GB per rank, of '
+            f'{chunking.usable_bytes / 1e9:.1f} GB that a step may use'
+        )
+        if not chunking.fits:
+            line += f'. It may run out; if so, try {runner.less_memory()}.'
+        yield line
     schedule = optimizer.schedules['lr']
     warmup = start.opening(schedule.warmup(start))
     capped = warmup < round(schedule.warmup(start) * plan.steps_per_epoch)

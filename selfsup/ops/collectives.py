@@ -1,11 +1,9 @@
 """Reductions over ranks. On one rank each is the identity."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -13,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from selfsup.distributed.ranks import timeout
 from selfsup.errors import UserError
 
 T = TypeVar('T')
@@ -68,10 +67,10 @@ def stack_ranks(value: Tensor) -> Tensor:
 
 
 def gather_objects(value: Any) -> list[Any]:
-    """Return every rank's picklable `value`."""
+    """Return every rank's picklable `value`, without waiting for a device."""
     values = [value] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _host_group(dist.group.WORLD))
     return values
 
 
@@ -92,9 +91,17 @@ def sum_over_ranks_(value: Tensor) -> Tensor:
     return value
 
 
-def timeout() -> timedelta:
-    """Return how long a rank waits for one that gives no sign of life."""
-    return timedelta(seconds=float(os.environ.get('SELFSUP_TIMEOUT', 600)))
+@torch.library.custom_op('selfsup::sum_over_ranks', mutates_args=())
+def sum_over_ranks(value: Tensor) -> Tensor:
+    """Sum without gradients, in a form that `torch.compile` can take into a graph.
+
+    It is an opaque operator because Inductor miscompiles a traced `all_reduce` of a
+    `torch.stack`: it also overwrites the tensors that were stacked.
+    """
+    return sum_over_ranks_(value.clone(memory_format=torch.contiguous_format))
+
+
+sum_over_ranks.register_fake(lambda value: value.new_empty(value.shape))
 
 
 @lru_cache(2)

@@ -116,7 +116,10 @@ class ScheduledOptimWrapper(OptimWrapper):
         return values
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        (loss * self.loss_scale.value).backward(**kwargs)
+        # On CUDA, autograd would recompute chunks on a thread of its own. That has
+        # another thread count and other Dynamo settings, and so would run other graphs.
+        with torch.autograd.set_multithreading_enabled(False):
+            (loss * self.loss_scale.value).backward(**kwargs)
 
     def prepare_gradients(self) -> Tensor:
         """Unscale and clip, and return the norm of all gradients before clipping."""

@@ -68,7 +68,7 @@ class Training(Supervised):
     head: Mapping[str, Any] = default(dict(type='LinearHead'))
     refit: bool | None = None
     only_scored_classes: bool = False
-    micro_batch: int | None = None
+    micro_batch: int | str | None = 'auto'
     compile: bool | str = 'auto'
     cache_gb: float = 4.0
 
@@ -162,7 +162,7 @@ class Training(Supervised):
             num_workers=self.num_workers,
         )
         extract.batch_size = min(
-            extract.batch_size, self.micro_batch or self.batch_size
+            extract.batch_size, classifier.online.micro_batch or self.batch_size
         )
         barred = torch.zeros(len(images.classes), device=task.device)
         if self.only_scored_classes and images is task.test and labels.ndim == 1:

@@ -1,5 +1,4 @@
 import shutil
-from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -119,12 +118,6 @@ def test_data_that_vanishes_under_a_worker_gives_a_plain_message(images, tmp_pat
         UserError, match=r'^50 images in a row[^\n]*png cannot be read[^\n]*$'
     ):
         list(batches)
-
-
-def test_too_little_shared_memory_is_explained(images, monkeypatch):
-    monkeypatch.setattr(shutil, 'disk_usage', lambda path: SimpleNamespace(free=1000))
-    with pytest.raises(UserError, match='--shm-size'):
-        stream(images, num_workers=2)
 
 
 def test_a_large_photograph_gives_the_views_that_it_would_whole(tmp_path, monkeypatch):

@@ -74,6 +74,24 @@ def test_each_shipped_config_runs_with_its_own_transforms(
     assert selfsup.load(tmp_path / 'run').fingerprint() != result['weights_fingerprint']
 
 
+@pytest.mark.parametrize(
+    ('config', 'kind', 'score'),
+    [
+        ('small_instances', 'coco', 'mask_AP'),
+        ('small_segmentation', 'maps', 'mIoU'),
+        ('small_depth', 'depth', 'rms'),
+    ],
+)
+def test_each_task_runs_on_a_gpu(config, kind, score, gpus, layout, small, tmp_path):
+    def check():
+        weights = small['resnet']
+        options = {'train_dataloader.num_workers': 1}
+        result = transfer(config, weights, layout(kind), tmp_path / 'run', 2, options)
+        assert result[score] >= 0
+
+    gpus.run(check)
+
+
 LIGHT = {'model.channels': 16, 'model.hidden': 64, 'optim_wrapper.optimizer.lr': 8e-3}
 C4 = {
     'model.anchors': [28],

@@ -26,7 +26,7 @@ import selfsup
 from selfsup import UserError
 from selfsup.checkpoints import format
 from selfsup.errors import Stopped
-from selfsup.ops.collectives import gather_objects, on_first_rank, rank
+from selfsup.ops.collectives import on_first_rank, rank
 
 EVERY_STEP = {'default_hooks.checkpoint': dict(interval=None, minutes=0)}
 
@@ -143,7 +143,7 @@ def test_work_on_one_rank_outlasts_the_timeout_and_a_silent_rank_does_not(
         if rank() == 0:
             with pytest.raises(RuntimeError, match=r'(?i)timed out'):
                 on_first_rank(lambda: None)
-        gather_objects(None)
+        torch.distributed.barrier()
 
     monkeypatch.setenv('SELFSUP_TIMEOUT', '2')
     on_ranks(2, tmp_path, work)

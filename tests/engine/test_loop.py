@@ -7,7 +7,6 @@ import pytest
 import torch
 from helpers import last_checkpoint, quick_train, with_hook
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.overrides import TorchFunctionMode
 
 from selfsup import UserError
 
@@ -79,25 +78,6 @@ def test_a_run_that_stays_non_finite_stops_without_a_result(
     assert not list(tmp_path.glob('*.pth'))
 
 
-def test_a_step_reads_from_the_device_once(train_with):
-    reads = []
-
-    class CountReads(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            names = 'item tolist cpu nonzero __bool__ __float__ __int__ __index__'
-            if function.__name__ in names.split():
-                reads.append(function.__name__)
-            return function(*args, **(kwargs or {}))
-
-    mode = CountReads()
-    train_with(
-        {'micro_batch': 2, 'accumulate': 2, 'model.backbone.drop_path_rate': 0.1},
-        before_train_iter=lambda *a, **k: mode.__enter__(),
-        after_train_iter=lambda *a, **k: mode.__exit__(None, None, None),
-    )
-    assert reads == ['tolist'] * 6
-
-
 @pytest.mark.parametrize('precision', ['bf16', 'fp16'])
 def test_reduced_precision_follows_fp32_and_keeps_fp32_state(
     images, tmp_path, precision
@@ -113,25 +93,6 @@ def test_reduced_precision_follows_fp32_and_keeps_fp32_state(
     assert 0 < abs(first_losses[0] - first_losses[1]) < 0.1
     dtypes = {value.dtype for value in last_checkpoint(work_dir)['state_dict'].values()}
     assert dtypes == {torch.float32, torch.int64}
-
-
-def test_each_block_compiles_to_one_graph_that_all_blocks_share(
-    train_with, monkeypatch
-):
-    graphs, compile_module = [], torch.nn.Module.compile
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    def compile_strictly(module, **options):
-        compile_module(module, fullgraph=True, backend=backend, **options)
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch.nn.Module, 'compile', compile_strictly)
-    options = {'model.backbone.arch.num_layers': 4, 'model.backbone.pool': 'cls'}
-    train_with({'compile': True, **options})
-    assert len(graphs) == 3 * 2  # three views, through a full block and the last one
 
 
 def test_scalars_reach_tensorboard_and_plain_lines(images, tmp_path, capsys):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from helpers import on_ranks, run
+from helpers import on_ranks, run, train_small, with_hook
 from mmengine.logging import MessageHub
 from mmengine.optim import AmpOptimWrapper
 from mmengine.registry import MODELS
@@ -40,3 +40,19 @@ def test_torchs_sync_batch_norm_needs_a_gpu(tmp_path):
 def test_mmpretrain_still_crashes_beside_transformers():
     done = run(sys.executable, '-c', 'import mmpretrain.models')
     assert 'multimodal' in done.stderr and done.returncode
+
+
+def test_narrow_strided_convolutions_get_the_right_gradients(images, tmp_path):
+    """oneDNN gives wrong ones, or crashes. In float64 torch does not use it."""
+
+    def compare(self, runner, **step):
+        layer = runner.algorithm.online.backbone.layer2[0].downsample[0]
+        x = torch.randn(8, 4, 32, 32).contiguous(memory_format=torch.channels_last)
+        weight = layer.weight.detach().double().requires_grad_()
+        outputs = layer(x), nn.functional.conv2d(x.double(), weight, stride=2)
+        total = sum(output.sin().sum() for output in outputs)
+        ours, exact = torch.autograd.grad(total, (layer.weight, weight))
+        torch.testing.assert_close(ours, exact.float(), atol=1e-3, rtol=1e-4)
+
+    hook = with_hook(before_train_iter=compare)
+    train_small('byol/resnet18_cifar', images, tmp_path, hook, epochs=0.5)

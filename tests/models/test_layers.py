@@ -2,16 +2,12 @@ import copy
 
 import pytest
 import torch
-from helpers import SMALL_VIT, on_ranks, random_view
-from timm.layers import BatchNormAct2d
-from torch import nn
+from helpers import SMALL_VIT, random_view
 
 from selfsup.models.backbones import MaskedViT
 from selfsup.models.layers import Branch, DropPath, Teacher
-from selfsup.models.layers.batch_norm import synchronize_batch_norms
 from selfsup.models.layers.drop_path import draw_drop_paths
 from selfsup.models.necks import MLPNeck
-from selfsup.ops.collectives import mean_over_ranks, rank
 from selfsup.ops.schedules import Progress
 
 
@@ -62,30 +58,6 @@ def test_drop_path_drops_its_share_of_samples_and_keeps_the_mean():
         1 / 16, abs=0.01
     )
     assert layers[0].eval()(torch.ones(3)).tolist() == [1, 1, 1]
-
-
-@pytest.mark.parametrize(
-    'make', [nn.BatchNorm2d, BatchNormAct2d, lambda c: nn.BatchNorm2d(c, affine=False)]
-)
-def test_batch_norm_over_ranks_is_that_of_the_whole_batch(tmp_path, make):
-    whole = nn.Sequential(nn.Conv2d(2, 3, 1), make(3), nn.Conv2d(3, 2, 1)).double()
-    for parameter in whole.parameters():
-        parameter.data.normal_()
-    shared, images = copy.deepcopy(whole), torch.randn(6, 2, 4, 4).double() + 5
-    expected = whole(images)
-    expected.sin().mean().backward()
-
-    def check():
-        synchronize_batch_norms(shared, torch.device('cpu'))
-        output = shared(images[rank() :: 2])
-        output.sin().mean().backward()
-        torch.testing.assert_close(output, expected[rank() :: 2])
-        torch.testing.assert_close(shared.state_dict(), whole.state_dict())
-        for ours, theirs in zip(shared.parameters(), whole.parameters(), strict=True):
-            torch.testing.assert_close(mean_over_ranks(ours.grad), theirs.grad)
-        torch.testing.assert_close(shared.eval()(images), whole.eval()(images))
-
-    on_ranks(2, tmp_path, check)
 
 
 def test_the_teacher_averages_parameters_and_keeps_its_own_statistics():

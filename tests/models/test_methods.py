@@ -63,15 +63,18 @@ def test_byol(target):
 
 
 def test_byols_negatives():
-    z, other, same = (torch.randn(B, 5).double().requires_grad_() for _ in range(3))
+    inputs = z1, z2, t1, t2 = [
+        torch.randn(B, 5).double().requires_grad_() for _ in range(4)
+    ]
     terms = []
-    for i in range(B):
-        rivals = [same[j] for j in range(B) if j != i] + list(other)
-        total = sum((cos(z[i], rival) / 0.1).exp() for rival in rivals)
-        terms.append(2 - 2 * cos(z[i], other[i]) + 2 * 0.1 * 0.5 * total.log())
-    losses = BYOLHead(5, None, negatives_weight=0.5)(z, other, same), sum(terms) / B
+    for z, other, same in [(z1, t2, t1), (z2, t1, t2)]:
+        for i in range(B):
+            rivals = [same[j] for j in range(B) if j != i] + list(other)
+            total = sum((cos(z[i], rival) / 0.1).exp() for rival in rivals)
+            terms.append(2 - 2 * cos(z[i], other[i]) + 2 * 0.1 * 0.5 * total.log())
+    losses = BYOLHead(5, None, negatives_weight=0.5)(*inputs), sum(terms) / B
     torch.testing.assert_close(
-        *((loss, torch.autograd.grad(loss, (z, other, same))) for loss in losses)
+        *((loss, torch.autograd.grad(loss, inputs)) for loss in losses)
     )
 
 
@@ -87,14 +90,15 @@ def test_byols_other_normalisations(name, axis):
 
     z, target = torch.randn(2, B, 5)
     expected = (normalize(z) - normalize(target)).square().sum() / B
-    torch.testing.assert_close(BYOLHead(5, None, name)(z, target, None), expected)
+    loss = BYOLHead(5, None, name)(z, z, target, target)
+    torch.testing.assert_close(loss, 2 * expected)
 
 
 def test_byols_closed_form_predictor_is_least_squares():
     z, target = torch.randn(2, 20, 5).double()
     p = z @ torch.linalg.lstsq(z, target).solution
-    loss = BYOLHead(5, 'closed_form')(z, target, None)
-    torch.testing.assert_close(loss, (2 - 2 * cos(p, target)).mean())
+    loss = BYOLHead(5, 'closed_form')(z, z, target, target)
+    torch.testing.assert_close(loss, 2 * (2 - 2 * cos(p, target)).mean())
 
 
 @pytest.mark.parametrize('stop', [True, False])

@@ -5,7 +5,6 @@ import os
 import random
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ from helpers import (
     QUICK,
     ROOT,
     assert_same_weights,
+    free_port,
     last_checkpoint,
     log_of,
     quick_train,
@@ -104,12 +104,6 @@ def test_a_signal_to_the_group_saves_and_leaves(ranks, number, start, tmp_path):
     assert 'Traceback' not in output and 'Warning' not in output
     alive = psutil.wait_procs(family, 10)[1]
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        return str(probe.getsockname()[1])
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from selfsup.environment import pick_device
+from selfsup.distributed.devices import pick_device
 from selfsup.evaluation.knn import BANK_ROWS, KNN, QUERY_ROWS
 
 

@@ -15,7 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from selfsup.environment import usable_cores
+from selfsup.distributed.limits import usable_cores
 
 RUNS = {
     'byol': [],

@@ -15,7 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from selfsup.environment import usable_cores
+from selfsup.distributed.limits import usable_cores
 
 HERE = Path(__file__).resolve().parent
 _START_SECONDS, _MARGIN = 10, 0.9  # for fitting our epochs to the time

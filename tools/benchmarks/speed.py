@@ -24,7 +24,8 @@ from contestants.waits import waits
 
 from selfsup.datasets import ImageFolder
 from selfsup.datasets.workers import resolve_workers
-from selfsup.environment import pick_device, usable_cores
+from selfsup.distributed.devices import pick_device
+from selfsup.distributed.limits import usable_cores
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]

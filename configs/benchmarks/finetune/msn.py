@@ -8,7 +8,6 @@ param_rules = [dict(max_ndim=1, decay_mult=0)]
 layer_decay = 0.65
 batch_size = 1024
 epochs = 100
-micro_batch = 256
 
 drop_path_rate = 0.2
 head = dict(type='LinearHead', label_smoothing=0.1)

@@ -10,4 +10,3 @@ lr = 6.4
 auto_scale_lr = dict(rule='linear', base_batch_size=16384)
 batch_size = 16384
 epochs = 100
-micro_batch = 256

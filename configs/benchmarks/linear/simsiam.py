@@ -7,4 +7,3 @@ auto_scale_lr = dict(rule='linear', base_batch_size=256)
 schedule = dict(by_epoch=True)
 batch_size = 4096
 epochs = 90
-micro_batch = 512

@@ -12,7 +12,7 @@ import numpy as np
 
 from selfsup.datasets.decode import shown_size
 from selfsup.datasets.files import ImageFiles
-from selfsup.environment import usable_cores
+from selfsup.distributed.limits import usable_cores
 from selfsup.errors import Unreadable, UserError
 
 T = TypeVar('T')

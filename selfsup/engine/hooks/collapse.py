@@ -39,6 +39,7 @@ class CollapseHook(Hook):
         self.interval = interval
         self._embeddings: Tensor | None = None
         self._window: dict[str, list[float]] = defaultdict(list)
+        self._last_look: tuple[Tensor, int, dict[str, float]] | None = None
         self._signs: list[str] = []
         self._told_at = 0
 
@@ -58,7 +59,8 @@ class CollapseHook(Hook):
         self, runner: SelfSupRunner, batch_idx: int, data_batch: Any, outputs: Any
     ) -> None:
         own, self._embeddings, step = self._embeddings, None, runner.iter + 1
-        looks = step % (self.interval // _LOOKS) == 0
+        self._collect()
+        looks = (step + 1) % (self.interval // _LOOKS) == 0
         if own is not None and looks and not runner.train_loop.skips_in_a_row:
             self._look(gather_batch(own[: -(-_ROWS // world_size())]), outputs)
         if step % self.interval == 0 and self._window:
@@ -73,9 +75,17 @@ class CollapseHook(Hook):
 
     def _look(self, rows: Tensor, outputs: dict[str, float]) -> None:
         measures = [spread(rows, over_ranks=False), participation_ratio(rows)]
-        width, rank = torch.stack(measures).tolist()
+        # Not waited for: it is complete after the next step's read from the device.
+        on_host = torch.stack(measures).to('cpu', non_blocking=True)
+        self._last_look = on_host, len(rows), outputs
+
+    def _collect(self) -> None:
+        if self._last_look is None:
+            return
+        (measures, rows, outputs), self._last_look = self._last_look, None
+        width, rank = measures.numpy().tolist()
         self._window['spread'].append(width)
-        if len(rows) >= _LEAST_ROWS:
+        if rows >= _LEAST_ROWS:
             self._window['embedding_rank'].append(rank)
             if 'prototypes_used' in outputs:
                 self._window['prototypes_used'].append(outputs['prototypes_used'])

@@ -74,7 +74,8 @@ class MonitorHook(Hook):
 
     def before_run(self, runner: SelfSupRunner) -> None:
         train, val = runner.stream.dataset, self._val
-        self._watched = any_sample(train, _UNLABELLED_IMAGES, runner.seed)
+        count = min(_UNLABELLED_IMAGES, self.max_images)
+        self._watched = any_sample(train, count, runner.seed)
         if val is not None:
             self._choose_sets(runner, train, val)
         if self.wants_probe:

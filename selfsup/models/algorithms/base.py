@@ -92,6 +92,14 @@ class Algorithm(nn.Module, ABC):
     def after_update(self, update: Update) -> None:
         """Change any state that moves with the optimizer. A skipped step has none."""
 
+    def untraced_bytes(self, images: int) -> int:
+        """Return the device memory that a first step on a few images does not show.
+
+        Parameters, buffers and whatever grows in proportion to the batch are counted
+        already. `images` is the size of the batch that `loss` gets.
+        """
+        return 0
+
     def freeze_backbone(self) -> None:
         """Keep the backbone as it is, BN's statistics included."""
         self.frozen = True
@@ -101,6 +109,13 @@ class Algorithm(nn.Module, ABC):
         super().train(mode)
         self.online.backbone.train(mode and not self.frozen)
         return self
+
+    def branches(self) -> list[Branch]:
+        return [part for part in self.modules() if isinstance(part, Branch)]
+
+    def compiled_parts(self) -> list[nn.Module]:
+        backbones = (branch.backbone for branch in self.branches())
+        return [part for backbone in backbones for part in backbone.compiled_parts()]
 
     def teachers(self) -> dict[str, Teacher]:
         return {n: m for n, m in self.named_modules() if isinstance(m, Teacher)}
@@ -121,8 +136,7 @@ class Algorithm(nn.Module, ABC):
     def encoder(self) -> Branch:
         """Return the branch whose backbone is the method's result."""
         backbone = self.backbones()[self.encoder_branch]
-        branches = (part for part in self.modules() if isinstance(part, Branch))
-        return next(branch for branch in branches if branch.backbone is backbone)
+        return next(each for each in self.branches() if each.backbone is backbone)
 
 
 def build_after(previous: Any, cfg: Any) -> Any:

@@ -42,12 +42,10 @@ class BYOL(Algorithm):
             self.teacher = Teacher(self.online, momentum)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        v1, v2 = batch['views']['view1'], batch['views']['view2']
-        z1, z2 = self.online(v1), self.online(v2)
+        views = batch['views']['view1'], batch['views']['view2']
+        z1, z2 = self.online.each(views)
         if self.target == 'teacher':
-            t1, t2 = self.teacher(v1), self.teacher(v2)
+            t1, t2 = self.teacher.each(views)
         else:
             t1, t2 = (z if self.target == 'online' else z.detach() for z in (z1, z2))
-        # A sum, not a mean: LARS leaves biases and BN unadapted, so the scale matters.
-        loss = self.head(z1, t2, t1) + self.head(z2, t1, t2)
-        return {'loss': loss, 'spread': spread(z1)}
+        return {'loss': self.head(z1, z2, t1, t2), 'spread': spread(z1)}

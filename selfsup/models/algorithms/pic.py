@@ -26,6 +26,10 @@ class PIC(Algorithm):
     def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
         super().prepare(views, num_images)
         self.head.set_classes(num_images)
+        self._crops = sum(view.crops for view in views.values())
+
+    def untraced_bytes(self, images: int) -> int:
+        return self.head.bytes_at_most(self._crops * images)
 
     def describe(self) -> Iterator[str]:
         draws = self.head.negatives
@@ -39,7 +43,7 @@ class PIC(Algorithm):
         z = self.online(views['large'])
         loss = self.head(z, index)
         if 'small' in views:
-            small = [self.online(crop) for crop in views['small'].crops()]
+            small = self.online.each(views['small'].crops())
             loss = loss + len(small) * self.head(
                 torch.cat(small), index, train_classes=False
             )

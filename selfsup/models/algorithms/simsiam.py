@@ -65,7 +65,7 @@ class SimSiam(Algorithm):
         crops = (batch['views'][name].crops() for name in ('view1', 'view2'))
         losses = []
         for x1, x2 in zip(*crops, strict=True):
-            z1, z2 = self.online(x1), self.online(x2)
+            z1, z2 = self.online.each([x1, x2])
             losses.append(self.head(z1, self._target(x2, z2, batch['index'])))
             if self.symmetric:
                 losses.append(self.head(z2, self._target(x1, z1, batch['index'])))

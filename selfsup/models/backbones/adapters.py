@@ -23,6 +23,8 @@ class Adapter(Backbone):
     A plain ViT can drop patches: they are taken out once the positions are added.
     """
 
+    can_join_passes = True
+
     def __init__(self, network: nn.Module, in_channels: int) -> None:
         super().__init__()
         self.network: Any = network

@@ -19,6 +19,11 @@ class Backbone(nn.Module, ABC):
         maskable: Whether it has `count_patches` and `forward_kept`.
         final_norm: The path of the norm layer after its last block, if it has one.
         norm_eval: Whether BN keeps, and uses, its stored statistics in training too.
+        can_join_passes: Whether only its BN layers mix samples, and get them in order
+            along the first axis. Two views may then share a pass on several ranks.
+        can_recompute_blocks: Whether it obeys `recompute_blocks`.
+        recompute_blocks: Whether to keep only each block's input for the backward
+            pass. The engine sets it when one BN group would not fit in memory.
     """
 
     in_channels: int | None = None
@@ -26,6 +31,9 @@ class Backbone(nn.Module, ABC):
     maskable = False
     final_norm: str | None = None
     norm_eval = False
+    can_join_passes = False
+    can_recompute_blocks = False
+    recompute_blocks = False
 
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:
@@ -59,8 +67,12 @@ class Backbone(nn.Module, ABC):
             self.check_size(*size)
 
     def blocks(self) -> list[nn.Module]:
-        """List the repeated parts, which the engine compiles one by one."""
+        """List the repeated parts, for layer decay, sharding and compiling."""
         return []
+
+    def compiled_parts(self) -> list[nn.Module]:
+        """List the modules that the engine compiles, one by one."""
+        return self.blocks()
 
     def train(self, mode: bool = True) -> 'Backbone':
         super().train(mode)

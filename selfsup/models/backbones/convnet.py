@@ -14,6 +14,8 @@ from selfsup.registry import MODELS
 class ConvNet(Backbone):
     """One [3×3 convolution, BN, ReLU] for each width and stride, then the mean."""
 
+    can_join_passes = True
+
     def __init__(
         self, channels: Sequence[int], strides: Sequence[int], in_channels: int = 3
     ) -> None:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfsup.errors import check_choice, check_count, check_positive
 from selfsup.models.backbones.base import Backbone
+from selfsup.models.layers.batch_norm import recomputed
 from selfsup.models.layers.init import fan_in_normal_
 from selfsup.registry import MODELS
 
@@ -35,6 +37,16 @@ def _pad_same(layer: Any, inputs: tuple[Tensor]) -> Tensor:
     return F.pad(inputs[0], pads, value=-float('inf') if pools else 0)
 
 
+class _Stem(nn.Module):
+    """Runs the stem's layers as one part. They keep torchvision's top-level names."""
+
+    def forward(
+        self, conv: nn.Module, norm: nn.Module, pool: nn.Module, images: Tensor
+    ) -> Tensor:
+        # ReLU commutes with the pooling, and has a quarter of the work after it.
+        return pool(norm(conv(images))).relu_()
+
+
 @MODELS.register_module()
 class ResNet(Backbone):
     """ResNet v1 with the stride on the 3×3 convolution, and torchvision's names.
@@ -50,6 +62,8 @@ class ResNet(Backbone):
     """
 
     dilated = False
+    can_join_passes = True
+    can_recompute_blocks = True
 
     def __init__(
         self,
@@ -80,6 +94,7 @@ class ResNet(Backbone):
         )
         self.bn1 = nn.BatchNorm2d(base)
         self.maxpool = nn.Identity() if cifar_stem else nn.MaxPool2d(3, 2, 1)
+        self.stem = _Stem()
         self.stem_stride = 1 if cifar_stem else 4
 
         for number, count in enumerate(BLOCKS_PER_STAGE[depth]):
@@ -130,14 +145,18 @@ class ResNet(Backbone):
     def stages(self) -> list[nn.Module]:
         return [self.get_submodule(f'layer{number}') for number in (1, 2, 3, 4)]
 
+    def _run(self, part: nn.Module, *inputs: Any) -> Tensor:
+        if self.recompute_blocks and torch.is_grad_enabled():
+            return recomputed(self, part, *inputs)
+        return part(*inputs)
+
     def _stem(self, images: Tensor) -> Tensor:
-        # ReLU commutes with the pooling, and has a quarter of the work after it.
-        return self.maxpool(self.bn1(self.conv1(images))).relu_()
+        return self._run(self.stem, self.conv1, self.bn1, self.maxpool, images)
 
     def forward(self, images: Tensor) -> Tensor:
         x = self._stem(images)
-        for stage in self.stages():
-            x = stage(x)
+        for block in self.blocks():
+            x = self._run(block, x)
         return x.mean((2, 3))
 
     def feature_maps(self, images: Tensor, stages: int = 4) -> dict[int, Tensor]:
@@ -148,3 +167,6 @@ class ResNet(Backbone):
 
     def blocks(self) -> list[nn.Module]:
         return [block for stage in self.stages() for block in stage.children()]
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [self.stem, *self.blocks()]

@@ -168,6 +168,7 @@ class MaskedViT(Backbone):
     """
 
     maskable = True
+    can_join_passes = True
     final_norm = 'ln1'
 
     def __init__(

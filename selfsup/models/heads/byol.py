@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfsup.errors import check_choice, check_positive, check_range
 from selfsup.models.heads.predictor import build_predictor
+from selfsup.models.layers.sync_batch_norm import gains_from_joining, joined_passes
 from selfsup.ops.objectives import batch_standardize, best_linear_map, log_partition
 from selfsup.registry import MODELS
 
@@ -22,7 +24,7 @@ _NORMALIZATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @MODELS.register_module()
 class BYOLHead(nn.Module):
-    """One direction of the loss: ‖p̄ − z̄′‖², which is 2 − 2·cos(p, z′).
+    """The sum over both directions of ‖p̄ − z̄′‖², which is 2 − 2·cos(p, z′).
 
     Args:
         predictor: A neck; None; or 'closed_form', the best linear map for the batch.
@@ -51,13 +53,19 @@ class BYOLHead(nn.Module):
         self.negatives_weight = negatives_weight
         self.temperature = temperature
 
-    def forward(self, z: Tensor, other_target: Tensor, same_target: Tensor) -> Tensor:
-        """Take (B, D) projections, and the targets of the other view and of theirs."""
-        p = (
-            z @ best_linear_map(z, other_target)
-            if self.closed_form
-            else self.predictor(z)
-        )
+    def forward(self, z1: Tensor, z2: Tensor, t1: Tensor, t2: Tensor) -> Tensor:
+        """Take the (B, D) projections of the two views, and then their targets."""
+        if self.closed_form:
+            p1, p2 = z1 @ best_linear_map(z1, t2), z2 @ best_linear_map(z2, t1)
+        elif gains_from_joining(self.predictor):
+            with joined_passes(self.predictor, 2):
+                p1, p2 = self.predictor(torch.cat([z1, z2])).chunk(2)
+        else:
+            p1, p2 = self.predictor(z1), self.predictor(z2)
+        # A sum, not a mean: LARS leaves biases and BN unadapted, so the scale matters.
+        return self._distance(p1, t2, t1) + self._distance(p2, t1, t2)
+
+    def _distance(self, p: Tensor, other_target: Tensor, same_target: Tensor) -> Tensor:
         p, target = self.normalize(p), self.normalize(other_target)
         loss = (p - target).square().sum(1).mean()
         if self.negatives_weight:

@@ -66,6 +66,14 @@ class PICHead(nn.Module):
         self.table = self._make_table(count)
         self.negatives = self.negatives and min(self.negatives, count)
 
+    def bytes_at_most(self, rows: int) -> int:
+        """Return the device memory for `rows` embeddings, once `recent` is full."""
+        table = self.table
+        classes = min(table.size, (self.negatives or table.size) + rows)
+        # Log-probabilities and two gradients; weights, velocities and their copies.
+        step = 4 * classes * (3 * rows + 8 * table.channels)
+        return step + (0 if table.in_host_memory else table.shard.nbytes)
+
     def choose_classes(self, batch: Tensor) -> None:
         """Take the step's classes out of the table, given the global batch's ids."""
         self._drawn = torch.cat([self.recent, batch])

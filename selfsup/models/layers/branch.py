@@ -1,14 +1,17 @@
 """A backbone with its neck: one side of a Siamese network."""
 
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from selfsup.models.layers.batch_norm import statistics_kept
+from selfsup.models.layers.batch_norm import recomputed
 from selfsup.models.layers.drop_path import DropPath, draw_drop_paths
+from selfsup.models.layers.sync_batch_norm import gains_from_joining, joined_passes
 from selfsup.ops.precision import at_least_fp32, autocast
 from selfsup.ops.seeds import kept_patches
 from selfsup.structures import View
@@ -27,6 +30,8 @@ class Branch(nn.Module):
         precision: What the networks multiply in. The engine sets it.
         micro_batch: The most images whose activations the backbone may hold at a
             time. The engine sets it.
+        recompute: Whether to recompute the backbone in the backward pass even if a
+            view is one chunk, so that one view's activations are held at a time.
     """
 
     def __init__(self, backbone: 'Backbone', neck: nn.Module) -> None:
@@ -35,33 +40,45 @@ class Branch(nn.Module):
         self.neck = neck
         self.precision = 'fp32'
         self.micro_batch: int | None = None
+        self.recompute = False
         self.drop_paths = [m for m in backbone.modules() if isinstance(m, DropPath)]
 
     def forward(self, view: View, mask_ratio: float = 0.0) -> Tensor:
         with autocast(view.images.device, self.precision):
             return at_least_fp32(self.neck(self._features(view, mask_ratio)))
 
-    def _features(self, view: View, mask_ratio: float) -> Tensor:
+    def each(self, views: Sequence[View]) -> list[Tensor]:
+        """Return `[self(view) for view in views]`: each has BN statistics of its own.
+
+        On several ranks, views of one shape share a pass and so BN's collectives.
+        """
+        if (
+            len({view.images.shape for view in views}) > 1
+            or self._is_recomputed(views[0])
+            or not gains_from_joining(self.backbone, self.neck)
+        ):
+            return [self(view) for view in views]
+        with joined_passes(self, len(views)):
+            return list(self(reduce(View.join, views)).chunk(len(views)))
+
+    def _count_chunks(self, view: View) -> int:
         images = view.seeds.shape[1]
-        if self.micro_batch is None or images <= self.micro_batch:
+        return math.ceil(images / (self.micro_batch or images))
+
+    def _is_recomputed(self, view: View) -> bool:
+        return self.recompute or self._count_chunks(view) > 1
+
+    def _features(self, view: View, mask_ratio: float) -> Tensor:
+        if not self._is_recomputed(view):
             return self._encode(view, mask_ratio).flatten(0, 1)
         # Even chunks, so that no BN group is a small remainder.
-        count = -(-images // self.micro_batch)
+        images, count = view.seeds.shape[1], self._count_chunks(view)
+        bounds = pairwise(i * images // count for i in range(count + 1))
         chunks = [
-            checkpoint(
-                self._encode,
-                view.part(slice(i * images // count, (i + 1) * images // count)),
-                mask_ratio,
-                use_reentrant=False,
-                context_fn=self._contexts,
-            )
-            for i in range(count)
+            recomputed(self.backbone, self._encode, view.part(slice(*each)), mask_ratio)
+            for each in bounds
         ]
         return torch.cat(chunks, dim=1).flatten(0, 1)
-
-    def _contexts(self) -> tuple[AbstractContextManager, AbstractContextManager]:
-        """Wrap a chunk's first pass and its recomputation, which BN must not count."""
-        return nullcontext(), statistics_kept(self.backbone)
 
     def _encode(self, view: View, mask_ratio: float) -> Tensor:
         images, seeds = view.images.flatten(0, 1), view.seeds.flatten()

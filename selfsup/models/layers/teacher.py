@@ -1,6 +1,7 @@
 """A network that follows another as its exponential moving average."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from selfsup.errors import check_count, check_range
 from selfsup.models.layers.branch import Branch
 from selfsup.ops.schedules import MAX_SHARE_OF_RUN, Progress, ScheduleLike, as_schedule
+from selfsup.structures import View
 
 
 class Teacher(nn.Module):
@@ -56,6 +58,12 @@ class Teacher(nn.Module):
     @torch.no_grad()
     def forward(self, inputs: Any) -> Tensor:
         return self.branch(inputs)
+
+    @torch.no_grad()
+    def each(self, views: Sequence[View]) -> list[Tensor]:
+        """Return the targets of several views, as `Branch.each` does."""
+        assert isinstance(self.branch, Branch)
+        return self.branch.each(views)
 
     @torch.no_grad()
     def update(self, progress: Progress) -> None:

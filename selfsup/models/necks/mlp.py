@@ -25,6 +25,8 @@ class MLPNeck(nn.Module):
             and 'fan_in' makes it 1/√fan_in; both zero the biases.
     """
 
+    can_join_passes = True
+
     def __init__(
         self,
         in_channels: int,

@@ -13,9 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from contestants.trial import Result, Trial, time_once_idle
 from selfsup.apis.setup import Setup
+from selfsup.distributed.devices import pick_device
 from selfsup.engine import SelfSupRunner
+from selfsup.engine.batches import make_batch
 from selfsup.engine.process import memory_reused
-from selfsup.environment import pick_device
 from selfsup.ops.precision import DTYPES
 
 _ROUNDS = 5
@@ -57,13 +58,13 @@ class _Timed(Exception):
 def ceiling(trial: Trial) -> Result:
     """Take turns between the engine's steps and a bare loop's, on one ready batch."""
     with _runner(trial) as runner, memory_reused(runner.device):
-        raw = runner.stream.load((runner.stream.sampler.batch(0), 0))
+        raw = runner.stream.first_images(trial.batch_size)
         runner.stream.batches = lambda *_, **__: repeat(raw)
         model, optimizer = runner.algorithm.train(), runner.optim_wrapper.optimizer
         teachers, clip = model.teachers().values(), runner.optim_wrapper.max_grad_norm
 
         def bare() -> None:
-            model(runner.train_loop.on_device(raw))['loss'].backward()
+            model(make_batch(raw, runner.preprocess, runner.device))['loss'].backward()
             if clip:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()

@@ -1,0 +1,1 @@
+"""This machine and its processes: devices, limits, launchers and the process group."""

@@ -1,0 +1,50 @@
+"""The verbs that compute, on a GPU. `transfer` is in tests/downstream."""
+
+import numpy as np
+from helpers import quick_train
+
+import selfsup
+
+QUICK_PROTOCOLS = dict(
+    knn={},
+    logistic=dict(l2=[0.1, 10]),
+    lowshot=dict(shots=2, mask_ratio=0.5),
+    linear=dict(epochs=1, lr=[0.1, 1], compile=False),
+    finetune=dict(
+        epochs=1, lr=1e-3, compile=False, batch_augments=[dict(type='Mixup', alpha=1.0)]
+    ),
+)
+
+
+def test_every_verb_runs(gpus, images, hard, tmp_path, monkeypatch):
+    def check():
+        options = {'compile': False, 'default_hooks.monitor.probe': True}
+        run = quick_train(
+            hard['data'], 'run', options, val_data=hard['val_data'], epochs=1
+        )
+        for protocol, options in QUICK_PROTOCOLS.items():
+            result = selfsup.evaluate(protocol, run, **hard, cfg_options=options)
+            assert 0 <= result['top1'] <= 100
+        assert selfsup.evaluate('masking', run, **hard)['similarity']
+        selfsup.evaluate('saliency', run, **hard, compare='random:msn/tiny')
+        assert 'kNN' in selfsup.report(run).read_text()
+
+        found = selfsup.check('byol/tiny', data=images, batch_size=8, seconds=1)
+        assert not found['problems'] and found['needed_gb'] > 0
+
+        selfsup.convert(run, to='selfsup', out='backbone.pth')
+        options = dict(batch_size=5, num_workers=2)
+        rows = selfsup.embed(
+            'backbone.pth', images, precision='fp32', cfg_options=options
+        )
+        np.save('features.npy', rows['features'])
+
+    monkeypatch.chdir(tmp_path)
+    gpus.run(check)
+    gpus.on_cpu(
+        lambda: np.testing.assert_allclose(
+            np.load('features.npy'),
+            selfsup.embed('run', images, precision='fp32')['features'],
+            atol=1e-3,
+        )
+    )
