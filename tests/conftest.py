@@ -4,6 +4,10 @@ import random
 from importlib.util import find_spec
 from pathlib import Path
 
+# MMEngine asks for a GPU as it is imported. Asking CUDA itself would bar the forked
+# processes of the GPU tests from using it.
+os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'
+
 import pytest
 import torch
 from gpu_runner import Gpus
@@ -27,6 +31,11 @@ def pytest_configure(config):
         os.environ['CUDA_VISIBLE_DEVICES'] = ''
         # After an ONNX export, a first backward would start threads that bar forking.
         (2 * torch.ones((), requires_grad=True)).backward()
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.markexpr != 'gpu':  # `-m slow` must not pick a slow GPU test.
+        items[:] = [item for item in items if not item.get_closest_marker('gpu')]
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,7 @@ QUICK = {
     'model.neck.hidden_channels': [32],
     'optim_wrapper.optimizer': dict(type='AdamW', lr=2e-3, weight_decay=0.04, eps=1e-3),
     'train_dataloader.num_workers': 0,
+    'micro_batch': None,  # Predicting memory would take as long as these runs.
     'visualizer.vis_backends': [dict(type='LocalVisBackend')],
 }
 
@@ -38,7 +39,7 @@ def small_options(config):
     """Options that shrink any shipped recipe's networks, and keep its method."""
     model = load_config(config).model
     options = {
-        key: value for key, value in QUICK.items() if key.startswith(('train', 'vis'))
+        k: v for k, v in QUICK.items() if k.startswith(('train', 'micro', 'vis'))
     }
     options |= {'model.neck.hidden_channels': [16], 'model.neck.out_channels': 6}
     if 'predictor' in model.get('head', {}):

@@ -48,12 +48,12 @@ def _subsample_before_narrow_convolutions(model: nn.Module) -> None:
             and layer.stride != (1, 1)
             and layer.in_channels // layer.groups < _CHANNEL_BLOCK
         ):
-            layer.register_forward_pre_hook(partial(_subsample, *layer.stride))
+            layer.register_forward_pre_hook(partial(_subsample, layer.stride))
             layer.stride = (1, 1)
 
 
-def _subsample(rows: int, columns: int, layer: nn.Module, inputs: Any) -> Tensor:
-    return inputs[0][..., ::rows, ::columns]
+def _subsample(stride: tuple[int, ...], layer: nn.Module, inputs: Any) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 def _shard(algorithm: Algorithm, blocks: list[nn.Module], device: torch.device) -> None:

@@ -80,7 +80,8 @@ def test_training_and_its_knn_need_no_shared_memory(hard, tmp_path):
     confined = ('unshare', '--mount', '--map-root-user', 'sh', '-c', mount, 'sh')
     if run(*confined, 'true').returncode:
         pytest.skip('needs a mount namespace')
-    options = QUICK | {'train_dataloader.num_workers': 2, 'preprocess.crop': 96}
+    options = QUICK | {'train_dataloader.num_workers': 2}
+    options |= {'preprocess.resize': 96, 'preprocess.crop': 96}
     load_config('msn/tiny', options).dump(tmp_path / 'config.py')
     command = [sys.executable, '-m', 'selfsup', 'train', 'config.py', '--epochs', 1]
     command += ['--data', hard['data'], '--val-data', hard['val_data']]

@@ -60,6 +60,8 @@ def test_each_shipped_config_runs_with_its_own_transforms(
     if 'short_side' in cfg['test_view']:
         cfg['test_view']['short_side'] = 56
     options = {key: cfg[key] for key in ('pipeline', 'test_view')}
+    if cfg['model']['type'] == 'PyramidDetector':  # Some CPUs only emulate bf16.
+        options |= {'model.channels': 16, 'model.hidden': 32}
     data = layout(
         next((DATA[word] for word in config.split('_') if word in DATA), 'voc')
     )

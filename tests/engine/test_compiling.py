@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from helpers import (
-    METHODS,
     QUICK,
     assert_same_weights,
     log_of,
@@ -24,7 +23,10 @@ from selfsup.ops.collectives import rank
 
 SLOW = pytest.mark.slow
 COMPILE = {'compile': True, 'default_hooks.monitor': None}
-PRETRAINING = [name for name in shipped_configs() if name.split('/')[0] in METHODS]
+# A ConvNet has no blocks to compile.
+COMPILED = [
+    name for name in shipped_configs() if 'ConvNet' not in str(load_config(name).model)
+]
 
 
 @pytest.fixture
@@ -66,7 +68,7 @@ def check_only_the_first_step_compiles(name, graphs, images, work_dir, options=N
 
 
 @SLOW
-@pytest.mark.parametrize('name', PRETRAINING)
+@pytest.mark.parametrize('name', COMPILED)
 def test_no_shipped_recipe_compiles_after_its_first_step(
     name, graphs, images, tmp_path
 ):

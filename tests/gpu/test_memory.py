@@ -19,6 +19,7 @@ from helpers import (
 SGD = {
     'optim_wrapper.optimizer': dict(type='SGD', lr=0.01, momentum=0.9),
     'default_hooks.monitor': None,
+    'micro_batch': 'auto',
 }
 VIT = {f'views.{name}.transforms.0.size': 64 for name in ('target', 'anchor')} | {
     'views.focal.transforms.0.size': 32,

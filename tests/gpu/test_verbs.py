@@ -19,6 +19,7 @@ QUICK_PROTOCOLS = dict(
 def test_every_verb_runs(gpus, images, hard, tmp_path, monkeypatch):
     def check():
         options = {'compile': False, 'default_hooks.monitor.probe': True}
+        options['micro_batch'] = 'auto'
         run = quick_train(
             hard['data'], 'run', options, val_data=hard['val_data'], epochs=1
         )

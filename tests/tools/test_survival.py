@@ -148,6 +148,8 @@ def test_ten_kills_change_no_bit(method, ranks, start, tmp_path):
     rng, in_saves = random.Random(method), 0
     for number in range(10):
         reach(job := run('broken'), r'step \d+/')
+        while not any(tmp_path.glob('broken/step_*.pth')):
+            assert job.poll() is None
         time.sleep(rng.uniform(0, 0.3))
         # Every other kill waits for a save, and then goes to all processes at once.
         family = [*job.children(), job] if number % 2 else []

@@ -126,14 +126,20 @@ def entrants(case: Case, ours: Trial) -> dict[str, Trial]:
     return trials
 
 
-def run(trial: Trial) -> dict[str, float]:
+def run(trial: Trial, seconds: float | None = None) -> dict[str, float]:
     folders = [PEERS] if trial.module == 'peer_mmpretrain' else []
+    given = os.environ.get('PYTHONPATH', '').split(os.pathsep)
     env = {
         **os.environ,
-        'PYTHONPATH': os.pathsep.join(map(str, [*folders, HERE, ROOT])),
+        'PYTHONPATH': os.pathsep.join(
+            map(str, [*folders, HERE, ROOT, *filter(None, given)])
+        ),
+        'LIGHTLY_DID_VERSION_CHECK': 'True',  # or old releases call a server
     }
     command = [sys.executable, '-m', 'contestants.trial', json.dumps(asdict(trial))]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=env, capture_output=True, text=True, timeout=seconds
+    )
     if done.returncode:
         raise SystemExit(f'{trial} failed:\n{done.stderr}')
     return json.loads(done.stdout.splitlines()[-1])

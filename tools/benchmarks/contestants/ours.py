@@ -39,11 +39,12 @@ class _Timed(Exception):
 
 
 def train(trial: Trial) -> Result:
-    stopwatch = Stopwatch(trial)
+    stopwatch, waits = Stopwatch(trial), []
 
     @HOOKS.register_module()
     class StopwatchHook(Hook):
         def after_train_iter(self, runner: Any, **step: Any) -> None:
+            waits.append(step['outputs']['data_time'])
             if stopwatch.tick():
                 raise _Timed
 
@@ -63,7 +64,9 @@ def train(trial: Trial) -> Result:
                 **trial.options,
             },
         )
-    return stopwatch.result
+    result = stopwatch.result
+    seconds = stopwatch.steps * trial.batch_size / result['images_per_s']
+    return result | dict(data_wait=sum(waits[trial.warmup_steps :]) / seconds)
 
 
 def embed(trial: Trial) -> Result:
