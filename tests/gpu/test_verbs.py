@@ -1,5 +1,7 @@
 """The verbs that compute, on a GPU. `transfer` is in tests/downstream."""
 
+from importlib.util import find_spec
+
 import numpy as np
 from helpers import quick_train
 
@@ -10,10 +12,12 @@ QUICK_PROTOCOLS = dict(
     logistic=dict(l2=[0.1, 10]),
     lowshot=dict(shots=2, mask_ratio=0.5),
     linear=dict(epochs=1, lr=[0.1, 1], compile=False),
-    finetune=dict(
-        epochs=1, lr=1e-3, compile=False, batch_augments=[dict(type='Mixup', alpha=1.0)]
-    ),
+    finetune=dict(epochs=1, lr=1e-3, compile=False),
 )
+if find_spec(
+    'einops'
+):  # mmpretrain's models need it, and an offline image may lack it.
+    QUICK_PROTOCOLS['finetune']['batch_augments'] = [dict(type='Mixup', alpha=1.0)]
 
 
 def test_every_verb_runs(gpus, images, hard, tmp_path, monkeypatch):
