@@ -3,6 +3,7 @@
 import argparse
 import ast
 import errno
+import io
 import os
 import signal
 import sys
@@ -37,6 +38,22 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f'{message}. See `{self.prog} --help`.')
 
 
+class _Once(argparse.Action):
+    """argparse would let a second path replace the first without a word."""
+
+    def __call__(self, parser: Any, given: Any, value: Any, option: Any = None) -> None:
+        if getattr(given, self.dest) not in (None, value):
+            raise UserError(
+                f'{option} was given twice. To use several folders, link them into one '
+                'or list their files.'
+            )
+        setattr(given, self.dest, value)
+
+
+def _add_path(verb: argparse.ArgumentParser, option: str, **how: Any) -> None:
+    verb.add_argument(option, action=_Once, metavar='PATH', **how)
+
+
 def _add_run(
     verbs: Any, shared: list[argparse.ArgumentParser], name: str, about: str
 ) -> Any:
@@ -44,8 +61,8 @@ def _add_run(
     verb.set_defaults(function=name)
     add = verb.add_argument
     add('config', metavar='CONFIG', help=_CONFIG)
-    add('--data', metavar='PATH', help=f'{_DATA}; labels are not needed')
-    add('--val-data', metavar='PATH', help='labelled images, for a kNN curve')
+    _add_path(verb, '--data', help=f'{_DATA}; labels are not needed')
+    _add_path(verb, '--val-data', help='labelled images, for a kNN curve')
     add('--init', metavar='WEIGHTS', help=f'start from these: {_WEIGHTS}')
     return add
 
@@ -63,6 +80,7 @@ def _add_pack(verbs: Any) -> None:
     add('path', metavar='PATH', help='a folder of images, or a list file')
     add('--out', required=True, metavar='DIR', help='a new folder')
     add('--shard-gb', type=float, metavar='N', help='the size of each; by default 2')
+    add('--max-unreadable', type=float, metavar='F', help='a fraction; by default 0.05')
 
 
 def _add_config(verbs: Any) -> None:
@@ -87,8 +105,8 @@ def _add_eval(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     add = verb.add_argument
     add('protocol', metavar='PROTOCOL', help=_PROTOCOLS)
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
-    add('--data', metavar='PATH', help='labelled images to learn from')
-    add('--val-data', metavar='PATH', help='labelled images to score')
+    _add_path(verb, '--data', help='labelled images to learn from')
+    _add_path(verb, '--val-data', help='labelled images to score')
     add('--out', metavar='F.json', help='gets the scores and how they were made')
     add('--recipe', metavar='NAME', help="a paper's settings, such as byol, or a file")
     add('--dataset', metavar='NAME', help='a published set in --data, such as food101')
@@ -101,8 +119,8 @@ def _add_report(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     add = verb.add_argument
     add('work_dirs', nargs='+', metavar='WORK_DIR', help='the runs to show')
     add('--out', metavar='F.html', help='by default report.html in the first work dir')
-    add('--data', metavar='PATH', help="images to learn from; by default the run's")
-    add('--val-data', metavar='PATH', help="images to score; by default the run's")
+    _add_path(verb, '--data', help="images to learn from; by default the run's")
+    _add_path(verb, '--val-data', help="images to score; by default the run's")
     add('--compare', nargs='+', action='extend', metavar='WEIGHTS', help='score too')
 
 
@@ -113,8 +131,8 @@ def _add_transfer(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     add = verb.add_argument
     add('config', metavar='CONFIG', help='a file, or a name such as small_detection')
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
-    add('--data', required=True, metavar='PATH', help='annotated images, in two splits')
-    add('--val-data', metavar='PATH', help='score this folder in place of that split')
+    _add_path(verb, '--data', required=True, help='annotated images, in two splits')
+    _add_path(verb, '--val-data', help='score this folder in place of that split')
     add('--out', metavar='F.json', help='gets the scores and how they were made')
 
 
@@ -272,6 +290,8 @@ def _tell(error: Exception) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be UTF-8.
+        sys.stdout.reconfigure(errors='backslashreplace')
     if 'TORCHELASTIC_ERROR_FILE' in os.environ:
         die_with_parent()  # or the ranks of a killed torchrun would hold the work dir
     try:

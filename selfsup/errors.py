@@ -3,7 +3,8 @@
 import difflib
 import inspect
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar('T')
@@ -25,8 +26,8 @@ class Diverged(UserError):
     """Weights give losses or features that are not finite. All ranks raise it."""
 
 
-class LoaderTimeout(UserError):
-    """A loader worker hangs. A restart may help, as when a network mount stalls."""
+class LoaderFailed(UserError):
+    """A loader worker hangs or has died. A restart may help."""
 
 
 class Stopped(SystemExit):
@@ -47,13 +48,28 @@ class Unfit(UserError):
 
 def may_pass_on_restart(error: BaseException) -> bool:
     """Tell a fault of the machines from one that the same run would meet again."""
-    if isinstance(error, LoaderTimeout):
+    if isinstance(error, LoaderFailed):
         return True
     if not isinstance(error, RuntimeError) or isinstance(error, NotImplementedError):
         return False
     text = f'{type(error).__name__}: {error}'
     of_machines = text.startswith('Dist') or _MAY_PASS.search(text)
     return bool(of_machines) and not _WILL_RECUR.search(text)
+
+
+@contextmanager
+def dead_workers_explained() -> Iterator[None]:
+    """torch reports a worker's death from a signal handler, so at any line."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith('DataLoader worker (pid'):
+            raise
+        raise LoaderFailed(
+            f'A loader worker has died: {one_line(error)} If it was killed, the '
+            "host's memory has most likely run out: lower num_workers or cache_gb. "
+            '--resume continues a run from its last checkpoint.'
+        ) from error
 
 
 def suggest(word: object, known: Collection[str], usual: Collection[str] = ()) -> str:

@@ -6,6 +6,7 @@ import shlex
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -17,8 +18,10 @@ import selfsup
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageFolder, ImageSource
 from selfsup.datasets.labelled import renumbered
+from selfsup.datasets.screening import check_few_copies
 from selfsup.datasets.splits import sample
 from selfsup.distributed.devices import pick_device
+from selfsup.engine.baseline import fit_if_untrained
 from selfsup.engine.features import Extraction
 from selfsup.evaluation.knn import KNN, nearest
 from selfsup.evaluation.rank import effective_rank
@@ -71,10 +74,13 @@ def features(encoder: Encoder, images: ImageSource) -> Tensor:
 def show_accuracy(
     encoders: dict[str, Encoder], train: ImageFolder, held_out: ImageFolder | None
 ) -> None:
-    bank = sample(train, MAX_SCORED)
+    screen = partial(Extraction().screened, encoder=encoders['pretrained'])
+    bank = screen(sample(train, MAX_SCORED))
     knn = KNN(k=min(KNN.k, len(bank) - 1))
     if held_out:
         queries = sample(renumbered(held_out, train, train.root), MAX_SCORED)
+        queries = screen(queries).without_copies_of(bank)
+        check_few_copies(queries, 'Take them out of one.')
         labels = torch.from_numpy(queries.labels)
         how = f'{len(queries):,} held-out images'
     else:
@@ -145,6 +151,8 @@ def main() -> None:
         'pretrained': selfsup.load(work_dir),
         'untrained': selfsup.load(f'random:{recipe}'),
     }
+    untrained = encoders['untrained']
+    fit_if_untrained(untrained, train, untrained.preprocessing, pick_device())
     if train.classes:
         show_accuracy(encoders, train, held_out)
     else:

@@ -12,6 +12,7 @@ from selfsup.apis.setup import Setup
 from selfsup.datasets.census import Census, take_census
 from selfsup.distributed.devices import out_of_memory_means
 from selfsup.distributed.process_group import distributed_context
+from selfsup.distributed.progress import printable
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.batches import make_batch
 from selfsup.engine.forecast import Forecast, forecast
@@ -19,7 +20,7 @@ from selfsup.engine.hooks import MonitorHook
 from selfsup.engine.hooks.sample_views import view_sheet
 from selfsup.engine.summary import describe_run
 from selfsup.errors import check_positive
-from selfsup.files import prepare_output, write_whole
+from selfsup.fileio import prepare_output, write_atomic
 from selfsup.ops.collectives import on_first_rank, rank, world_size
 
 _NAMED = 20
@@ -27,6 +28,7 @@ _FOR_A_REHEARSAL: dict[str, Any] = {
     'visualizer.vis_backends': [],
     'default_hooks.logger': None,
 }
+_COMPARED_IMAGES = 5000  # of --data and of --val-data, to find copies
 _MONITORED_IMAGES = 32  # enough to run the monitor's code
 
 
@@ -50,23 +52,24 @@ def check(
             `init`, as for `train`.
     """
     check_positive('seconds', seconds)
-    target = prepare_output(out, '.jpg')
     with distributed_context() as device, tempfile.TemporaryDirectory() as scratch:
         options = {**(cfg_options or {}), **_FOR_A_REHEARSAL}
         setup = Setup(config, options, imports, work_dir=scratch, **arguments)
+        target = prepare_output(out, '.jpg', setup.inputs)
         runner = setup.runner(device, None)
         stream, batch_size = runner.stream, runner.stream.batch_size
         runner.logger.setLevel(logging.WARNING)
-        for hook in runner.hooks:
-            if isinstance(hook, MonitorHook):
-                hook.max_images = _MONITORED_IMAGES
+        monitors = [hook for hook in runner.hooks if isinstance(hook, MonitorHook)]
+        for hook in monitors:
+            hook.max_images = min(hook.max_images, _COMPARED_IMAGES)
+            hook.max_measured = _MONITORED_IMAGES
         _say(line.partition('; work dir')[0] for line in describe_run(runner))
         how = (runner.preprocess.conform, stream.workers, 0.4 * seconds)
         census = on_first_rank(lambda: take_census(stream.dataset, *how))
         _say(_describe_files(census, runner))
         batch = make_batch(stream.first_images(6), runner.preprocess, device)
         if rank() == 0:
-            write_whole(target, view_sheet(runner, batch))
+            write_atomic(target, view_sheet(runner, batch))
         _say([f'Views: {target}'])
         with out_of_memory_means(runner.less_memory()):
             ahead = forecast(runner, 0.6 * seconds)
@@ -79,6 +82,7 @@ def check(
         images_read=census.count,
         kinds=dict(census.kinds),
         unreadable=[stream.dataset.path(index) for index in sorted(census.faults)],
+        val_images_in_data=[path for hook in monitors for path in hook.pretrained_on],
         batch_size=batch_size,
         lr=runner.optim_wrapper.base['lr'],
         steps=runner.plan.steps,
@@ -94,7 +98,7 @@ def check(
 
 def _say(lines: Any) -> None:
     for line in lines if rank() == 0 else ():
-        print(line, flush=True)
+        print(printable(line), flush=True)
 
 
 def _describe_files(census: Census, runner: SelfSupRunner) -> Iterator[str]:

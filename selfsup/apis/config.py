@@ -9,7 +9,7 @@ from selfsup.config import (
     shipped_benchmarks,
 )
 from selfsup.errors import UserError
-from selfsup.files import prepare_output
+from selfsup.fileio import prepare_output
 
 
 def write_config(config: str | Path, out: str | Path) -> Path:

@@ -1,6 +1,5 @@
 """`selfsup convert`."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.foreign.writing import WRITERS, as_native, check
 from selfsup.config import overridden
 from selfsup.errors import UserError, check_choice
-from selfsup.files import PARTIAL_SUFFIX, prepare_output
+from selfsup.fileio import atomic_draft
 from selfsup.models.backbones import MaskedViT
 
 
@@ -42,8 +41,6 @@ def convert(
     if path.suffix not in suffixes:
         kinds = ' or '.join(f'a {s} file' if s else 'a folder' for s in suffixes)
         raise UserError(f'For {to}, --out must be {kinds}, unlike {path}.')
-    if path.exists():
-        raise UserError(f'{path} exists. Delete it, or pass another --out.')
     options = overridden({'preprocess': {}}, {}, cfg_options or {})
     for key in options:
         check_choice('option', key, ['preprocess'])
@@ -54,14 +51,9 @@ def convert(
     if to in ('torchvision', 'timm') or 'crop' in options['preprocess']:
         _fit_positions(encoder)  # Those two take one size only.
 
-    prepare_output(path, path.suffix)
-    with (
-        tempfile.TemporaryDirectory(PARTIAL_SUFFIX, '.', path.parent) as folder,
-        torch.random.fork_rng(devices=[]),
-    ):
-        export = write(encoder, draft := Path(folder, path.name))
+    with atomic_draft(path) as draft, torch.random.fork_rng(devices=[]):
+        export = write(encoder, draft)
         result = check(encoder, export, draft, python)
-        draft.rename(path)
     lines = '\n'.join([f'path = {str(path)!r}', *export.lines])
     print(_summary(encoder, path, to, result), '', lines, sep='\n')
     return dict(result, path=path, lines=lines)
@@ -95,7 +87,10 @@ def _summary(encoder: Encoder, path: Path, to: str, result: Mapping[str, Any]) -
             f'normalised by mean {own["mean"]} and std {own["std"]}'
         )
     return (
-        f'Wrote the {encoder.branch} weights of {encoder.source} to {path}\n{checked}\n'
+        f'Wrote the {encoder.branch} weights of {encoder.source} to {path}\n'
+        'It holds the backbone alone, which gives features. The head of a classifier '
+        f'or a detector is not exported.\n{checked}\n'
         f'`images` are (N, C, H, W), {values}; the test view is '
-        f'{view.crop} px of {view.resize}. To load it:'
+        f'{view.crop} px of {view.resize}{", squashed" if view.squash else ""}. '
+        'To load it:'
     )

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.apis.fitting import read_for
+from selfsup.apis.input_adaptation import read_for
 from selfsup.config import import_modules, overridden
 from selfsup.datasets.build import open_dataset
-from selfsup.datasets.faults import tell_left_out
+from selfsup.datasets.faults import check_listing, tell_left_out
 from selfsup.datasets.subset import without
 from selfsup.distributed.process_group import distributed_context
+from selfsup.distributed.progress import tell
 from selfsup.engine.features import Extraction
 from selfsup.errors import construct
-from selfsup.files import atomic_path, prepare_output
+from selfsup.fileio import atomic_path, prepare_output
 from selfsup.ops.collectives import rank
 
 
@@ -43,8 +44,10 @@ def embed(
     import_modules(imports)
     with distributed_context() as device:
         images = open_dataset(path)
-        encoder = read_for(images, weights, branch, seed, options.preprocess, False)
-        found, faults = options.extractor(encoder, device, precision).of_usable(images)
+        tell(*check_listing(images, options.max_unreadable))
+        encoder = read_for([images], weights, branch, seed, options.preprocess, False)
+        extract = options.extractor(encoder, device, precision)
+        found, faults = extract.of_usable(images, options.max_unreadable)
         tell_left_out(faults)
         writes = rank() == 0
     features, unreadable = found.numpy(), np.array([*map(images.path, faults)], str)

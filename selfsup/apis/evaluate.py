@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import selfsup
-from selfsup.apis.fitting import read_for
+from selfsup.apis.input_adaptation import read_for
 from selfsup.config import import_modules, overridden, read_benchmark
-from selfsup.datasets import ImageSource
-from selfsup.datasets.faults import Faults
+from selfsup.datasets.screening import Screened
 from selfsup.distributed.process_group import distributed_context
+from selfsup.engine.baseline import fit_if_untrained
 from selfsup.engine.plan import Randomness
 from selfsup.errors import UserError, check_choice, construct
-from selfsup.files import prepare_output, write_whole
+from selfsup.fileio import check_work_dir, prepare_output, write_atomic
 from selfsup.ops.collectives import rank
 from selfsup.ops.precision import resolve_precision
 from selfsup.protocols import PROTOCOLS, Protocol, Task
+from selfsup.protocols.screening import screen_task
 from selfsup.protocols.sets import Layout
-from selfsup.protocols.sifting import run_on_usable
 from selfsup.protocols.training import Training
 
 
@@ -71,37 +71,52 @@ def evaluate(
         )
     described = read_benchmark('datasets', dataset, 'data set') if dataset else {}
     layout = construct(Layout, described, 'dataset')
-    target = None if out is None else prepare_output(out, '.json')
+    inputs = (data, val_data, weights, compare)
+    target = None if out is None else prepare_output(out, '.json', inputs)
+    folder = Path(work_dir).expanduser() if work_dir else None
+    if folder:
+        check_work_dir(folder, (data, val_data))
 
     with distributed_context() as device:
         sets = layout.open(chosen, data, val_data)
         task = Task(
             seed=Randomness(seed or 0).seed,
             **sets,
-            encoder=read_for(sets['train'], weights, branch, seed, chosen.preprocess),
+            encoder=read_for(
+                [sets['train']] if sets['one_set'] else [sets['train'], sets['test']],
+                weights,
+                branch,
+                seed,
+                chosen.preprocess,
+            ),
             device=device,
             precision=resolve_precision(precision, device),
             weights=str(weights),
             out=target,
-            work_dir=Path(work_dir).expanduser() if work_dir else None,
+            work_dir=folder,
             resume=resume,
         )
-        scores, (left_train, left_test) = run_on_usable(chosen, task)
+        task, train, test = screen_task(chosen, task)
+        fit_if_untrained(task.encoder, train, chosen.test_view(task.encoder), device)
+        scores = chosen.run(task)
         result = dict(
             protocol=protocol,
             **scores,
             recipe=str(recipe or 'default'),
             settings=asdict(chosen),
             **_describe(chosen, task),
+            images_in_both_sets=len(test if task.one_set else test.copies),
+            picked_on_val_data=task.encoder.was_picked_on(test.source),
+            pretrained_on_val_data=task.encoder.was_trained_on(val_data or data),
             dataset=dataset and str(dataset),
-            data=_describe_set(task.train, data or val_data, left_train),
-            val_data=_describe_set(task.test, val_data or data, left_test),
+            data=_describe_set(train, data or val_data),
+            val_data=_describe_set(test, val_data or data),
         )
         text = json.dumps(result, indent=2) + '\n'
         if rank() == 0:
             print(f'{protocol}: {chosen.summary(result)}\n{_provenance(result)}')
             if target:
-                write_whole(target, text.encode())
+                write_atomic(target, text.encode())
     return json.loads(text)
 
 
@@ -122,10 +137,8 @@ def _describe(protocol: Protocol, task: Task) -> dict[str, Any]:
     skipped = getattr(protocol, 'before_norm', False) and encoder.backbone.final_norm
     return dict(
         metric=task.metric,
-        images_in_both_sets=task.shared,
         weights=encoder.source,
         weights_fingerprint=encoder.fingerprint(),
-        picked_on_val_data=encoder.was_picked_on(task.test),
         branch=encoder.branch,
         feature=f'{"before" if skipped else "after"} the final norm',
         preprocess=asdict(protocol.test_view(encoder)),
@@ -135,15 +148,17 @@ def _describe(protocol: Protocol, task: Task) -> dict[str, Any]:
     )
 
 
-def _describe_set(
-    images: ImageSource, path: str | Path | None, faults: Faults
-) -> dict[str, Any]:
+def _describe_set(images: Screened, path: str | Path | None) -> dict[str, Any]:
     return dict(
         path=str(path),
-        images=len(images) - len(faults),
-        unreadable=[images.path(index) for index in faults],
+        images=len(images),
+        unreadable=images.paths([*images.faults]),
+        repeats=len(images.repeats),
+        conflicting_labels=images.paths(images.conflicts),
+        copies=images.paths(images.copies),
+        skipped=dict(images.source.passed_over),
         classes=len(images.classes),
-        identity=images.identity(),
+        identity=images.source.identity(),
     )
 
 
@@ -155,6 +170,10 @@ def _provenance(result: Mapping[str, Any]) -> str:
     )
     if left := {*result['data']['unreadable'], *scored['unreadable']}:
         line += f'\n{len(left):,} unreadable image(s) were left out.'
+    if copies := scored['copies']:
+        line += f'\n{len(copies):,} copies of training images were not scored.'
+    if result['pretrained_on_val_data']:
+        line += '\nThese images lie in the folder that the weights were trained on.'
     if result['picked_on_val_data']:
         line += (
             "\nThese images picked this checkpoint as its run's best, so the score is "

@@ -5,27 +5,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from selfsup.apis.fitting import read_for
+import numpy as np
+
+from selfsup.apis.input_adaptation import read_for
 from selfsup.config import import_modules, overridden
-from selfsup.datasets import ImageSource
 from selfsup.datasets.build import open_dataset
-from selfsup.datasets.faults import scan, tell_left_out
-from selfsup.datasets.splits import sample
-from selfsup.datasets.subset import without
+from selfsup.datasets.faults import check_listing
+from selfsup.datasets.screening import read_ids, some_of
+from selfsup.datasets.splits import any_sample, sample
 from selfsup.datasets.workers import resolve_workers
 from selfsup.distributed.devices import pick_device
+from selfsup.distributed.progress import printable
 from selfsup.distributed.ranks import local_ranks
 from selfsup.engine.features import Extraction
 from selfsup.engine.plan import Randomness
-from selfsup.errors import Unreadable, UserError, check_count, construct
-from selfsup.files import prepare_output, write_whole
+from selfsup.errors import (
+    UserError,
+    check_count,
+    construct,
+    dead_workers_explained,
+)
+from selfsup.fileio import prepare_output, write_atomic
 from selfsup.protocols.base import as_list
-from selfsup.reporting.accuracy import set_exam
+from selfsup.reporting.accuracy import Exam, set_exam
 from selfsup.reporting.run import Run
 from selfsup.reporting.study import Study
-from selfsup.transforms import Preprocess
 
 _MAX_SCORED, _MAX_SHOWN = 5000, 1000
+_MAX_COMPARED = 20_000  # of a run's images, to find scored ones among them
 
 
 def report(
@@ -69,40 +76,38 @@ def report(
         raise UserError(
             f'The images of {runs[0].name} were not found. Pass them with --data.'
         )
+    if runs[0].supervised and not val_data:
+        raise UserError(
+            f'{runs[0].name} has learned from labels. Pass others as --val-data.'
+        )
     source = open_dataset(where)
-    train: ImageSource | None = open_dataset(data) if data and val_data else None
-    compared = [
-        read_for(train or source, weights, None, None, extraction.preprocess)
-        for weights in as_list(compare)
+    train = open_dataset(data) if data and val_data else None
+    sets = [train, source] if train else [source]
+    notes += [
+        n for each in sets for n in check_listing(each, extraction.max_unreadable)
     ]
-
-    def page(train: ImageSource | None, source: ImageSource) -> tuple[str, bytes]:
-        if len(source) < 2:
+    screen = partial(extraction.screened, encoder=runs[0].encoder)
+    with dead_workers_explained():
+        compared = [
+            read_for(sets, weights, None, None, extraction.preprocess)
+            for weights in as_list(compare)
+        ]
+        exam, shown = None, screen(sample(source, min(_MAX_SHOWN, max_images), seed))
+        if len(shown) < 2:
             raise UserError(f'{where} has one image. A report needs two or more.')
-        exam, remarks = None, list(notes)
         try:
-            exam = set_exam(train, source, where, max_images, seed)
+            exam = set_exam(train, source, where, max_images, seed, screen)
         except UserError as reason:
             if insists:
                 raise
-            remarks.append(f'{reason} Then pass that as --val-data.')
-        if exam and not val_data:
-            remarks.append(
-                f'The classes of {where} were used. Pretraining may have seen these '
-                'images, without their labels; pass --val-data to score others.'
-            )
-        shown = sample(source, min(_MAX_SHOWN, max_images), seed)
+            notes += [*shown.remarks(), f'{reason} Then pass that as --val-data.']
+        if exam:
+            notes += exam.notes
+            notes += filter(None, (_seen_by(run, exam, extraction) for run in runs))
         study = Study(exam, shown, extraction, pick_device(), precision, seed)
-        return study.page(runs, compared, remarks)
-
-    try:
-        verdict, html = page(train, source)
-    except Unreadable:
-        view = extraction.test_view(runs[0].encoder)
-        sift = partial(_usable, view, extraction, 10 * max_images, notes)
-        verdict, html = page(train and sift(train), sift(source))
-    write_whole(target, html)
-    print(f'{verdict}\nWrote {target}')
+        verdict, html = study.page(runs, compared, notes)
+    write_atomic(target, html)
+    print(printable('\n'.join([verdict, *notes, f'Wrote {target}'])))
     return target
 
 
@@ -113,14 +118,19 @@ def _if_present(path: str | None, option: str, notes: list[str]) -> str | None:
     return None
 
 
-def _usable(
-    view: Preprocess, how: Extraction, most: int, notes: list[str], images: ImageSource
-) -> ImageSource:
-    """Read a sample through, and return what can be used of it."""
-    images = sample(images, most)
-    tell_left_out(
-        faults := scan(images, view.conform, resolve_workers(how.num_workers))
+def _seen_by(run: Run, exam: Exam, extraction: Extraction) -> str | None:
+    """Say how many of the scored images the run was pretrained on."""
+    if run.supervised or not (run.data and Path(run.data).expanduser().exists()):
+        return None
+    images = open_dataset(run.data)
+    some = any_sample(images, _MAX_COMPARED)
+    some.expect_channels(len(run.encoder.preprocessing.mean))
+    ids, _ = read_ids(some, np.asarray, resolve_workers(extraction.num_workers))
+    assert exam.test.pixel_ids is not None
+    if not len(seen := np.flatnonzero(np.isin(exam.test.pixel_ids, ids))):
+        return None
+    return (
+        f'{"At least " if len(some) < len(images) else ""}{len(seen):,} of the scored '
+        f'images are also in {run.data} ({some_of([*map(exam.test.path, seen[:4])])}). '
+        f'{run.name} has seen them, without their labels; pass --val-data with others.'
     )
-    if faults:
-        notes.append(f'{len(faults):,} image(s) were left out. {faults[min(faults)]}')
-    return without(images, faults)

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from selfsup.apis.fitting import fitted_start, options_for, options_from
-from selfsup.checkpoints.encoder import Encoder, restore_encoder, write_encoder
+from selfsup.apis.input_adaptation import fitted_start, options_for, options_from
+from selfsup.checkpoints.encoder import Encoder, restore_encoder
 from selfsup.checkpoints.format import read_checkpoint
 from selfsup.checkpoints.weights import read_weights
-from selfsup.checkpoints.work_dir import START
 from selfsup.config import (
     check_backbone,
     custom_imports,
@@ -23,7 +22,11 @@ from selfsup.config import (
 from selfsup.datasets.build import open_dataset
 from selfsup.engine import SelfSupRunner
 from selfsup.errors import UserError
+from selfsup.fileio import check_work_dir
 from selfsup.transforms import Preprocess
+
+_ROOT = 'train_dataloader.dataset.root'
+_DATA_ROOT = 'train_dataloader.dataset.data_root'
 
 
 def _absolute(path: str | Path) -> str:
@@ -50,7 +53,7 @@ class Setup:
         init: str | Path | None = None,
     ) -> None:
         named = {
-            'train_dataloader.dataset.root': data and _absolute(data),
+            _ROOT: data and _absolute(data),
             'default_hooks.monitor.val_data': val_data and _absolute(val_data),
             'init': init and str(init),
             'train_dataloader.batch_size': batch_size,
@@ -69,7 +72,16 @@ class Setup:
         path = find_config(config).resolve()
         default = f'work_dirs/{path.parent.name}_{path.stem}'
         self.work_dir = Path(cfg.get('work_dir') or default).expanduser()
-        root = cfg.train_dataloader.get('dataset', {}).get('root')
+        dataset = cfg.train_dataloader.get('dataset', {})
+        if dataset.get('data_root'):  # It is the user's, and a `root` is inherited.
+            data_root = self._options.pop(_ROOT, dataset.data_root)
+            self._options |= {_ROOT: None, _DATA_ROOT: data_root}
+            self._cfg = cfg = load_config(config, self._options)
+            dataset = cfg.train_dataloader.dataset
+        root = dataset.get('data_root') or dataset.get('root')
+        monitor = cfg.default_hooks.get('monitor') or {}
+        self.inputs = (root, monitor.get('val_data'))
+        check_work_dir(self.work_dir, self.inputs)
         if root is not None and not (root and Path(root).expanduser().exists()):
             raise UserError(
                 f'There is no data at {root!r}. Pass --data with a folder of images.'
@@ -95,10 +107,7 @@ class Setup:
         if self._imports:
             cfg.custom_imports = dict(imports=[*custom_imports(cfg), *self._imports])
         cfg.work_dir = str(self.work_dir)
-        runner = SelfSupRunner(cfg, device, last, start, images)
-        if start and not last and runner.rank == 0:
-            write_encoder(start, self.work_dir / START)
-        return runner
+        return SelfSupRunner(cfg, device, last, start, images)
 
 
 def _adopted(start: Encoder, cfg: Config) -> dict[str, Any]:

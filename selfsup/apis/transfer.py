@@ -9,24 +9,36 @@ from typing import Any
 from mmengine.config import Config
 
 import selfsup
-from selfsup.apis.fitting import read_for
+from selfsup.apis.input_adaptation import read_for
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.foreign.writing import as_native
 from selfsup.config import custom_imports, import_modules, load_transfer_config
+from selfsup.datasets.faults import MAX_UNREADABLE
 from selfsup.datasets.node import build_once_per_node
+from selfsup.datasets.screening import Screened, check_few_copies, screen, some_of
+from selfsup.datasets.workers import resolve_workers
 from selfsup.distributed.process_group import distributed_context
+from selfsup.distributed.progress import tell
 from selfsup.downstream.data.base import Annotated, DataOptions
-from selfsup.downstream.data.opening import count_shared, open_splits
+from selfsup.downstream.data.opening import are_same_files, open_splits
 from selfsup.downstream.models import DenseTask
 from selfsup.downstream.pipeline import ScoredView
 from selfsup.downstream.runner import TransferRunner
 from selfsup.downstream.scoring import score
+from selfsup.engine.baseline import fit_if_untrained
 from selfsup.engine.plan import fitting_batch
 from selfsup.engine.recipe import recipe_of
 from selfsup.engine.restarts import checkpoint_to_resume, job_dir
 from selfsup.errors import UserError, check_count, construct
-from selfsup.files import prepare_output, write_whole
+from selfsup.fileio import (
+    check_work_dir,
+    prepare_output,
+    read_result,
+    unused_name,
+    write_atomic,
+)
 from selfsup.registry import MODELS, find_component
+from selfsup.transforms import Preprocess
 
 
 def transfer(
@@ -77,24 +89,31 @@ def transfer(
     kind = _annotations(cfg)
     if view.crop and kind in ('boxes', 'instances'):
         raise UserError('Objects are scored on whole images. Leave test_view.crop out.')
-    target = None if out is None else prepare_output(out, '.json')
+    inputs = (data, val_data, weights)
+    target = None if out is None else prepare_output(out, '.json', inputs)
+    if cfg.get('work_dir'):
+        check_work_dir(Path(cfg.work_dir).expanduser(), (data, val_data))
     folders = Path(data).expanduser(), Path(val_data).expanduser() if val_data else None
 
     with distributed_context() as device:
         train, test = build_once_per_node(lambda: open_splits(kind, *folders, options))
         encoder = as_native(
-            read_for(train, weights, branch, seed, cfg.get('preprocess'))
+            read_for([train, test], weights, branch, seed, cfg.get('preprocess'))
         )
         _complete(cfg, encoder, train, imports)
-        # Scoring may change on a resume; what the labels mean may not.
-        cfg.labels = [train.classes, options.void, options.metres_per_unit]
+        preprocess = Preprocess(**cfg.preprocess)
+        asked = bool(val_data or options.test_split) and are_same_files(train, test)
+        scored = _screen(cfg, train, test, preprocess, asked)
+        tell(*train.remarks, *test.remarks, *scored.remarks())
+        fit_if_untrained(encoder, train, preprocess, device)
+        cfg.labels = _meaning_of_labels(train, options)
         name = Path(config).stem
         folder = cfg.get('work_dir') or job_dir(name, recipe_of(cfg.to_dict()), resume)
         cfg.work_dir = str(folder := Path(folder).expanduser())
         last = checkpoint_to_resume(folder, resume)
         runner = TransferRunner(cfg, device, last, encoder, train)
         runner.train()
-        scores = score(runner, test, view)
+        scores = score(runner, test, scored, view)
         result = dict(
             scores,
             config=str(config),
@@ -107,9 +126,11 @@ def transfer(
             val_data=dict(
                 path=str(val_data or data),
                 split=test.split,
-                images=len(test) - len(scores['unreadable']),
+                images=len(scored) - len(scores['unreadable']) + len(scored.faults),
+                copies=scored.paths(scored.copies),
             ),
-            images_in_both_sets=count_shared(train, test),
+            images_in_both_sets=len(scored if asked else scored.copies),
+            remarks=[*train.remarks, *test.remarks],
             settings=dict(cfg.to_dict(), data=asdict(options), test_view=asdict(view)),
             work_dir=str(folder),
             selfsup=selfsup.__version__,
@@ -117,9 +138,44 @@ def transfer(
         text = json.dumps(result, indent=2) + '\n'
         if runner.rank == 0:
             print(_summary(scores, result))
+            _keep_other_result(folder / 'result.json', json.loads(text))
             for path in filter(None, (folder / 'result.json', target)):
-                write_whole(path, text.encode())
+                write_atomic(path, text.encode())
     return json.loads(text)
+
+
+def _screen(
+    cfg: Config, train: Annotated, test: Annotated, view: Preprocess, same: bool
+) -> Screened:
+    """Return the images to score: no training image, unless the sets are `same`."""
+    loader = cfg.train_dataloader
+    workers = resolve_workers(loader.get('num_workers', 'auto'))
+    how = (view.conform, workers, loader.get('max_unreadable', MAX_UNREADABLE))
+    for images in (train, test):
+        images.expect_channels(len(view.mean))
+    known = screen(train, *how)
+    train.pixel_ids = known.ids
+    if same:
+        return known
+    scored = screen(test, *how).without_copies_of(known)
+    check_few_copies(scored, f'Take them out of {train.split} or {test.split}.')
+    return scored
+
+
+def _meaning_of_labels(train: Annotated, options: DataOptions) -> list[Any]:
+    """Return what a resume must keep, in the checkpoint's form. Scoring may change."""
+    void = 255 if options.void == 'auto' else options.void
+    # Checkpoints store millimetres as None.
+    unit = None if options.metres_per_unit == 0.001 else options.metres_per_unit
+    return [train.classes, void, unit, options.annotated_on]
+
+
+def _keep_other_result(path: Path, result: Mapping[str, Any]) -> None:
+    """Do not let a finished run's score on other images replace the one it has."""
+    if (earlier := read_result(path)) and any(
+        earlier[key] != result[key] for key in ('val_data', 'settings')
+    ):
+        print(f'The earlier result is now {path.rename(unused_name(path))}')
 
 
 def _keep_images_seen(cfg: Config, written: Config) -> None:
@@ -172,7 +228,13 @@ def _summary(scores: Mapping[str, Any], result: Mapping[str, Any]) -> str:
     ]
     if left := scores['unreadable']:
         lines.append(f'{len(left):,} unreadable image(s) were left out.')
-    if shared := result['images_in_both_sets']:
+    if unscored := scores.get('unscored_classes'):
+        lines.append(
+            f'{len(unscored):,} class(es) have no object to score: {some_of(unscored)}'
+        )
+    if copies := scored['copies']:
+        lines.append(f'{len(copies):,} copies of training images were not scored.')
+    elif shared := result['images_in_both_sets']:
         lines.append(
             f'{shared:,} of them were trained on, so the score shows only the fit.'
         )

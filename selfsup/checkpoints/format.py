@@ -1,7 +1,6 @@
 """Our checkpoint file: tensors and plain data, with a version."""
 
 import copy
-import errno
 import pickle
 import zipfile
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from selfsup.errors import Diverged, UserError, one_line
-from selfsup.files import atomic_path
+from selfsup.fileio import atomic_path
 
 FORMAT = 'selfsup'
 VERSION = 1
@@ -39,12 +38,7 @@ def write_checkpoint(contents: dict[str, Any], path: Path) -> None:
             'learning rate.'
         )
     with atomic_path(path) as partial:
-        try:
-            torch.save({'format': FORMAT, 'version': VERSION, **contents}, partial)
-        except RuntimeError as error:
-            raise OSError(
-                errno.ENOSPC, f'Cannot write {path}, most likely for want of space'
-            ) from error
+        torch.save({'format': FORMAT, 'version': VERSION, **contents}, partial)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
             raise UserError(
                 f'A component put {", ".join(unsafe)} into the checkpoint. Save only '

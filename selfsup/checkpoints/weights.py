@@ -8,10 +8,12 @@ import torch
 
 from selfsup.checkpoints.encoder import Encoder, restore_encoder
 from selfsup.checkpoints.foreign import reading, timm
+from selfsup.checkpoints.foreign.declared import split_options
 from selfsup.checkpoints.foreign.inert import read_inertly
 from selfsup.checkpoints.format import FORMAT, is_intact, read_checkpoint
 from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.config import check_backbone, custom_imports, load_config
+from selfsup.distributed.progress import tell
 from selfsup.errors import UserError, construct
 from selfsup.models.backbones import build_backbone
 from selfsup.transforms import Preprocess
@@ -40,20 +42,31 @@ def read_weights(
             return timm.read_published(name)
         if kind == 'hf' and name:
             return reading.read_hub(name)
-        path = Path(weights).expanduser()
+        path, stated = split_options(source)
+        if stated and not path.is_file():
+            raise UserError(f'Options after # are for a file, and {path} is none.')
         if (path / 'config.json').is_file() and not newest_checkpoint(path):
             return reading.read_folder(path, source)
         if (
-            path.name in reading.WEIGHT_FILES
+            not stated
+            and path.name in reading.WEIGHT_FILES
             and path.with_name('config.json').is_file()
         ):
             return reading.read_folder(path.parent, source)
         contents = read_inertly(path := find_checkpoint(path))
         if isinstance(contents, dict) and contents.get('format') == FORMAT:
+            if stated:
+                raise UserError(f'{path} describes itself. Leave the # options out.')
             if not is_intact(path):
                 raise UserError(f'{path} is damaged: its checksums do not match.')
-            return restore_encoder(read_checkpoint(path), branch, path)
-        return reading.read_file(contents, path, branch)
+            encoder = restore_encoder(read_checkpoint(path), branch, path)
+            if encoder.collapse:
+                tell(
+                    f'Warning: {path} is of a run that had collapsed: '
+                    f'{"; ".join(encoder.collapse)}. It tells few images apart.'
+                )
+            return encoder
+        return reading.read_file(contents, path, branch, stated)
 
 
 def untrained(

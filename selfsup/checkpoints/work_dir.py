@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from selfsup.errors import UserError
-from selfsup.files import PARTIAL_SUFFIX
+from selfsup.fileio import PARTIAL_SUFFIX, make_work_dir
 
 BEST = 'best.pth'  # by kNN on the run's validation images
 START = 'init.pth'  # the backbone that the run started from, if it was given one
@@ -30,17 +30,23 @@ def newest_checkpoint(work_dir: Path) -> Path | None:
     return next(reversed(list_checkpoints(work_dir)), None)
 
 
+def resumable(work_dir: Path) -> list[Path]:
+    """List what a run can continue from, newest first; with no other, its best."""
+    best = [work_dir / BEST] if (work_dir / BEST).is_file() else []
+    return list_checkpoints(work_dir)[::-1] or best
+
+
 def lock(work_dir: Path, last: Path | None) -> IO[str]:
     """Keep other runs out until the returned file is closed, or this process dies.
 
     Args:
         last: The newest checkpoint when this run was set up. It must still be.
     """
-    work_dir.mkdir(parents=True, exist_ok=True)
+    make_work_dir(work_dir)
     file = (work_dir / '.lock').open('a')
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        taken = newest_checkpoint(work_dir) != last
+        taken = next(iter(resumable(work_dir)), None) != last
     except (BlockingIOError, PermissionError):
         taken = True
     if taken:
@@ -51,7 +57,8 @@ def lock(work_dir: Path, last: Path | None) -> IO[str]:
     return file
 
 
-def prune(work_dir: Path, keep: int | None) -> None:
-    """Delete all but the newest `keep` checkpoints."""
+def prune(work_dir: Path, keep: int | None, after: int = 0) -> None:
+    """Delete all but the newest `keep` checkpoints, of those past the step `after`."""
     for path in list_checkpoints(work_dir)[:-keep] if keep else ():
-        path.unlink()
+        if step_of(path) > after:
+            path.unlink()

@@ -13,7 +13,7 @@ from selfsup.registry import DATASETS
 
 
 class MMPretrainDataset(ImageFiles):
-    """`dict(type='mmpretrain.NAME', **options)`. `root` replaces its `data_root`.
+    """`dict(type='mmpretrain.NAME', **options)`. `root` serves as its `data_root`.
 
     Only its list of images and labels is used. The files are read as ours are.
     """
@@ -30,7 +30,7 @@ class MMPretrainDataset(ImageFiles):
             raise UserError(
                 "Leave `pipeline` out: the config's views are made instead."
             )
-        root = Path(root or data_root or '').expanduser().absolute()
+        root = Path(data_root or root or '').expanduser().absolute()
         try:
             theirs = DATASETS.build(
                 dict(options, type=f'mmpretrain.{name}', data_root=str(root))

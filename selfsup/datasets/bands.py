@@ -60,7 +60,7 @@ def read_npy(data: bytes) -> np.ndarray:
     return as_image(np.load(io.BytesIO(data), allow_pickle=False), axis)
 
 
-def read_tiff(data: bytes) -> tuple[np.ndarray, bool, int] | None:
+def read_tiff(data: bytes, keep_alpha: bool) -> tuple[np.ndarray, bool, int] | None:
     """Return H×W×C, whether its last channel is alpha, and its EXIF orientation.
 
     Return None for the kinds that need converting to colour, such as CMYK.
@@ -91,11 +91,21 @@ def read_tiff(data: bytes) -> tuple[np.ndarray, bool, int] | None:
         # GDAL and tifffile tag any fourth band as alpha.
         measured = page.is_geotiff or page.is_shaped or page.is_ome or page.is_imagej
         orientation = int(page.tags.valueof('Orientation', 1))
+        no_data = page.tags.valueof('GDAL_NODATA')
+    if no_data is not None and image.dtype != np.uint8:
+        image = _without_value(image, float(no_data))
     if colours == 'MINISWHITE' and image.dtype == np.uint16:
         image = 2**page.bitspersample - 1 - image
     alpha = image.shape[2] in (2, 4) and image.dtype.kind == 'u'
-    alpha = alpha and any(page.extrasamples) and not measured
+    alpha = alpha and any(page.extrasamples) and not (measured or keep_alpha)
     if alpha and page.extrasamples[-1] == tifffile.EXTRASAMPLE.ASSOCALPHA:
         clear = np.iinfo(image.dtype).max - image[..., -1:]
         return np.minimum(image[..., :-1], image[..., -1:]) + clear, False, orientation
     return image, alpha, orientation
+
+
+def _without_value(image: np.ndarray, no_data: float) -> np.ndarray:
+    """Turn the value that a file declares as no data into NaN, which is black."""
+    with np.errstate(over='ignore'):
+        missing = image == np.float32(no_data)
+    return np.where(missing, np.float32('nan'), image) if missing.any() else image

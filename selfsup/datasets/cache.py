@@ -8,10 +8,11 @@ from selfsup.datasets.base import ImageSource
 from selfsup.datasets.decode import Leeway
 from selfsup.datasets.faults import probes
 from selfsup.datasets.node import NodeMemory
-from selfsup.distributed.limits import memory_limit
+from selfsup.distributed.limits import free_address_space, memory_limit
 
 _HEADER = struct.Struct('3q8s')  # height, width, channels, NumPy type
 _PROBES = 16
+_SPARE_BYTES = 64 * 10**6
 
 
 def estimate_decoded_bytes(source: ImageSource) -> int:
@@ -22,7 +23,12 @@ def estimate_decoded_bytes(source: ImageSource) -> int:
 
 def cache_budget(gigabytes: float) -> int:
     """Return the bytes to allow: at most a quarter of the job's memory."""
-    return int(min(gigabytes * 1e9, memory_limit() / 4))
+    return int(min(gigabytes * 1e9, memory_limit() / 4, free_address_space() / 4))
+
+
+def cache_size(estimate: int, images: int, budget: int) -> int:
+    """Return the bytes to map: room for an estimate that is low, but not all of it."""
+    return min(budget, 4 * estimate + 64 * images + _SPARE_BYTES)
 
 
 class DecodedCache(ImageSource):

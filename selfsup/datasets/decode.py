@@ -20,6 +20,12 @@ IMAGE_SUFFIXES = tuple(
     f'.{suffix}'
     for suffix in 'avif bmp gif jfif jpe jpeg jpg npy pbm pgm png ppm tif tiff webp'.split()  # noqa: E501, SIM905
 )
+# Phones', cameras' and scanners' pictures that we have no decoder for.
+UNREAD_SUFFIXES = tuple(
+    f'.{suffix}'
+    for suffix in 'arw cr2 cr3 dcm dng exr heic heif jp2 jxl nef orf raf rw2'.split()  # noqa: SIM905
+)
+PICTURE_SUFFIXES = IMAGE_SUFFIXES + UNREAD_SUFFIXES
 MAX_FILE_BYTES = 2 * 10**9
 # Given an image's height and width, by how much its sides may shrink.
 Leeway = Callable[[int, int], float]
@@ -50,8 +56,15 @@ def read_bytes(path: str | Path) -> bytes:
         raise Unreadable(f'{path} cannot be read: {error.strerror}.') from error
 
 
-def read_image(path: str | Path, leeway: Leeway | None = None) -> np.ndarray:
-    return decode(read_bytes(path), path, leeway)
+def read_image(
+    path: str | Path, leeway: Leeway | None = None, keep_alpha: bool = False
+) -> np.ndarray:
+    return decode(read_bytes(path), path, leeway, keep_alpha)
+
+
+def has_alpha_band(channels: int) -> bool:
+    """Tell whether an encoder of this many channels takes transparency as its last."""
+    return channels in (2, 4)
 
 
 def looks_like_image(path: str) -> bool:
@@ -64,24 +77,33 @@ def looks_like_image(path: str) -> bool:
     return start.startswith((_JPEG, _PNG, b'GIF87a', b'GIF89a')) or start[8:] == b'WEBP'
 
 
-def decode(data: bytes, name: object, leeway: Leeway | None = None) -> np.ndarray:
-    """Decode a file. With `leeway`, a large JPEG may come at 1/2, 1/4 or 1/8 scale."""
+def decode(
+    data: bytes, name: object, leeway: Leeway | None = None, keep_alpha: bool = False
+) -> np.ndarray:
+    """Decode a file.
+
+    Args:
+        leeway: With it, a large JPEG may come at 1/2, 1/4 or 1/8 scale.
+        keep_alpha: Give transparency as one more band, and do not lay it on white.
+    """
     try:
         if data.startswith(_JPEG):
             return _jpeg(data, leeway)
         if data.startswith(_PNG):
-            return _png(data)
+            return _png(data, keep_alpha)
         if data.startswith(b'\x93NUMPY'):
             return _shown(read_npy(data))
-        if data.startswith(_TIFF) and (tiff := read_tiff(data)):
+        if data.startswith(_TIFF) and (tiff := read_tiff(data, keep_alpha)):
             return _shown(*tiff)
-        return _by_pillow(data)
+        return _by_pillow(data, keep_alpha)
     except (Unfit, Image.DecompressionBombError) as error:
         reason = error if isinstance(error, Unfit) else 'has too many pixels to decode.'
         raise Unreadable(f'{name} {reason}') from error
     except (ImportError, MemoryError):
         raise
     except Exception as error:  # A damaged file can make a decoder raise anything.
+        if str(name).lower().endswith(UNREAD_SUFFIXES):
+            raise Unreadable(f'{name} is of a type that we cannot read.') from error
         raise Unreadable(f'{name} is empty, cut short or not an image.') from error
 
 
@@ -108,33 +130,33 @@ def _jpeg_size(data: bytes) -> tuple[int, int]:
     return struct.unpack_from('>HH', data, place + 5)
 
 
-def _png(data: bytes) -> np.ndarray:
+def _png(data: bytes, keep_alpha: bool) -> np.ndarray:
     import imagecodecs  # OpenCV would drop a grey image's transparent value.
 
     check_size(*struct.unpack_from('>II', data, 16)[::-1])
     image = np.atleast_3d(imagecodecs.png_decode(data))
     tagged = b'eXIf' in data[: data.find(b'IDAT')] or b'Raw profile' in data[:4096]
     turn = _orientation(Image.open(io.BytesIO(data))) if tagged else 1
-    return _shown(image, image.shape[2] in (2, 4), turn)
+    return _shown(image, image.shape[2] in (2, 4) and not keep_alpha, turn)
 
 
-def _by_pillow(data: bytes) -> np.ndarray:
+def _by_pillow(data: bytes, keep_alpha: bool) -> np.ndarray:
     image = Image.open(io.BytesIO(data), formats=_PILLOWS)
     check_size(image.height, image.width)
     if image.format == 'PPM':  # Pillow would cut 16-bit colour down to 8 bits.
         deep = _by_opencv(data, cv2.IMREAD_UNCHANGED)
         if deep.dtype != np.uint8:
             return np.atleast_3d(deep)[..., ::-1].copy()
-    return from_pillow(image)
+    return from_pillow(image, keep_alpha)
 
 
-def from_pillow(image: Image.Image) -> np.ndarray:
+def from_pillow(image: Image.Image, keep_alpha: bool = False) -> np.ndarray:
     if image.mode.startswith(('I', 'F')):  # Converting would cut these off at 255.
         return _shown(as_image(np.array(image), 2), False, _orientation(image))
     alpha = image.has_transparency_data
     # Pillow turns a TIFF as it loads it, and then drops the tag.
     pixels = np.array(image.convert('RGBA' if alpha else 'RGB'))
-    return _shown(pixels, alpha, _orientation(image))
+    return _shown(pixels, alpha and not keep_alpha, _orientation(image))
 
 
 def _by_opencv(data: bytes, flags: int) -> np.ndarray:
@@ -152,14 +174,34 @@ def _shown(image: np.ndarray, alpha: bool = False, orientation: int = 1) -> np.n
             shade = (white - colour) * (opacity / np.float32(white))
             colour = white - shade.round().astype(image.dtype)
         image = colour
+    image = turned(image, orientation)
+    if image.dtype == np.uint8 and image.shape[2] == 1:
+        return cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)
+    return image
+
+
+def turned(image: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn stored pixels upright, as an EXIF orientation says."""
     if 5 <= orientation <= 8:
         image = image.swapaxes(0, 1)
     rows = -1 if orientation in (3, 4, 7, 8) else 1
     columns = -1 if orientation in (2, 3, 6, 7) else 1
-    image = np.ascontiguousarray(image[::rows, ::columns])
-    if image.dtype == np.uint8 and image.shape[2] == 1:
-        return cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)
-    return image
+    return np.ascontiguousarray(image[::rows, ::columns])
+
+
+def as_stored(image: np.ndarray, orientation: int) -> np.ndarray:
+    """Undo `turned`. All but the two quarter turns undo themselves."""
+    return turned(image, {6: 8, 8: 6}.get(orientation, orientation))
+
+
+def orientation_of(path: str | Path) -> int:
+    """Return a file's EXIF orientation, which is 1 if it is stored upright."""
+    try:
+        with Image.open(path, formats=('JPEG', 'PNG', *_PILLOWS)) as image:
+            found = _orientation(image)
+    except (OSError, Image.DecompressionBombError):
+        return 1
+    return found if 1 <= found <= 8 else 1
 
 
 def _orientation(image: Image.Image) -> int:

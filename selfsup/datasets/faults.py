@@ -1,22 +1,22 @@
 """Images that cannot be used: finding them, naming them, and knowing when to stop."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
 from selfsup.datasets.decode import Leeway
-from selfsup.datasets.workers import map_in_workers
+from selfsup.distributed.progress import tell
 from selfsup.errors import Unfit, Unreadable, UserError, check_range
-from selfsup.ops.collectives import at_own_pace, gather_objects, rank, world_size
+from selfsup.ops.collectives import gather_objects
 
 T = TypeVar('T')
 Faults = dict[int, str]  # by the images' indices, each a sentence that names the file
 
 _SPARE_FILES = 5  # so that a few odd files do not stop a small set
-_SCAN_BATCH = 64
+_SPARE_IN_A_CLASS = 2
+MAX_UNREADABLE = 0.05
 
 
 def named(images: ImageSource, index: int, fault: Exception) -> Unreadable:
@@ -43,9 +43,9 @@ def read_as(
 
 def probes(images: ImageSource, count: int, read: Callable[[int], T]) -> Iterator[T]:
     """Yield `read` of evenly spaced images. Only if all fail is that an error."""
-    places = np.linspace(0, len(images) - 1, min(count, len(images)), dtype=int)
+    places = images.evenly_spaced(min(count, len(images)))
     faults = []
-    for index in places.tolist():
+    for index in places:
         try:
             yield read(index)
         except (Unreadable, OSError) as fault:
@@ -55,47 +55,81 @@ def probes(images: ImageSource, count: int, read: Callable[[int], T]) -> Iterato
         raise UserError(f'{faults[0]}{others}')
 
 
-def scan(
-    images: ImageSource, view: Callable[[np.ndarray], object], workers: int
-) -> Faults:
-    """Read all images, on all ranks together, and return those that fail."""
-
-    def check(first: int) -> Faults:
-        faults = {}
-        for index in range(first, min(first + _SCAN_BATCH, len(images))):
-            try:
-                read_as(images, index, view, lambda *_: 8)
-            except Unreadable as fault:
-                faults[index] = str(fault)
-        return faults
-
-    firsts = range(0, len(images), _SCAN_BATCH)[rank() :: world_size()]
-    own = map_in_workers(check, firsts, min(workers, len(firsts) // 4))
-    with at_own_pace():
-        found = {i: fault for faults in own for i, fault in faults.items()}
-    return of_all_ranks(found)
-
-
 def of_all_ranks(own: Faults) -> Faults:
     return dict(sorted(pair for each in gather_objects(own) for pair in each.items()))
 
 
 def tell_left_out(faults: Faults) -> None:
-    for fault in faults.values() if rank() == 0 else ():
-        print(f'Left out: {fault}', file=sys.stderr)
+    tell(*(f'Left out: {fault}' for fault in faults.values()))
+
+
+def allowed_faults(count: Any, fraction: float, spare: int = _SPARE_FILES) -> Any:
+    """Return how many of `count` images may be unusable. Every verb goes by this."""
+    check_range('max_unreadable', fraction, 0, 1)
+    return np.minimum(
+        fraction * count + spare * bool(fraction), max(fraction, 0.5) * count
+    )
+
+
+def check_usable(
+    images: ImageSource, faults: Faults, fraction: float, read: np.ndarray | None = None
+) -> None:
+    """Stop if too many images, of the set or of any class, cannot be used.
+
+    Args:
+        read: The indices of those that were tried, if not all were.
+    """
+    labels = images.labels if read is None else images.labels[read]
+    if not faults:
+        return
+    if len(faults) == len(labels):
+        raise UserError(f'No image can be used. {faults[min(faults)]}')
+    if len(faults) > allowed_faults(len(labels), fraction):
+        _refuse(f'{len(faults):,} of {len(labels):,} images', faults[min(faults)])
+    if images.classes and labels.ndim == 1:
+        sizes = np.bincount(labels, minlength=len(images.classes))
+        lost = np.bincount(images.labels[list(faults)], minlength=len(sizes))
+        most = allowed_faults(sizes, min(1, 2 * fraction), _SPARE_IN_A_CLASS)
+        for label in np.flatnonzero(lost > most)[:1]:
+            example = next(v for k, v in faults.items() if images.labels[k] == label)
+            name = images.classes[label]
+            _refuse(
+                f'{lost[label]:,} of the {sizes[label]:,} images of {name!r}', example
+            )
+
+
+def _refuse(which: str, example: str) -> NoReturn:
+    raise UserError(
+        f'{which} cannot be used, which is more than max_unreadable allows. {example}'
+    )
+
+
+def check_listing(images: ImageSource, fraction: float) -> list[str]:
+    """Return a line on what a folder's listing skipped, or stop if it is too much."""
+    if not images.passed_over:
+        return []
+    kinds = [f'{count:,} {kind}' for kind, count in images.passed_over.items()]
+    listed = ', '.join(kinds[:8]) + (', ...' if len(kinds) > 8 else '')
+    total = len(images) + images.unread_pictures
+    if images.unread_pictures > allowed_faults(total, fraction):
+        _refuse(
+            f'{images.unread_pictures:,} of the {total:,} pictures',
+            'Convert them to JPEG, PNG or TIFF, or set it to 1. The files that were '
+            f'skipped near {images.path(0)} are {listed}.',
+        )
+    return [f'Skipped, as annotations or not images that we read: {listed}']
 
 
 class Tolerance:
     """Counts a run's distinct unusable images against a `share` of those it has met."""
 
     def __init__(self, size: int, share: float) -> None:
-        check_range('max_unreadable', share, 0, 0.5)
         self.size, self.share = size, share
+        self._most = allowed_faults(size, share)
         self.known: set[int] = set()
 
     def allowed(self, drawn: int) -> float:
-        most = self.share * min(drawn, self.size) + _SPARE_FILES * bool(self.share)
-        return min(most, self.size / 2)
+        return min(self._most, self.share * drawn + _SPARE_FILES)
 
     def note(self, faults: Mapping[int, str], drawn: int) -> list[str]:
         """Return the faults that are new, or stop if there are too many."""

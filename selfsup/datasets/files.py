@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
-from selfsup.datasets.decode import Leeway, decode, read_bytes, shrink
+from selfsup.datasets.decode import Leeway, decode, has_alpha_band, read_bytes, shrink
 from selfsup.datasets.names import Names
 from selfsup.errors import check_count
 
@@ -19,6 +19,8 @@ class ImageFiles(ImageSource):
         short_side: Shrink larger images to this as they are read, so that a recipe
             with small views is fast on photographs too.
     """
+
+    _keeps_alpha = False
 
     def __init__(
         self, root: Path, names: Iterable[str], short_side: int | None = None
@@ -45,7 +47,10 @@ class ImageFiles(ImageSource):
 
     def decoded(self, index: int, leeway: Leeway | None) -> np.ndarray:
         path = self.path(index)
-        return decode(self.encoded(index, path), path, leeway)
+        return decode(self.encoded(index, path), path, leeway, self._keeps_alpha)
+
+    def expect_channels(self, count: int) -> None:
+        self._keeps_alpha = has_alpha_band(count)
 
     def original(self, index: int) -> np.ndarray:
         return self.decoded(index, None)

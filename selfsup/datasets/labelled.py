@@ -1,15 +1,13 @@
 """Checking that sets have the labels that scoring needs."""
 
 import copy
-import hashlib
-import unicodedata
-from contextlib import suppress
 
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
-from selfsup.datasets.subset import Subset
-from selfsup.errors import Unreadable, UserError
+from selfsup.datasets.class_names import spelled
+from selfsup.datasets.screening import Screened
+from selfsup.errors import UserError
 
 
 def check_labelled(images: ImageSource, where: object) -> None:
@@ -28,14 +26,10 @@ def check_labelled(images: ImageSource, where: object) -> None:
 
 
 def shown_classes(images: ImageSource) -> list[str]:
-    """List the classes that have an image. macOS spells accents in another form."""
+    """List the classes that have an image."""
     labels = images.labels
     numbers = np.unique(labels if labels.ndim == 1 else np.nonzero(labels == 1)[1])
-    return [_spelled(images.classes[number]) for number in numbers if number >= 0]
-
-
-def _spelled(name: str) -> str:
-    return unicodedata.normalize('NFC', name)
+    return [spelled(images.classes[number]) for number in numbers if number >= 0]
 
 
 def missing_classes(scored: ImageSource, train: ImageSource) -> list[str]:
@@ -56,8 +50,8 @@ def renumbered(scored: ImageSource, train: ImageSource, where: object) -> ImageS
         return scored
     if len(set(train.classes)) < len(train.classes):
         raise UserError(f'Two classes in {where} have one name, so names cannot match.')
-    numbers = {_spelled(name): number for number, name in enumerate(train.classes)}
-    places = np.array([numbers.get(_spelled(name), -1) for name in scored.classes])
+    numbers = {spelled(name): number for number, name in enumerate(train.classes)}
+    places = np.array([numbers.get(spelled(name), -1) for name in scored.classes])
     result = copy.copy(scored)
     result.classes = train.classes
     if scored.labels.ndim == 1:
@@ -68,35 +62,9 @@ def renumbered(scored: ImageSource, train: ImageSource, where: object) -> ImageS
     return result
 
 
-def copies(train: ImageSource, scored: ImageSource) -> np.ndarray:
-    """Return the places in `train` of files that `scored` has too, in the same class.
-
-    Only files of equal size are decoded.
-    """
-
-    def keys(images: ImageSource) -> list[tuple[bytes, int]]:
-        rows = enumerate(images.labels)
-        return [(label.tobytes(), images.stored_bytes(index)) for index, label in rows]
-
-    def pixels(images: ImageSource, own: list, other: list) -> dict[int, bytes]:
-        wanted, digests = set(other), {}
-        for index in (index for index, key in enumerate(own) if key in wanted):
-            with suppress(Unreadable):
-                digests[index] = hashlib.sha256(
-                    images.original(index).tobytes()
-                ).digest()
-        return digests
-
-    ours, theirs = keys(train), keys(scored)
-    seen = set(pixels(scored, theirs, ours).values())
-    found = [i for i, digest in pixels(train, ours, theirs).items() if digest in seen]
-    return np.array(found, np.int64)
-
-
-def apart_from(train: ImageSource | None, scored: ImageSource) -> Subset | None:
+def as_bank_for(train: Screened, scored: Screened) -> Screened | None:
     """Return `train` less its copies of `scored`, if it still has their classes."""
-    if not train or train.labels.ndim == 2 or missing_classes(scored, train):
+    if not train.classes or train.labels.ndim == 2:
         return None
-    same = copies(train, renumbered(scored, train, '--data'))
-    rest = Subset(train, np.delete(np.arange(len(train)), same))
+    rest = train.without_copies_of(scored)
     return None if missing_classes(scored, rest) else rest

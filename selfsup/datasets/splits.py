@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from selfsup.datasets.base import ImageSource
+from selfsup.datasets.screening import Screened
 from selfsup.datasets.subset import Subset
 from selfsup.errors import UserError
 
@@ -16,7 +17,7 @@ Amount = int | str  # images of each class, or a share of all such as '1%'
 
 def _shuffled(images: ImageSource, seed: object) -> tuple[np.ndarray, ...]:
     """Return a shuffle, with each image's place in its class and that class's size."""
-    order = np.random.default_rng(seed).permutation(len(images))  # type: ignore[arg-type]
+    order = images.shuffled(np.random.default_rng(seed))  # type: ignore[arg-type]
     kinds = images.labels[order] + 1 if images.labels.ndim == 1 else 0 * order
     sizes = np.bincount(kinds)
     places = np.empty_like(order)
@@ -51,6 +52,12 @@ def hold_out(images: ImageSource, count: int, seed: object = 0) -> np.ndarray:
     return np.sort(order[first[turns[first] < 1]])
 
 
+def at_most(images: ImageSource, count: int, seed: object = 0) -> np.ndarray:
+    """Pick `count` indices of each class, or all of a class that has fewer."""
+    order, places, _ = _shuffled(images, seed)
+    return np.sort(order[places < count])
+
+
 def count_of(images: ImageSource, amount: Amount) -> int:
     """Return the number of images that `amount` stands for."""
     if isinstance(amount, int) and not isinstance(amount, bool) and amount > 0:
@@ -83,8 +90,7 @@ def draw_labelled(images: ImageSource, amount: Amount, seed: object = 0) -> np.n
             f'({(sizes < amount).sum()} class(es) in all). Add images, or ask for '
             f'{sizes.min()} at most.'
         )
-    order, places, _ = _shuffled(images, seed)
-    return np.sort(order[places < amount])
+    return at_most(images, amount, seed)
 
 
 class SplitFiles:
@@ -95,15 +101,18 @@ class SplitFiles:
     """
 
     def __init__(self, images: ImageSource) -> None:
-        self.images = images
+        # A file may name an image that is left out, or that another stands for.
+        self.images, self._listed, self._places = images, images, np.arange(len(images))
+        if isinstance(images, Screened):
+            self._listed, self._places = images.source, images.places
         self._by_name: dict[str, list[int]] = defaultdict(list)
-        for index in range(len(images)):
+        for index in range(len(self._listed)):
             self._by_name[self._path(index).rpartition('/')[2]].append(index)
 
     def _path(self, index: int) -> str:
-        return unicodedata.normalize('NFC', f'/{self.images.path(index)}')
+        return unicodedata.normalize('NFC', f'/{self._listed.path(index)}')
 
-    def read(self, file: str | Path) -> np.ndarray:
+    def _rows(self, file: str | Path) -> list[int]:
         try:
             text = Path(file).expanduser().read_text('utf-8-sig')
         except UnicodeDecodeError as error:
@@ -113,7 +122,16 @@ class SplitFiles:
             name = unicodedata.normalize('NFC', line.strip().strip('"'))
             if name := name.replace('\\', '/').removeprefix('./'):
                 found.add(self._find(name, f'Line {number} of {file}'))
-        indices = np.array(sorted(found), np.int64)
+        return sorted(found)
+
+    def size_of(self, file: str | Path) -> str:
+        """Return its images for each class if all have as many, or else in all."""
+        rows = self._rows(file)
+        sizes = set(np.bincount(self._listed.labels[rows]))
+        return str(sizes.pop()) if len(sizes) == 1 else f'{len(rows)} images'
+
+    def read(self, file: str | Path) -> np.ndarray:
+        indices = np.setdiff1d(self._places[self._rows(file)], [-1])
         labels = self.images.labels[indices]
         shown = labels if labels.ndim == 1 else np.nonzero(labels == 1)[1]
         if missing := sorted(set(range(len(self.images.classes))) - set(shown)):
@@ -129,7 +147,7 @@ class SplitFiles:
         matches = [index for index in alike if self._path(index).endswith(ending)]
         if not matches:
             raise UserError(f'{where} names {name!r}, which is no training image.')
-        if len(matches) > 1:
+        if len(set(self._places[matches])) > 1:
             raise UserError(
                 f'{where} names {name!r}, which fits {len(matches)} images. Put the '
                 "class's folder before it."

@@ -11,9 +11,21 @@ import torch
 from torch import Tensor
 
 from selfsup.datasets.build import open_dataset
-from selfsup.datasets.cache import DecodedCache, cache_budget, estimate_decoded_bytes
+from selfsup.datasets.cache import (
+    DecodedCache,
+    cache_budget,
+    cache_size,
+    estimate_decoded_bytes,
+)
 from selfsup.datasets.device_copy import Pieces, joined_on_device
-from selfsup.datasets.faults import Faults, Tolerance, probes, read_as
+from selfsup.datasets.faults import (
+    MAX_UNREADABLE,
+    Faults,
+    Tolerance,
+    check_listing,
+    probes,
+    read_as,
+)
 from selfsup.datasets.pieces import LoaderPlan, plan_loader
 from selfsup.datasets.workers import (
     resolve_workers,
@@ -69,7 +81,7 @@ class TrainStream:
         sampler: Any = None,
         num_workers: int | str = 'auto',
         cache_gb: float = 4.0,
-        max_unreadable: float = 0.05,
+        max_unreadable: float = MAX_UNREADABLE,
     ) -> None:
         check_count('batch_size', batch_size)
         check_range('cache_gb', cache_gb, 0, math.inf)
@@ -83,6 +95,8 @@ class TrainStream:
         self.batch_size = batch_size
         self.workers = resolve_workers(num_workers)
         self.dataset = open_dataset(dataset)
+        self.dataset.expect_channels(len(preprocess.mean))
+        self.skipped = check_listing(self.dataset, max_unreadable)
         self.fingerprint = self.dataset.fingerprint()
         self.decoded_bytes = estimate_decoded_bytes(self.dataset)
         size = len(self.dataset)
@@ -100,10 +114,11 @@ class TrainStream:
             ),
         )
         budget = min(gather_objects(cache_budget(cache_gb)))
-        self.cached = max(gather_objects(self.decoded_bytes)) <= budget
-        self.reader = (
-            DecodedCache(self.dataset, budget) if self.cached else self.dataset
-        )
+        needed = max(gather_objects(self.decoded_bytes))
+        self.cached = needed <= budget
+        self.reader = self.dataset
+        if self.cached:
+            self.reader = DecodedCache(self.dataset, cache_size(needed, size, budget))
 
         # One image now shows a faulty transform before anything is written.
         example = self.collate([next(probes(self.dataset, 16, self.sample))])['images']
@@ -136,6 +151,10 @@ class TrainStream:
     def first_images(self, count: int) -> RawBatch:
         """Load, in this process, up to `count` of this rank's images of step 0."""
         return self._load(self._draws(0)[:, :count])
+
+    def sample_again(self, index: int, seed: int) -> Any:
+        """Return an image's views for any seed, or those of one in its place."""
+        return self._usable(index, seed, {})[1]
 
     def _draws(self, step: int) -> np.ndarray:
         """Return (2, B): this rank's images, and their positions in the stream."""

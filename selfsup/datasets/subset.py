@@ -16,6 +16,11 @@ class Subset(ImageSource):
         self.source, self.indices = source, np.asarray(indices, np.int64)
         self.classes = source.classes
         self.labels = source.labels[self.indices]
+        if source.pixel_ids is not None:
+            self.pixel_ids = source.pixel_ids[self.indices]
+
+    def expect_channels(self, count: int) -> None:
+        self.source.expect_channels(count)
 
     def read(self, index: int) -> np.ndarray:
         return self.source.read(self.indices[index])

@@ -25,7 +25,7 @@ from selfsup.distributed.shared_memory import (
     read_arrays,
     write_arrays,
 )
-from selfsup.errors import LoaderTimeout, UserError, check_count
+from selfsup.errors import LoaderFailed, UserError, check_count
 
 Job = TypeVar('Job')
 Result = TypeVar('Result')
@@ -150,7 +150,7 @@ def map_in_workers(
             with suppress(RuntimeError):  # torch's report that a worker was killed
                 process.kill()
                 process.join(1)
-        raise LoaderTimeout(
+        raise LoaderFailed(
             f'A loader worker has given no images for {seconds:g} s. A disk or network '
             'mount may have stalled, or a transform may never return. If it is only '
             f'slow, raise SELFSUP_TIMEOUT from {2 * seconds:g}.'

@@ -1,6 +1,8 @@
 """The cores and host memory that this job may use, within any cgroup's limits."""
 
+import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -74,8 +76,14 @@ def free_host_memory() -> int:
     return min([psutil.virtual_memory().available, *rooms])
 
 
+def free_address_space() -> float:
+    """Return the bytes that `ulimit -v` still lets this process map."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit - own_memory('VmSize')
+
+
 def own_memory(key: str) -> int:
-    """Return this process's resident bytes: 'VmRSS' now, or 'VmHWM' at their peak."""
+    """Return this process's bytes: 'VmRSS', its peak 'VmHWM', or mapped 'VmSize'."""
     status = Path('/proc/self/status').read_text()  # psutil has no peak.
     return 1024 * int(status.partition(f'{key}:')[2].split()[0])
 

@@ -3,7 +3,7 @@
 import inspect
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -101,9 +101,10 @@ class Pipeline:
 
     def __call__(self, image: np.ndarray, target: Target) -> tuple[np.ndarray, Target]:
         sample: _Sample = {'image': _to_image(image)}
-        sample |= {
-            k: tv_tensors.Mask(target[k]) for k in ('map', 'masks') if k in target
-        }
+        if 'map' in target:
+            sample['map'] = tv_tensors.Mask(target['map'])
+        if 'masks' in target:
+            sample['masks'] = tv_tensors.Mask(target['masks'].regions)
         if 'boxes' in target:
             boxes = torch.tensor(target['boxes'], dtype=torch.get_default_dtype())
             sample['boxes'] = tv_tensors.BoundingBoxes(
@@ -113,6 +114,8 @@ class Pipeline:
             sample = step(sample)
         image = _to_array(sample.pop('image'))
         result = {key: value.numpy() for key, value in sample.items()}
+        if 'masks' in target:
+            result['masks'] = replace(target['masks'], regions=result['masks'])
         if 'boxes' in target:
             boxes = result['boxes'] = (
                 result['boxes']

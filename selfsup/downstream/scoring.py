@@ -6,16 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from selfsup.datasets.faults import of_all_ranks, read_as, tell_left_out
+from selfsup.datasets.faults import check_usable, of_all_ranks, read_as, tell_left_out
+from selfsup.datasets.screening import Screened
 from selfsup.datasets.workers import map_in_workers
+from selfsup.distributed.progress import with_bar
 from selfsup.downstream.data.base import Annotated, Target
+from selfsup.downstream.data.masks import PastedMasks
 from selfsup.downstream.models import DenseTask
 from selfsup.downstream.pipeline import ScoredView
 from selfsup.downstream.runner import TransferRunner
-from selfsup.engine.process import alone, memory_reused, with_bar
+from selfsup.engine.process import alone, memory_reused
 from selfsup.errors import Unreadable, UserError
 from selfsup.figures import predictions as drawing
 from selfsup.figures.pictures import encode
+from selfsup.fileio import write_atomic
 from selfsup.ops.collectives import at_own_pace, gather_objects, rank, world_size
 from selfsup.ops.precision import full_fp32
 
@@ -24,15 +28,16 @@ _PICTURES = 8
 
 @torch.no_grad()
 def score(
-    runner: TransferRunner, images: Annotated, view: ScoredView
+    runner: TransferRunner, images: Annotated, scored: Screened, view: ScoredView
 ) -> dict[str, Any]:
-    """Predict each image once and alone, so that neither ranks nor padding matter."""
+    """Predict each of `scored` alone, so that neither ranks nor padding matter."""
     task = runner.algorithm.eval()
     assert isinstance(task, DenseTask)
-    preprocess = runner.preprocess
+    task.expect_objects(images.most_objects)
+    preprocess, rows = runner.preprocess, scored.indices.tolist()
     folder = Path(runner.work_dir, 'predictions')
     folder.mkdir(exist_ok=True)
-    drawn = set(np.linspace(0, len(images) - 1, _PICTURES, dtype=int))
+    drawn = {rows[place] for place in scored.evenly_spaced(_PICTURES)}
 
     def load(index: int) -> tuple[Any, ...] | str:
         try:
@@ -43,7 +48,7 @@ def score(
         pixels = torch.from_numpy(view.resized(part))
         return pixels, part.shape[:2], window, part if index in drawn else None
 
-    own = range(rank(), len(images), world_size())
+    own = rows[rank() :: world_size()]
     loaded = map_in_workers(load, own, min(runner.stream.workers, len(own) // 16))
     records, faults = {}, {}
     with at_own_pace(), full_fp32(runner.plan.precision), memory_reused(runner.device):
@@ -53,22 +58,29 @@ def score(
                 continue
             pixels, size, window, shown = item
             inputs = preprocess.normalize(pixels[None].to(runner.device))
-            found = {
+            found: Target = {
                 k: v.cpu().numpy() for k, v in task.predict(inputs, tuple(size)).items()
             }
+            if 'mask_patches' in found:
+                found['masks'] = PastedMasks(
+                    found['mask_patches'], found['boxes'], size
+                )
             records[index] = images.record(index, found, window)
             if shown is not None:
                 shown = preprocess.displayed(preprocess.normalize(torch.tensor(shown)))
                 picture = _draw(shown, found, images, index, window)
                 name = f'{index}_{Path(images.path(index)).stem[:100]}.jpg'
-                (folder / name).write_bytes(encode(picture))
+                write_atomic(folder / name, encode(picture))
     for others in gather_objects(records):
         records |= others
     tell_left_out(faults := of_all_ranks(faults))
     if not records:
         raise UserError(f'No image of {images.split} can be used.')
+    check_usable(
+        images, faults := scored.faults | faults, runner.stream.tolerance.share
+    )
     scores = alone(lambda: images.score(dict(sorted(records.items()))))
-    return dict(scores, unreadable=[images.path(index) for index in faults])
+    return dict(scores, unreadable=[images.path(index) for index in sorted(faults)])
 
 
 def _draw(

@@ -13,14 +13,22 @@ from torch import Tensor
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageSource
 from selfsup.datasets.device_copy import Pieces, joined_on_device
-from selfsup.datasets.faults import Faults, of_all_ranks, read_as
+from selfsup.datasets.faults import (
+    MAX_UNREADABLE,
+    Faults,
+    check_usable,
+    of_all_ranks,
+    read_as,
+)
 from selfsup.datasets.pieces import plan_loader
+from selfsup.datasets.screening import Screened, screen
 from selfsup.datasets.stream import stack_images
 from selfsup.datasets.workers import (
     resolve_workers,
 )
 from selfsup.distributed.devices import out_of_memory_means
-from selfsup.engine.process import memory_reused, with_bar
+from selfsup.distributed.progress import with_bar
+from selfsup.engine.process import memory_reused
 from selfsup.errors import Diverged, Unreadable, UserError, check_count
 from selfsup.evaluation.saliency import saliency
 from selfsup.models.backbones import Backbone
@@ -83,12 +91,13 @@ class FeatureExtractor:
         with self.backbone.skip_final_norm() if before_norm else nullcontext():
             return self._map(images, lambda x, _: self.backbone(x), then)
 
-    def of_usable(self, images: ImageSource) -> tuple[Tensor, Faults]:
+    def of_usable(
+        self, images: ImageSource, max_unreadable: float
+    ) -> tuple[Tensor, Faults]:
         """Return the features of all but the faulty images, and those."""
         faults: Faults = {}
         rows = self._map(images, lambda x, _: self.backbone(x), None, faults)
-        if len(faults) == len(images):
-            raise UserError(f'No image can be used. {faults[0]}')
+        check_usable(images, faults, max_unreadable)
         # In place, since a copy would double the memory.
         bounds = [*faults, len(images)] if rank() == 0 else []
         for gone, (first, end) in enumerate(pairwise(bounds), 1):
@@ -148,6 +157,7 @@ class FeatureExtractor:
         faults: Faults | None = None,
     ) -> Tensor:
         """Unless `faults` is there to note them, all ranks raise `Unreadable`."""
+        images.expect_channels(len(self.preprocess.mean))
         batches = -(-len(images) // self.batch_size)
         firsts = (-(-batches * r // world_size()) for r in range(world_size() + 1))
         bounds = [min(first * self.batch_size, len(images)) for first in firsts]
@@ -234,14 +244,27 @@ class Extraction:
     Attributes:
         batch_size: By default what suits the device and the view's size.
         preprocess: Changes to the test view that the weights carry.
+        max_unreadable: The fraction of unusable images past which the work stops.
     """
 
     batch_size: int | None = None
     num_workers: int | str = 'auto'
     preprocess: Mapping[str, Any] = field(default_factory=dict)
+    max_unreadable: float = MAX_UNREADABLE
 
     def test_view(self, encoder: Encoder) -> Preprocess:
         return encoder.preprocessing.changed(self.preprocess)
+
+    def screened(
+        self,
+        images: ImageSource,
+        encoder: Encoder,
+        needed: Callable[[ImageSource], np.ndarray] | None = None,
+    ) -> Screened:
+        """Return the distinct images that `encoder` can take. All ranks call it."""
+        view, workers = self.test_view(encoder), resolve_workers(self.num_workers)
+        images.expect_channels(len(view.mean))
+        return screen(images, view.conform, workers, self.max_unreadable, needed)
 
     def extractor(
         self, encoder: Encoder, device: torch.device, precision: str

@@ -1,19 +1,17 @@
 """How a rank uses its host while it works: memory, cores and the terminal."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from threadpoolctl import threadpool_limits
 
 from selfsup.distributed.limits import usable_cores
 from selfsup.distributed.ranks import local_ranks
-from selfsup.ops.collectives import on_first_rank, rank
+from selfsup.ops.collectives import on_first_rank
 
 T = TypeVar('T')
 
@@ -58,10 +56,3 @@ def alone(function: Callable[[], T]) -> T:
             torch.set_num_threads(threads)
 
     return on_first_rank(with_all_cores if local_ranks() > 1 else function)
-
-
-def with_bar(items: Iterable[T], text: str, total: int) -> Iterable[T]:
-    """Show the progress through `items`, if rank 0 has a terminal."""
-    console = Console(stderr=True)
-    hidden = rank() != 0 or not console.is_terminal
-    return track(items, text, total, console=console, transient=True, disable=hidden)

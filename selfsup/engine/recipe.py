@@ -4,7 +4,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from selfsup.datasets import ImageSource
 from selfsup.errors import UserError
+
+_SAMPLED_BYTES, _SAMPLED_IMAGES = 30 * 10**6, (5, 256)
 
 # How a run is carried out or watched, as opposed to what it computes.
 _FREE_KEYS = (
@@ -44,10 +49,25 @@ def recipe_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return dict(_leaves(config))
 
 
+def describe_data(images: ImageSource, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Hash the labels, and as many images as a `saved` run did or as take a second."""
+    count = np.clip(_SAMPLED_BYTES // max(1, images.stored_bytes(0)), *_SAMPLED_IMAGES)
+    count = len(saved.get('some_images', ())) or min(count, len(images))
+    return dict(
+        some_images=images.some_images(count),
+        labels=images.labels_fingerprint(),
+        pixels=images.pixels_fingerprint(),
+    )
+
+
 def check_same_recipe(
     saved: Mapping[str, Any], current: Mapping[str, Any], source: Path
-) -> None:
-    """Compare the configs, data and BN groups of two runs, and name changes."""
+) -> int | None:
+    """Compare the configs, data and BN groups of two runs, and name changes.
+
+    Return the place in `some_images` of an image that has changed, if only one has. It
+    may have been damaged or fixed, and that must not cost a long run.
+    """
     before, now = (
         recipe_of({**run['config'], **{k: run[k] for k in ('data', 'norm_group')}})
         for run in (saved, current)
@@ -57,11 +77,18 @@ def check_same_recipe(
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key)
     ]
-    # One file may have been damaged or mended; most are another set.
     pairs = zip(saved.get('some_images', ()), current['some_images'], strict=False)
-    differing = [old != new for old, new in pairs if old and new]
-    if not changes and sum(differing) > max(1, len(differing) / 2):
+    differing = [n for n, (old, new) in enumerate(pairs) if old and new and old != new]
+    # Each is None where it is not known.
+    changed = {
+        key
+        for key in ('labels', 'pixels')
+        if len({saved.get(key), current[key]} - {None}) > 1
+    }
+    if not changes and (len(differing) > 1 or 'pixels' in changed):
         changes.append('the files have the same names and other pictures')
+    if not changes and 'labels' in changed:
+        changes.append('the labels or annotations have changed')
     if changes:
         more = f' (and {len(changes) - 5} more)' if len(changes) > 5 else ''
         if before.get('norm_group') != now.get('norm_group'):
@@ -71,3 +98,4 @@ def check_same_recipe(
             f'{"; ".join(changes[:5])}{more}. Repeat the first command with --resume, '
             'or start a new run in another --work-dir.'
         )
+    return differing[0] if differing else None

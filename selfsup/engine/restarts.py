@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.checkpoints.format import is_intact
-from selfsup.checkpoints.work_dir import list_checkpoints, newest_checkpoint
+from selfsup.checkpoints.work_dir import resumable
 from selfsup.errors import UserError
-from selfsup.files import write_whole
+from selfsup.fileio import write_atomic
 from selfsup.ops.collectives import gather_objects, on_first_rank
 
 _JOB = '.job'
@@ -32,7 +32,7 @@ def job_marks() -> list[str]:
 def claim(work_dir: Path, marks: list[str]) -> None:
     """Note whose the work dir is. Only rank 0 calls this, holding the lock."""
     if marks:
-        write_whole(work_dir / _JOB, json.dumps([os.getpid(), marks]).encode())
+        write_atomic(work_dir / _JOB, json.dumps([os.getpid(), marks]).encode())
 
 
 def _is_restart(work_dir: Path, marks: list[str]) -> bool:
@@ -69,7 +69,7 @@ def checkpoint_to_resume(work_dir: Path, resume: bool) -> Path | None:
     marks = job_marks()
 
     def pick() -> Path | None:
-        if not newest_checkpoint(work_dir):
+        if not resumable(work_dir):
             return None
         if not (resume or _is_restart(work_dir, marks)):
             raise UserError(
@@ -88,7 +88,7 @@ def checkpoint_to_resume(work_dir: Path, resume: bool) -> Path | None:
 
 
 def _last_intact(work_dir: Path) -> Path:
-    paths = list_checkpoints(work_dir)[::-1]
+    paths = resumable(work_dir)
     if not (last := next(filter(is_intact, paths), None)):
         raise UserError(
             f'Every checkpoint in {work_dir} is cut short or damaged: '

@@ -18,13 +18,14 @@ from mmengine.logging import MMLogger
 from mmengine.runner import Runner, set_random_seed
 from torch import nn
 
-from selfsup.checkpoints.encoder import Encoder, describe_branches
+from selfsup.checkpoints.encoder import Encoder, describe_branches, keep_start
 from selfsup.checkpoints.format import load_whole, read_checkpoint, write_checkpoint
-from selfsup.checkpoints.work_dir import lock
+from selfsup.checkpoints.work_dir import START, lock
 from selfsup.config import custom_imports
 from selfsup.datasets import ImageSource
 from selfsup.datasets.stream import TrainStream
 from selfsup.distributed.devices import out_of_memory_means
+from selfsup.distributed.progress import printable
 from selfsup.engine.chunking import (
     Chunking,
     MemoryPredictor,
@@ -36,9 +37,9 @@ from selfsup.engine.loop import StepLoop
 from selfsup.engine.placement import place, with_ddp
 from selfsup.engine.plan import Randomness, TrainCfg, make_plan
 from selfsup.engine.process import memory_reused
-from selfsup.engine.recipe import check_same_recipe
+from selfsup.engine.recipe import check_same_recipe, describe_data
 from selfsup.engine.restarts import claim, job_marks
-from selfsup.engine.summary import describe_run
+from selfsup.engine.summary import describe_run, warnings_of
 from selfsup.errors import check_flag, construct
 from selfsup.models.algorithms.base import build_algorithm
 from selfsup.ops.collectives import gather_objects, on_first_rank, rank, world_size
@@ -101,9 +102,10 @@ class SelfSupRunner(Runner):
         self.plan = make_plan(
             cfg, self.stream, self.algorithm, device, saved.get('norm_group')
         )
-        self._some_images = on_first_rank(lambda: self.stream.dataset.some_images(5))
+        self._data = on_first_rank(lambda: describe_data(self.stream.dataset, saved))
+        self._changed_image = None
         if resume_from:
-            check_same_recipe(saved, self._run(), resume_from)
+            self._changed_image = check_same_recipe(saved, self._run(), resume_from)
             # Before any sharding, since the checkpoint's tensors are whole.
             load_whole(self.algorithm, saved['state_dict'], resume_from)
         with out_of_memory_means(_SHARD):
@@ -132,7 +134,9 @@ class SelfSupRunner(Runner):
         self.resume_from = resume_from
         self.init_source = init.source if init and not resume_from else None
         self._lock: IO[str] | None = None
-        on_first_rank(partial(self._take, Path(cfg.work_dir), job_marks()))
+        # A frozen backbone is its own start.
+        start = None if resume_from or self.algorithm.frozen else init
+        on_first_rank(partial(self._take, Path(cfg.work_dir), job_marks(), start))
 
         super().__init__(
             model=self.algorithm,
@@ -170,8 +174,10 @@ class SelfSupRunner(Runner):
         with out_of_memory_means(_SHARD):
             return choose_chunking(plan, predict, usable, by_blocks)
 
-    def _take(self, work_dir: Path, marks: list[str]) -> None:
+    def _take(self, work_dir: Path, marks: list[str], start: Encoder | None) -> None:
         self._lock = lock(work_dir, self.resume_from)
+        if start:
+            keep_start(start, work_dir / START)
         claim(work_dir, marks)
 
     def stream_factory(self, cfg: Config) -> Callable[..., TrainStream]:
@@ -203,6 +209,7 @@ class SelfSupRunner(Runner):
         """Stay quiet until `__init__` ends, so that the log opens with our summary."""
         logger = super().build_logger(*args, **kwargs)
         logger.setLevel(logging.WARNING)
+        logger.addFilter(_escape_file_names)
         console = logger.handlers[0]
         console.setFormatter(logging.Formatter('%(asctime)s %(message)s', '%H:%M:%S'))
         console.setStream(_CurrentStdout())
@@ -223,6 +230,8 @@ class SelfSupRunner(Runner):
         try:
             for line in describe_run(self):
                 self.logger.info(line)
+            for line in warnings_of(self) if self.rank == 0 else ():
+                self.logger.warning(line)
             self.call_hook('before_run')
             if self.resume_from:
                 self.resume(self.resume_from)
@@ -259,7 +268,7 @@ class SelfSupRunner(Runner):
         return dict(
             config=self._config,
             data=data,
-            some_images=self._some_images,
+            **self._data,
             norm_group=self.plan.norm_group,
         )
 
@@ -291,6 +300,11 @@ class SelfSupRunner(Runner):
         self.train_loop.updates = checkpoint['updates']
         self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
         self.logger.info(f'Resumed at step {self.iter:,} of {self.max_iters:,}')
+        if self._changed_image is not None:
+            images = self.stream.dataset
+            spaced = images.evenly_spaced(len(self._data['some_images']))
+            name = images.path(spaced[self._changed_image])
+            self.logger.warning(f'{name} has changed since the checkpoint.')
 
 
 def _build_hook(cfg: Any) -> Any:
@@ -299,6 +313,11 @@ def _build_hook(cfg: Any) -> Any:
     hook = HOOKS.build({key: cfg[key] for key in cfg if key != 'priority'})
     hook.priority = cfg['priority']
     return hook
+
+
+def _escape_file_names(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
 
 
 class _CurrentStdout:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from selfsup.engine.view_check import views_too_alike
 from selfsup.models.layers.batch_norm import batch_norms
 
 if TYPE_CHECKING:
@@ -46,9 +47,7 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
     if classes := stream.dataset.classes:
         more = f' and {len(classes) - 5:,} more' * (len(classes) > 5)
         yield f'Classes in the data: {", ".join(classes[:5])}{more}'
-    if others := stream.dataset.passed_over:
-        counts = (f'{count:,} {suffix}' for suffix, count in list(others.items())[:6])
-        yield f'Passed over, as no images that we read: {", ".join(counts)} file(s)'
+    yield from stream.skipped
     if not runner.preprocess.ordinary:
         view = runner.preprocess
         yield (
@@ -99,3 +98,12 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
         if momentum < teacher.schedule(start) - 1e-12:
             line += f' ({teacher.schedule.start:g} capped: horizon a tenth of the run)'
         yield line
+
+
+def warnings_of(runner: 'SelfSupRunner') -> Iterator[str]:
+    """Yield what is known to waste a run like this one."""
+    algorithm, stream = runner.algorithm, runner.stream
+    if algorithm.needs_augmentation and (warning := views_too_alike(stream)):
+        yield warning
+    optimizer = type(runner.optim_wrapper.optimizer).__name__
+    yield from algorithm.warnings(stream.batch_size, optimizer)

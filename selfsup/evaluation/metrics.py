@@ -40,12 +40,19 @@ def score(predictions: Tensor, labels: Tensor) -> Scores:
 
 
 def eleven_point_precision(confidence: Tensor, present: Tensor) -> float:
-    """Return VOC 2007's AP: the mean best precision at recalls ≥ 0, 0.1, …, 1."""
+    """Return VOC 2007's AP of one class."""
     from sklearn.metrics import precision_recall_curve  # slow to import
 
     precision, recall, _ = precision_recall_curve(present, confidence)
-    precision, recall = precision[:-1], recall[:-1]  # The last point predicts nothing.
-    return float(np.mean([precision[recall >= n / 10].max() for n in range(11)]))
+    return eleven_point_mean(precision[:-1], recall[:-1])  # The last predicts nothing.
+
+
+def eleven_point_mean(precision: np.ndarray, recall: np.ndarray) -> float:
+    """Return the mean best precision at recalls ≥ 0, 0.1, …, 1."""
+    # Not n · 0.1, which a recall of exactly 0.3 would miss.
+    return float(
+        np.mean([precision[recall >= n / 10].max(initial=0) for n in range(11)])
+    )
 
 
 def pick_best(values: Sequence[float]) -> int:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from selfsup.evaluation.metrics import eleven_point_mean
+
 _THRESHOLDS = np.arange(50, 100, 5) / 100
 
 
@@ -44,6 +46,7 @@ def voc_scores(
         AP=float(means.mean()),
         AP75=float(means[5]),
         AP50_by_class={name: row[0] for name, row in table.items()},
+        unscored_classes=[name for name in classes if name not in table],
     )
 
 
@@ -76,6 +79,4 @@ def _average_precision(
     best_later = np.maximum.accumulate(precision[::-1])[::-1]
     if not eleven_points:
         return float(best_later[hits].sum() / objects)
-    # In floats, as detectron2 has it: a recall of exactly 0.3 misses the fourth point.
-    reached = (found / objects).searchsorted(np.arange(0, 1.1, 0.1))
-    return float(np.append(best_later, 0)[reached].mean())
+    return eleven_point_mean(precision, found / objects)

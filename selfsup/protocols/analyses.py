@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,12 +13,14 @@ from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.weights import read_weights
 from selfsup.checkpoints.work_dir import list_checkpoints, step_of
 from selfsup.datasets import ImageSource
-from selfsup.datasets.splits import sample
+from selfsup.datasets.splits import draw, sample
+from selfsup.datasets.subset import Subset
+from selfsup.engine.baseline import fit_if_untrained
 from selfsup.engine.features import FeatureExtractor
-from selfsup.errors import check_count, check_range
+from selfsup.errors import UserError, check_count, check_range
 from selfsup.evaluation.saliency import overlap
 from selfsup.figures.pictures import encode, sheet, with_heat
-from selfsup.files import write_whole
+from selfsup.fileio import read_result, write_atomic
 from selfsup.ops.collectives import on_first_rank
 from selfsup.protocols.base import Protocol, Result, Task, swept
 from selfsup.protocols.knn import NearestNeighbours
@@ -39,12 +42,20 @@ class Saliency(NearestNeighbours):
     compare: str = 'timm:resnet50.a1_in1k'
     max_images: int = 10_000
 
-    def run(self, task: Task) -> Result:
+    def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
         check_count('max_images', self.max_images, least=2)
-        train = sample(task.train, self.max_images, task.seed)
-        test = train if task.test is task.train else task.test
-        task = replace(task, train=train, test=sample(test, self.max_images, task.seed))
+        return draw(train, self.max_images, task.seed)
+
+    def run(self, task: Task) -> Result:
+        if task.out:
+            _check_pictures_are_ours(task.out)
+        train = Subset(task.train, self.images_needed(task, task.train))
+        test = sample(task.test, self.max_images, task.seed)
+        if task.one_set:
+            test = Subset(task.test, train.indices)
+        task = replace(task, train=train, test=test)
         other = read_weights(self.compare)
+        fit_if_untrained(other, train, other.preprocessing, task.device)
         theirs = self._same_region(other, task).saliency(task.test)
         points = []
         for step, encoder in self._checkpoints(task):
@@ -82,7 +93,7 @@ class Saliency(NearestNeighbours):
         from selfsup.figures.charts import overlap_against_accuracy  # slow to import
 
         assert task.out is not None
-        write_whole(task.out.with_suffix('.svg'), overlap_against_accuracy(points))
+        write_atomic(task.out.with_suffix('.svg'), overlap_against_accuracy(points))
         shown = range(len(task.test))[:: -(-len(task.test) // _SHOWN)]
         view = self.test_view(task.encoder)
         photographs = [view.thumbnail(task.test.read(index)) for index in shown]
@@ -90,7 +101,7 @@ class Saliency(NearestNeighbours):
         for name, heat in zip(['WEIGHTS', 'compared'], maps, strict=True):
             pairs = zip(photographs, heat[shown].numpy(), strict=True)
             columns.append((name, [with_heat(*pair) for pair in pairs]))
-        write_whole(task.out.with_suffix('.jpg'), encode(sheet(columns)))
+        write_atomic(task.out.with_suffix('.jpg'), encode(sheet(columns)))
 
     def summary(self, result: Result) -> str:
         lines = [f'overlap with {result["compared_with"]}']
@@ -102,6 +113,14 @@ class Saliency(NearestNeighbours):
         if len(result['checkpoints']) == 2:
             lines.append('For more points, train with max_keep_ckpts=None.')
         return '\n'.join(lines)
+
+
+def _check_pictures_are_ours(out: Path) -> None:
+    """The pictures beside the result were not named, so they replace only our own."""
+    if (read_result(out) or {}).get('protocol') == 'saliency':
+        return
+    for path in filter(Path.exists, map(out.with_suffix, ('.svg', '.jpg'))):
+        raise UserError(f'A picture would replace {path}. Pass another --out.')
 
 
 def _overlaps(ours: Tensor, theirs: Tensor) -> Result:
@@ -129,9 +148,12 @@ class Masking(Protocol):
     max_images: int = 50_000
     before_norm: bool = False
 
-    def run(self, task: Task) -> Result:
+    def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
         check_count('max_images', self.max_images, least=2)
-        images = sample(task.test, self.max_images, task.seed)
+        return draw(train, self.max_images, task.seed)
+
+    def run(self, task: Task) -> Result:
+        images = Subset(task.test, self.images_needed(task, task.test))
         ratios = swept('mask_ratios', self.mask_ratios)
         for ratio in ratios:
             check_range('mask_ratios', ratio, 0, 0.99)

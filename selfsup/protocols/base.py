@@ -25,10 +25,10 @@ class Task:
     """An encoder to score, with its data. All ranks run it.
 
     Attributes:
-        test: The scored images, with the class numbers of `train`. It may be `train`.
+        test: The scored images, with the class numbers of `train`.
         tuning: The places in `train` of the data set's own validation split.
         metric: The score that picks hyperparameters.
-        shared: How many training images are copies of scored ones.
+        one_set: Whether both sets hold the same images in the same order.
         weights: WEIGHTS as it was given.
         out: The result file; pictures go beside it.
     """
@@ -41,7 +41,7 @@ class Task:
     seed: int = 0
     tuning: np.ndarray | None = None
     metric: str = 'top1'
-    shared: int = 0
+    one_set: bool = False
     weights: str = ''
     out: Path | None = None
     work_dir: Path | None = None
@@ -65,6 +65,10 @@ class Protocol(Extraction, ABC):
     @abstractmethod
     def run(self, task: Task) -> Result:
         """Return the scores, and how any hyperparameter was chosen, on all ranks."""
+
+    def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
+        """Return the places in `train` of the images that `run` will read."""
+        return np.arange(len(train))
 
     def summary(self, result: Result) -> str:
         """Say the result in a line or a few."""

@@ -20,16 +20,16 @@ class NearestNeighbours(Protocol):
 
     def run(self, task: Task) -> Result:
         knn = KNN(self.k, self.temperature, task.device)
-        leave_one_out = task.test is task.train
+        leave_one_out = task.one_set
         if self.k > (available := len(task.train) - leave_one_out):
             raise UserError(
                 f'k={self.k} is more than the {available} possible neighbours. Pass '
                 f'--cfg-options k={available} or less.'
             )
         extract = self.features_of(task)
-        sets = [extract(task.train), labels_of(task.train)]
-        if not leave_one_out:
-            sets += [extract(task.test), labels_of(task.test)]
+        bank = extract(task.train)
+        queries = None if leave_one_out else extract(task.test)
+        sets = (bank, labels_of(task.train), queries, labels_of(task.test))
         return dict(alone(lambda: knn.score(*sets)), leave_one_out=leave_one_out)
 
     def summary(self, result: Result) -> str:

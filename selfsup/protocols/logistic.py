@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from selfsup.datasets.subset import Subset
-from selfsup.engine.process import alone, with_bar
+from selfsup.distributed.progress import with_bar
+from selfsup.engine.process import alone
 from selfsup.errors import UserError, check_count, check_positive
 from selfsup.evaluation.logistic import Fit, Solver, centre_and_normalize
 from selfsup.protocols.base import Result, Task, labels_of, swept

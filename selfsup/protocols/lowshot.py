@@ -2,12 +2,14 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from selfsup.datasets import ImageSource
 from selfsup.datasets.splits import Amount, SplitFiles, count_of, draw, draw_labelled
 from selfsup.datasets.subset import Subset
 from selfsup.engine.process import alone
@@ -53,35 +55,43 @@ class LowShot(Regression, Protocol):
         if not as_list(self.shots):
             raise UserError('shots needs at least one value.')
 
+    def draw(self, train: ImageSource, amount: Amount, seed: object) -> np.ndarray:
+        return draw_labelled(train, amount, seed)
+
     def choose_splits(self, task: Task) -> _Splits:
         """Return each amount's draws, from the smallest amount to the largest."""
         train = task.train
         splits: _Splits = {}
         if self.split_files:
             files = SplitFiles(train)
-            for indices in map(files.read, as_list(self.split_files)):
-                sizes = set(np.bincount(train.labels[indices]))
-                name = str(sizes.pop()) if len(sizes) == 1 else f'{len(indices)} images'
-                splits[name] = [*splits.get(name, []), indices]
+            for file in as_list(self.split_files):
+                name = files.size_of(file)
+                splits[name] = [*splits.get(name, []), files.read(file)]
         else:
             amounts = as_list([1, 2, 5] if self.shots is None else self.shots)
             if self.shots is None and count_of(train, '1%') > count_of(train, 5):
                 amounts.append('1%')
             for amount in amounts:
                 seeds = ([task.seed, split] for split in range(self.splits))
-                splits[str(amount)] = [draw_labelled(train, amount, s) for s in seeds]
+                splits[str(amount)] = [self.draw(train, amount, s) for s in seeds]
         return dict(sorted(splits.items(), key=lambda item: len(item[1][0])))
 
+    def _pool(self, task: Task) -> np.ndarray:
+        """Return the images that choose `l2`."""
+        count = self.max_holdout if len(self.strengths) > 1 else 0
+        return draw(task.train, count, task.seed)
+
+    def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
+        task = replace(task, train=train)
+        every = chain(*self.choose_splits(task).values())
+        return np.unique(np.concatenate([self._pool(task), *every]))
+
     def run(self, task: Task) -> Result:
-        splits = self.choose_splits(task)
-        every = [indices for draws in splits.values() for indices in draws]
-        pool = np.empty(0, np.int64)
-        if len(self.strengths) > 1:
-            pool = draw(task.train, self.max_holdout, task.seed)
-            for indices in every:
-                spare = Subset(task.train, np.setdiff1d(pool, indices))
-                check_can_choose(spare, self.max_holdout)
-        needed = Subset(task.train, np.unique(np.concatenate([pool, *every])))
+        splits, pool = self.choose_splits(task), self._pool(task)
+        for indices in chain(*splits.values()) if len(pool) else ():
+            spare = Subset(task.train, np.setdiff1d(pool, indices))
+            check_can_choose(spare, self.max_holdout)
+        needed = Subset(task.train, self.images_needed(task, task.train))
         extract = self.features_of(task)
         whole = labelled = self.prepared(extract(needed, self.before_norm))
         if self.mask_ratio:

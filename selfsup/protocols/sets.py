@@ -9,14 +9,10 @@ import numpy as np
 
 from selfsup.datasets import ImageSource
 from selfsup.datasets.build import open_dataset
-from selfsup.datasets.labelled import check_labelled, copies, renumbered
+from selfsup.datasets.labelled import check_labelled, renumbered
 from selfsup.errors import UserError, check_choice
 from selfsup.evaluation.metrics import MULTI_LABEL_METRICS, SINGLE_LABEL_METRICS
-from selfsup.ops.collectives import on_first_rank
 from selfsup.protocols.base import Protocol
-
-# Published sets hold a few copies, which their protocols keep.
-_MAX_SHARED = 0.02
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class Layout:
         """Return the `Task` fields that come from the data."""
         if not protocol.needs_labels and (root := val_data or data):
             images = _open(self.test, root)
-            return dict(train=images, test=images)
+            return dict(train=images, test=images, one_set=True)
         if not (data and (val_data or self.test)):
             raise UserError(
                 'Pass --data with images to learn from, and --val-data with others to '
@@ -57,18 +53,11 @@ class Layout:
             )
         known = MULTI_LABEL_METRICS if multi_label else SINGLE_LABEL_METRICS
         check_choice('metric', self.metric, known)
-        same = train.identity() == test.identity()
-        test = train if same else renumbered(test, train, data)
-        shared = len(test) if same else len(on_first_rank(lambda: copies(train, test)))
-        if shared > _MAX_SHARED * len(test) and not (same and protocol.leaves_one_out):
-            raise UserError(
-                f'--data and --val-data have {shared:,} of the same images, so the '
-                'score would be of what was learned by heart. Take them out of one, or '
-                'give knn one folder twice.'
-            )
+        one_set = train.identity() == test.identity()
+        test = renumbered(test, train, data)
         tuning = self.tuning and _places(_open(self.tuning, data), train)
         return dict(
-            train=train, test=test, tuning=tuning, metric=self.metric, shared=shared
+            train=train, test=test, tuning=tuning, metric=self.metric, one_set=one_set
         )
 
 

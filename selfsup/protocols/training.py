@@ -4,6 +4,7 @@ import gc
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from selfsup.engine.plan import fitting_batch
 from selfsup.engine.restarts import checkpoint_to_resume, job_dir
 from selfsup.errors import UserError, check_flag
 from selfsup.evaluation.metrics import Scores, predict, score
+from selfsup.fileio import make_work_dir
 from selfsup.models.algorithms import Classifier
 from selfsup.ops.collectives import on_first_rank
 from selfsup.protocols.base import Task, labels_of
@@ -28,6 +30,7 @@ from selfsup.protocols.supervised import Division, Supervised
 _FREE_SETTINGS = (
     'cache_gb',
     'compile',
+    'max_unreadable',
     'micro_batch',
     'num_workers',
     'only_scored_classes',
@@ -62,8 +65,9 @@ class Training(Supervised):
     auto_scale_lr: Mapping[str, Any] = default(dict(rule='linear', base_batch_size=256))
     schedule: Mapping[str, Any] = default(dict(end=0))
     param_rules: Sequence[Mapping[str, Any]] = default([])
+    # No flip, since that changes some labels: left and right, b and d.
     transforms: Sequence[Mapping[str, Any]] = default(
-        [dict(type='RandomResizedCrop', scale=(0.3, 1.0)), dict(type='RandomFlip')]
+        [dict(type='RandomResizedCrop', scale=(0.3, 1.0))]
     )
     head: Mapping[str, Any] = default(dict(type='LinearHead'))
     refit: bool | None = None
@@ -87,6 +91,7 @@ class Training(Supervised):
     def open_work_dir(self, task: Task) -> Path:
         """Return the task's work dir; by default a new one, named after the job."""
         if task.work_dir:
+            on_first_rank(partial(make_work_dir, task.work_dir))  # A sweep only nests.
             return task.work_dir
         settings = {k: v for k, v in asdict(self).items() if k not in _FREE_SETTINGS}
         job = [

@@ -1,7 +1,8 @@
 """Low-shot accuracy of several encoders, on the same labels and the same images."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ from torch import Tensor
 
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageSource
+from selfsup.datasets.class_names import spelled
 from selfsup.datasets.labelled import (
-    apart_from,
+    as_bank_for,
     check_labelled,
     renumbered,
+    shown_classes,
 )
-from selfsup.datasets.splits import hold_out, sample
+from selfsup.datasets.screening import Screened, some_of
+from selfsup.datasets.splits import at_most, hold_out, sample
 from selfsup.datasets.subset import Subset
 from selfsup.errors import UserError
 from selfsup.evaluation.logistic import Fit
@@ -27,6 +31,7 @@ from selfsup.protocols.lowshot import LowShot
 SPLITS = 5
 L2 = 0.025  # fixed, so that no label beyond the shots is used
 _SHOTS = (1, 2, 5, 10, 20)
+_MAX_CLASSES = 200  # A regression's time grows with their square.
 
 
 @dataclass
@@ -34,8 +39,10 @@ class Exam:
     """The images to learn from and to score.
 
     Attributes:
+        shots: The labels for each class. A class with fewer images gives all it has.
         source: The set that the scored images come from, and `where` its path.
         halved: Whether that set also gave the images to learn from.
+        notes: What was left out, for the page.
     """
 
     train: ImageSource
@@ -44,6 +51,7 @@ class Exam:
     source: ImageSource
     where: str
     halved: bool
+    notes: list[str] = field(default_factory=list)
 
     def hits(
         self,
@@ -63,8 +71,15 @@ class Exam:
             [[split['hits'] for split in each['splits']] for each in levels]
         )
 
+    def rare_classes(self) -> list[str]:
+        sizes = np.bincount(self.train.labels, minlength=len(self.train.classes))
+        return [self.train.classes[n] for n in np.flatnonzero(sizes < self.shots[-1])]
+
 
 class _ByImage(LowShot):
+    def draw(self, train: ImageSource, amount: Any, seed: object) -> np.ndarray:
+        return at_most(train, amount, seed)
+
     def judge(self, fit: Fit, features: Tensor, labels: Tensor) -> Result:
         ranked = fit.predict(features)
         return dict(score(ranked, labels), hits=(ranked[:, 0] == labels).numpy())
@@ -87,24 +102,50 @@ def set_exam(
     where: str | Path,
     max_images: int,
     seed: int,
+    screen: Callable[[ImageSource], Screened],
 ) -> Exam:
     """Score `source`. Learn from `train` if it has the classes, or else from half."""
     check_labelled(source, where)
-    train = apart_from(train, source)
-    halved = train is None
+    notes: list[str] = []
+    scored, train = source, train if train and train.classes else None
+    if max(len(each.classes) for each in (source, train or source)) > _MAX_CLASSES:
+        names = np.random.default_rng(seed).permutation(shown_classes(source))
+        chosen = set(names[:_MAX_CLASSES].tolist())
+        scored, train = (
+            _of_classes(source, chosen),
+            train and _of_classes(train, chosen),
+        )
+        notes.append(f'Only {len(chosen)} of the classes were used, to save time.')
+    test: Any = screen(sample(scored, 2 * max_images, seed))
+    notes += test.remarks()
+    bank = None
     if train:
-        test = renumbered(source, train, '--data')
+        some = screen(Subset(train, at_most(train, SPLITS * _SHOTS[-1], seed)))
+        bank = as_bank_for(some, test)
+    if bank:
+        notes += bank.remarks(copied='scored')
+        train, test = bank, renumbered(test, bank, '--data')
     else:
-        scored = hold_out(source, len(source) // 2, seed)
-        if len(scored) < 2:
+        half = hold_out(test, len(test) // 2, seed)
+        if len(half) < 2:
             raise UserError(f'The classes in {where} have too few images to halve.')
-        train = Subset(source, np.setdiff1d(np.arange(len(source)), scored))
-        test = Subset(source, scored)
-    most = min(
-        np.bincount(train.labels, minlength=len(train.classes)).min(),
-        max_images // len(train.classes),
-    )
+        train = Subset(test, np.setdiff1d(np.arange(len(test)), half))
+        test = Subset(test, half)
+    most = min(np.median(np.bincount(train.labels)), max_images // len(train.classes))
     shots = [count for count in _SHOTS if count <= max(most, 1)]
-    return Exam(
-        train, sample(test, max_images, seed), shots, source, str(where), halved
-    )
+    test = sample(test, max_images, seed)
+    exam = Exam(train, test, shots, source, str(where), not bank, notes)
+    if rare := exam.rare_classes():
+        notes.append(
+            f'{len(rare):,} class(es) have fewer than {shots[-1]} images to learn '
+            f'from, and gave all that they have: {some_of(rare)}'
+        )
+    return exam
+
+
+def _of_classes(images: ImageSource, names: Collection[str]) -> Subset:
+    kept = [n for n, name in enumerate(images.classes) if spelled(name) in names]
+    part = Subset(images, np.flatnonzero(np.isin(images.labels, kept)))
+    part.classes = [images.classes[number] for number in kept]
+    part.labels = np.searchsorted(kept, part.labels)
+    return part

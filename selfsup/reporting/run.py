@@ -54,15 +54,23 @@ class Run:
     def val_data(self) -> str | None:
         return (self.config['default_hooks'].get('monitor') or {}).get('val_data')
 
+    @property
+    def supervised(self) -> bool:
+        """Tell a run of `eval` or `transfer` from pretraining."""
+        return self.config['model']['type'] == 'Classifier' or 'labels' in self.config
+
     def untrained(self) -> Encoder:
         encoder, seed = self.encoder, self.config['randomness']['seed']
         return untrained(encoder.config, encoder.preprocessing, seed, 'untrained')
 
     def start(self) -> Encoder | None:
-        """Return the weights that it was given to start from."""
-        if not self.config.get('init') or not (self.folder / START).is_file():
-            return None
-        return read_weights(self.folder / START)
+        """Return the weights that it started from, unless they are lost."""
+        if not self.config.get('init'):
+            return self.untrained()
+        if self.config['model'].get('frozen'):
+            return self.encoder
+        path = self.folder / START
+        return read_weights(path) if path.is_file() else None
 
     def last(self, key: str) -> float | None:
         """Return the latest value of a scalar."""

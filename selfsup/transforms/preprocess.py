@@ -170,7 +170,7 @@ def _white(image: np.ndarray) -> int:
     if image.dtype == np.uint8:
         return 255
     low, high = np.fmin.reduce(image, None), np.fmax.reduce(image, None)
-    white = 65535 if image.dtype == np.uint16 else 255 if high > 2 else 1
+    white = 65535 if image.dtype == np.uint16 else 1
     if not (
         high == low == 0 or (low > -white / 100 and white / 4 < high < 1.01 * white)
     ):

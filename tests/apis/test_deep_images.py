@@ -20,7 +20,7 @@ from helpers import (
 import selfsup
 from selfsup import UserError
 from selfsup.datasets import ImageFolder
-from selfsup.datasets.survey import Survey, survey
+from selfsup.datasets.survey import survey
 from selfsup.errors import Unfit
 from selfsup.transforms import Preprocess
 
@@ -162,14 +162,22 @@ def test_one_step_in_sixteen_bits_reaches_the_network(tmp_path):
         (-30, 5, False, (-30, 5)),
     ],
 )
-def test_marks_and_outliers_do_not_set_the_range(low, high, whole, expected):
-    values = np.linspace(low, high, 10_000)
+def test_marks_and_outliers_do_not_set_the_range(low, high, whole, expected, tmp_path):
+    values = np.linspace(low, high, 8_490).repeat(3)
     marks = [65535] * 500 + [np.nan, -3e38] * 500
-    pixels = np.float32([*(values.round() if whole else values), *marks])[:, None]
-    found = Survey(pixels, np.float32([[high]]), False)
-    assert found.value_range() == expected
-    pixels[0] = 64_000
-    assert found.value_range()[1] <= 2 * (2 * high - low)
+    pixels = np.float32([*(values.round() if whole else values), *marks, *[high] * 30])
+    np.save(tmp_path / 'a.npy', pixels.reshape(150, 180))
+    assert survey(ImageFolder(tmp_path)).value_range() == expected
+    pixels[100] = 64_000
+    np.save(tmp_path / 'a.npy', pixels.reshape(150, 180))
+    assert survey(ImageFolder(tmp_path)).value_range() == expected
+
+
+def test_one_image_of_a_wild_range_is_named(tmp_path):
+    for number, scale in enumerate([1, 1, 1e6]):
+        np.save(tmp_path / f'{number}.npy', np.float32(scale) * picture(number))
+    with pytest.raises(UserError, match=r'2\.npy holds values .* a thousand times'):
+        survey(ImageFolder(tmp_path)).value_range()
 
 
 def test_a_stray_deep_file_is_shown_as_a_viewer_would_or_named(images):
@@ -178,10 +186,9 @@ def test_a_stray_deep_file_is_shown_as_a_viewer_would_or_named(images):
     for deep in (
         photo * np.uint16(257),
         photo / np.float32(255),
-        photo * np.float32(1),
     ):
         np.testing.assert_array_equal(view.conform(deep), photo)
-    for unclear in (photo * np.uint16(16), photo * np.float32(9)):
+    for unclear in (photo * np.uint16(16), photo * np.float32(1)):
         with pytest.raises(Unfit, match='black or white'):
             view.conform(unclear)
 

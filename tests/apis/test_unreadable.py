@@ -126,7 +126,7 @@ def test_the_curve_and_the_report_go_on(images, hard, dirty, tmp_path):
     val = damaged(hard['val_data'], tmp_path / 'val')
     run = quick_train(dirty, tmp_path / 'run', val_data=val)
     assert log_of(run).count(str(val / BAD[1])) == 1 and 'knn_top1' in log_of(run)
-    assert '3 image(s) were left out' in selfsup.report(run).read_text()
+    assert f'Left out: {val / BAD[1]}' in selfsup.report(run).read_text()
 
 
 def test_check_names_them_and_foretells_the_run(dirty, tmp_path, capsys):

@@ -28,7 +28,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
         raise RuntimeError('file write failed')
 
     monkeypatch.setattr(torch, 'save', fill_disk)
-    with pytest.raises(OSError, match='want of space'):
+    with pytest.raises(OSError, match='the disk is full'):
         write_checkpoint(dict(step=2), path)
     assert list(tmp_path.iterdir()) == [path]
     assert read_checkpoint(path)['step'] == 1

@@ -13,9 +13,8 @@ import timm
 import torch
 import torchvision
 import transformers
+from foreign_weights import IMAGES, VIT, check, openmmlab, resnet, under, vit
 from helpers import ROOT, SMALL_VIT, assert_same_features, picture, scrambled
-from mmengine.config import Config
-from mmengine.logging import HistoryBuffer
 from mmpretrain import models as mm
 from PIL import Image
 from safetensors.torch import save_file
@@ -23,42 +22,6 @@ from safetensors.torch import save_file
 import selfsup
 from selfsup import UserError
 from selfsup.models.backbones import MaskedViT, ResNet
-
-IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-
-
-def resnet():
-    model = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4)
-    model.fc = torch.nn.Identity()
-    return scrambled(model)
-
-
-def vit(**options):
-    sizes = dict(img_size=64, patch_size=16, embed_dim=192, depth=2, num_heads=3)
-    return scrambled(
-        timm.models.VisionTransformer(**sizes, **dict(num_classes=0) | options)
-    )
-
-
-def under(prefix, network, *extra):
-    state = dict(network.state_dict(), **{name: torch.zeros(3) for name in extra})
-    return {prefix + name: value for name, value in state.items()}
-
-
-@torch.no_grad()
-def check(path, network, branch=None, images=IMAGES):
-    encoder = selfsup.load(path, branch=branch)
-    assert_same_features(encoder(images), network(images))
-    return encoder
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(contents, **options):
-        torch.save(contents, tmp_path / 'weights.pth.tar', **options)
-        return tmp_path / 'weights.pth.tar'
-
-    return save
 
 
 def test_simsiam_in_torchs_old_format(saved):
@@ -93,13 +56,19 @@ def test_msn_gives_the_target_unless_asked_otherwise(saved):
 def test_solo_learn_with_its_cifar_stem(saved, capsys):
     networks = resnet(), resnet()
     for network in networks:
-        network.conv1 = torch.nn.Conv2d(3, 64, 3, 1, 1, bias=False)
+        network.conv1 = torch.nn.Conv2d(3, 64, 3, 1, 2, bias=False)
         network.maxpool = torch.nn.Identity()
     state = under('backbone.', networks[0]) | under('momentum_backbone.', networks[1])
-    path = saved({'state_dict': state | {'classifier.weight': IMAGES}, 'loops': {}})
+    state['classifier.weight'] = IMAGES
+    path = saved({'state_dict': state, 'pytorch-lightning_version': '2.1.0'})
     assert check(path, networks[0]).preprocessing.crop == 32
     check(path, networks[1], 'teacher')
     assert 'does not say how images are normalised' in capsys.readouterr().err
+    path.with_name('args.json').write_text('{"data": {"dataset": "cifar100"}}')
+    assert selfsup.load(path).preprocessing.mean[0] == 0.5071
+    with pytest.raises(UserError, match='#stem_padding='):
+        selfsup.load(path := saved(networks[0].state_dict()))
+    check(f'{path}#stem_padding=2', networks[0])
 
 
 def test_torchvision_with_the_names_that_it_published(saved):
@@ -109,18 +78,18 @@ def test_torchvision_with_the_names_that_it_published(saved):
     network = scrambled(torchvision.models.VisionTransformer(64, 16, 2, 3, 192, 768))
     state = network.state_dict()
     network.heads = torch.nn.Identity()
-    check(saved(state), network)
+    check(f'{saved(state)}#num_heads=3', network)
     older = {
         k.replace('mlp.0', 'mlp.linear_1').replace('mlp.3', 'mlp.linear_2'): v
         for k, v in state.items()
     }
-    check(saved(older), network)
+    check(f'{saved(older)}#num_heads=3', network)
 
 
 def test_timm_as_a_file_and_as_a_folder(tmp_path):
     network = vit()
     save_file(under('', network, 'head.weight'), tmp_path / 'vit.safetensors')
-    check(tmp_path / 'vit.safetensors', network)
+    check(f'{tmp_path}/vit.safetensors#num_heads=3', network)
     # The second has a ResNet's names and shapes, and other features.
     for name, options, native in [
         ('test_vit', dict(img_size=64, num_heads=4), True),
@@ -132,16 +101,6 @@ def test_timm_as_a_file_and_as_a_folder(tmp_path):
         encoder = check(tmp_path / name, network)
         assert isinstance(encoder.backbone, MaskedViT | ResNet) == native
         assert tuple(encoder.preprocessing.std) == network.pretrained_cfg['std']
-
-
-def openmmlab(state, backbone, **normalisation):
-    statistics = dict(mean=[100, 110, 120], std=[50, 60, 70], **normalisation)
-    text = Config(
-        dict(model=dict(backbone=backbone), data_preprocessor=statistics)
-    ).pretty_text
-    return dict(
-        state_dict=state, meta=dict(cfg=text), message_hub=HistoryBuffer([1.0], [1])
-    )
 
 
 def test_mmselfsups_byol_with_the_stride_where_its_config_says(saved):
@@ -184,13 +143,6 @@ def test_mmpretrains_other_backbones_are_read_as_they_are(saved):
     check(path, lambda x: network(x)[-1].mean((2, 3)))
 
 
-VIT = dict(
-    hidden_size=16,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    image_size=32,
-    patch_size=8,
-)
 RESNET = dict(
     embedding_size=8, hidden_sizes=[32, 64, 128, 256], downsample_in_bottleneck=True
 )
@@ -327,10 +279,10 @@ def test_a_vit_that_the_file_does_not_pin_down_is_refused(saved):
     with pytest.raises(UserError, match='how many heads'):
         selfsup.load(saved(vit(mlp_ratio=3).state_dict()))
     with pytest.raises(UserError, match=r'Unexpected key.*fc_norm'):
-        selfsup.load(saved(vit(global_pool='avg').state_dict()))
+        selfsup.load(f'{saved(vit(global_pool="avg").state_dict())}#num_heads=3')
     state = {k: v for k, v in vit().state_dict().items() if 'blocks.0' not in k}
     with pytest.raises(UserError, match='do not fit'):
-        selfsup.load(saved(state))
+        selfsup.load(f'{saved(state)}#num_heads=3')
 
 
 @pytest.mark.parametrize('how', ['zip', 'old', 'pickle', 'config'])
@@ -366,12 +318,3 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
     path.write_text('<html>404</html>')
     with pytest.raises(UserError, match='not a checkpoint'):
         selfsup.load(path)
-
-
-def test_a_run_of_timms_keeps_its_variant_and_normalisation(saved):
-    model = scrambled(timm.create_model('resnetblur18', num_classes=5))
-    args = argparse.Namespace(mean=[0.5] * 3, std=None, img_size=64)
-    run = dict(arch='resnetblur18', version=2, state_dict=model.state_dict(), args=args)
-    path, model.fc = saved(run), torch.nn.Identity()
-    view = check(path, model).preprocessing
-    assert (view.mean, view.crop) == ([0.5] * 3, 64)

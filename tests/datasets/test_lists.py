@@ -76,7 +76,7 @@ def test_paths_may_be_absolute_or_start_where_mmpretrain_has_them(home, tmp_path
         ('a/1.jpg\nb c/ü,;3.png\n', 'or list it with its class'),
         ('a/1.jpg 1\na/2.jpg\na/3.jpg 2', r"gives a/2\.jpg the label ''"),
         ('a/1.jpg 1\na/2.jpg 2 5\n', r"gives a/2\.jpg the label '2 5'"),
-        ('a/1.jpg 0 train\na/2.jpg 1 val', "the label '0 train'"),
+        ('a/1.jpg 0 train\na/2.jpg 1 val', '0 train, 1 val are splits'),
         ('a/1.jpg,cat\na/2.jpg,NA', "the label 'NA'"),
         ('mask,image\na/1.jpg,a/my cat 2.JPG', r"gives a/my cat 2\.JPG the label 'a/1"),
         ('path,x,y\na/1.jpg,1,2\na/2.jpg,3,4\n', 'Head that one "label"'),

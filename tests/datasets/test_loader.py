@@ -16,7 +16,7 @@ from selfsup.config import load_config, shipped_configs
 from selfsup.datasets import pieces
 from selfsup.datasets.stream import TrainStream
 from selfsup.datasets.workers import map_in_workers
-from selfsup.errors import LoaderTimeout
+from selfsup.errors import LoaderFailed
 from selfsup.transforms import MultiView, Preprocess
 
 
@@ -69,7 +69,7 @@ def test_a_worker_that_hangs_ends_the_run_and_is_killed(monkeypatch):
 
     monkeypatch.setenv('SELFSUP_TIMEOUT', '4')
     workers = []
-    with pytest.raises(LoaderTimeout, match='no images for 2 s'):
+    with pytest.raises(LoaderFailed, match='no images for 2 s'):
         workers.extend(map_in_workers(load, range(9), workers=2))
     assert len(workers) == 3 and not any(map(psutil.pid_exists, workers))
 

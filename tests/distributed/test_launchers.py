@@ -14,7 +14,7 @@ from selfsup import UserError
 from selfsup.config import load_config
 from selfsup.distributed import process_group
 from selfsup.distributed.launchers import LAUNCHER, adopt_launcher
-from selfsup.errors import LoaderTimeout, may_pass_on_restart
+from selfsup.errors import LoaderFailed, may_pass_on_restart
 
 PLACE = ('RANK', 'WORLD_SIZE', 'LOCAL_RANK', 'LOCAL_WORLD_SIZE', 'MASTER_ADDR')
 
@@ -136,7 +136,7 @@ def test_dockers_shared_memory_is_named_before_nccl_starts(simulated, monkeypatc
 @pytest.mark.parametrize(
     ('error', 'restarted'),
     [
-        (LoaderTimeout('no images'), True),
+        (LoaderFailed('no images'), True),
         (torch.distributed.DistBackendError('watchdog caught a collective'), True),
         (RuntimeError('[gloo/tcp/pair.cc:534] Connection closed by peer'), True),
         (RuntimeError('CUDA error: uncorrectable ECC error encountered'), True),

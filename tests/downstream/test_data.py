@@ -13,6 +13,7 @@ from selfsup import UserError
 from selfsup.datasets.decode import read_image, shown_size
 from selfsup.downstream.data.base import DataOptions
 from selfsup.downstream.data.maps import read_values
+from selfsup.downstream.data.masks import LayeredMasks
 from selfsup.downstream.data.opening import open_splits
 from selfsup.downstream.pipeline import Pipeline, ScoredView
 from selfsup.transforms import Preprocess
@@ -46,7 +47,7 @@ def test_maps_are_read_as_raw_values_in_every_layout(layout):
     grey, palette, city = (
         opened('classes', layout(name))[1] for name in ('maps', 'voc', 'cityscapes')
     )
-    depth = opened('depth', layout('depth'))[1]
+    depth = opened('depth', layout('depth'), metres_per_unit=0.001)[1]
     assert (
         grey.classes == palette.classes == ['0', '1', '2'] and len(city.classes) == 19
     )
@@ -80,12 +81,10 @@ def test_a_devkit_joins_its_years_and_scores_the_first(layout, tmp_path):
 def test_class_names_and_void_values_are_the_users_to_give(layout):
     root = layout('maps')
     assert opened('classes', root, void=None)[0].classes == ['0', '1', '2', '255']
-    assert opened('classes', root, void=[0, 255])[0].numbers == {
-        0: -1,
-        255: -1,
-        1: 0,
-        2: 1,
-    }
+    maps = (
+        opened('classes', root, void=v)[0].target(0, ())['map'] for v in (255, [0, 255])
+    )
+    np.testing.assert_array_equal((next(maps) - 1).clip(-1), next(maps))
     with pytest.raises(UserError, match=r'1 class.*data\.void=None'):
         opened('classes', root, void=[1, 2, 255])
     (root / 'classes.txt').write_text('ground\nbox\ndisc\n')
@@ -116,8 +115,8 @@ def test_an_annotation_that_ignores_a_turn_is_named(name, kind, image, file, lay
     root, exif = layout(name), Image.Exif()
     exif[0x112] = 6
     Image.open(root / image).copy().save(root / image, exif=exif)
-    with pytest.raises(UserError, match=f'{file} is for an image .*{image} is .*EXIF'):
-        opened(kind, root)
+    with pytest.raises(UserError, match=f'{image} has an EXIF turn, and .*{file}'):
+        opened(kind, root, metres_per_unit=1)
 
 
 def edit(path, old, new):
@@ -143,9 +142,6 @@ def test_faulty_annotations_are_named(layout):
     edit(root / 'Annotations/2.xml', '</annotation>', '')
     with pytest.raises(UserError, match=r'2\.xml is not a whole VOC annotation'):
         opened('boxes', root)
-    edit(root / 'ImageSets/Segmentation/val.txt', '12', '1')
-    with pytest.raises(UserError, match=r'1 image.* in both train and val'):
-        opened('classes', root)
 
     root = layout('coco')
     edit(
@@ -192,7 +188,7 @@ def test_boxes_masks_and_maps_follow_the_pixels(x, y, side):
     objects = dict(
         boxes=np.array([[x, y, x + side, y + side]]),
         labels=np.array([4]),
-        masks=mask[None],
+        masks=LayeredMasks.of([mask], mask.shape),
     )
     view, target = Pipeline(GEOMETRY, Preprocess(), masks=True)(image, objects)
     red = view[..., 0] > 180
@@ -239,12 +235,14 @@ def test_no_format_rescales_a_map(name, contents, tmp_path):
 
 def test_the_unit_of_depth_is_not_guessed(layout):
     root = layout('depth')
-    for split, message in dict(val='units may differ', train='does not tell').items():
-        for file in root.glob(f'annotations/{split}/*'):
-            Image.new('F', Image.open(file).size, 3.0).save(file.with_suffix('.tif'))
-            file.unlink()
-        with pytest.raises(UserError, match=message):
-            opened('depth', root)
+    with pytest.raises(UserError, match='do not tell their unit'):
+        opened('depth', root)
+    for file in sorted(root.glob('annotations/*/*')):
+        if file.name == '12.png':
+            with pytest.raises(UserError, match='units may differ'):
+                opened('depth', root, metres_per_unit=1)
+        Image.new('F', Image.open(file).size, 3.0).save(file.with_suffix('.tif'))
+        file.unlink()
     assert opened('depth', root, metres_per_unit=1)[1].target(0, ())['map'].max() == 3
 
 

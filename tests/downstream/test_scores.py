@@ -11,6 +11,8 @@ from sklearn.metrics import jaccard_score
 
 from selfsup.downstream.data.base import DataOptions
 from selfsup.downstream.data.opening import open_splits
+from selfsup.evaluation.metrics import eleven_point_precision
+from selfsup.evaluation.voc import Boxes, voc_scores
 
 WHOLE = (slice(None), slice(None))
 
@@ -20,7 +22,7 @@ def guesses(images):
     rng, found = np.random.default_rng(0), []
     for index in range(len(images)):
         truth = images.target(index, images.read(index).shape[:2])
-        guess = {key: value.repeat(3, 0) for key, value in truth.items()}
+        guess = {key: value[:].repeat(3, 0) for key, value in truth.items()}
         count = len(guess['labels'])
         guess['boxes'] = (guess['boxes'] + rng.normal(0, 3, (count, 4))).round(1)
         guess['labels'] ^= rng.random(count) < 0.2
@@ -90,31 +92,43 @@ def voc_case(layout):
 
 
 def test_voc_scores_are_those_of_detectron2s_evaluator(voc_case):
-    # The next test computes these with it.
-    expected = {True: (75.6818, 21.8449, 30.9311), False: (75.5, 20.719, 30.6758)}
-    for eleven_points, values in expected.items():
-        scores = voc_case[2](eleven_points)
-        assert [scores[key] for key in ('AP50', 'AP75', 'AP')] == pytest.approx(
-            values, abs=1e-3
-        )
+    # `test_voc_scores_against_detectron2_itself` computes these with it.
+    scores = voc_case[2](eleven_points=False)
+    ours = [scores[key] for key in ('AP50', 'AP75', 'AP')]
+    assert ours == pytest.approx([75.5, 20.719, 30.6758], abs=1e-3)
+
+
+@pytest.mark.parametrize('hits', ['1110000001111111', '0110100111011101'])
+def test_boxes_and_classes_have_one_11_point_ap(hits):
+    hits = np.array([*map(int, hits)])
+    found = hits.cumsum()
+    precision = found / np.arange(1, len(hits) + 1)
+    expected = np.mean(
+        [precision[found >= n].max() for n in range(11)]
+    )  # of 10 objects
+    confidences = np.linspace(1, 0, len(hits))
+    assert eleven_point_precision(confidences, hits) == pytest.approx(expected)
+    boxes = np.array([[10.0 * n, 0, 10 * n + 9, 9] for n in range(len(hits))])
+    truth = Boxes(boxes[hits > 0], np.zeros(10, int), np.zeros(10, bool))
+    scores = voc_scores([Boxes(boxes, 0 * hits, confidences)], [truth], ['a'], True)
+    assert scores['AP50'] == pytest.approx(100 * expected)
 
 
 REFERENCE = """
 import json, sys
 from detectron2.evaluation.pascal_voc_evaluation import voc_eval
-root, eleven = sys.argv[1], sys.argv[2] == 'True'
+root = sys.argv[1]
 names = ('/{}.txt', '/Annotations/{}.xml', '/ImageSets/Main/val.txt')
 files = [root + name for name in names]
 print(json.dumps([
-    [100 * voc_eval(*files, name, iou / 100, eleven)[2] for name in ('box', 'disc')]
+    [100 * voc_eval(*files, name, iou / 100)[2] for name in ('box', 'disc')]
     for iou in range(50, 100, 5)
 ]))
 """
 
 
 @pytest.mark.downstream
-@pytest.mark.parametrize('eleven_points', [True, False])
-def test_voc_scores_against_detectron2_itself(eleven_points, voc_case, environment):
+def test_voc_scores_against_detectron2_itself(voc_case, environment):
     root, found, score = voc_case
     for label, name in enumerate(['box', 'disc']):
         lines = [
@@ -124,12 +138,10 @@ def test_voc_scores_against_detectron2_itself(eleven_points, voc_case, environme
             if own == label
         ]
         (root / f'{name}.txt').write_text(''.join(lines))
-    table = np.array(
-        json.loads(environment('detectron2')('-c', REFERENCE, root, eleven_points))
-    )
+    table = np.array(json.loads(environment('detectron2')('-c', REFERENCE, root)))
     theirs, ours = (
         [table[0].mean(), table[5].mean(), table.mean()],
-        score(eleven_points),
+        score(eleven_points=False),
     )
     print(theirs)
     assert [ours[key] for key in ('AP50', 'AP75', 'AP')] == pytest.approx(theirs)
@@ -152,7 +164,9 @@ def test_miou_is_scikit_learns_over_all_counted_pixels(layout):
 
 
 def test_depth_scores_follow_their_formulas(layout):
-    images = open_splits('depth', layout('depth'), None, DataOptions())[1]
+    images = open_splits(
+        'depth', layout('depth'), None, DataOptions(metres_per_unit=1e-3)
+    )[1]
     truths = [images.target(index, ())['map'] for index in range(len(images))]
     rng = np.random.default_rng(0)
     found = [dict(map=rng.uniform(0.5, 4, truth.shape)) for truth in truths]

@@ -3,10 +3,17 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_weights, last_checkpoint, on_ranks, scrambled
+from helpers import (
+    assert_same_weights,
+    last_checkpoint,
+    on_ranks,
+    scrambled,
+)
+from quick_transfer import transfer
 
 import selfsup
 from selfsup import UserError
+from selfsup.checkpoints.encoder import write_encoder
 from selfsup.cli import main
 from selfsup.config import load_transfer_config, shipped_benchmarks
 from selfsup.downstream.models.depth import UpProjection, reverse_huber
@@ -14,14 +21,6 @@ from selfsup.downstream.models.segmentation import at_cell_centres
 from selfsup.models.backbones import ResNet
 from selfsup.ops.schedules import Progress, Schedule
 
-FEW_BOXES = dict(
-    box_batch_size_per_image=16,
-    **{
-        f'rpn_{when}_nms_top_n_{how}': 40
-        for when in ('pre', 'post')
-        for how in ('train', 'test')
-    },
-)
 DATA = dict(
     detection='voc',
     instances='coco',
@@ -30,23 +29,6 @@ DATA = dict(
     coco='coco',
     cityscapes='cityscapes',
 )
-
-
-def transfer(config, weights, data, work_dir, steps, options=None, **arguments):
-    """Run a shipped config at the images' own size."""
-    quick = {
-        'train_cfg.max_steps': steps,
-        'train_dataloader.num_workers': 0,
-        'visualizer.vis_backends': [],
-        'pipeline': [dict(type='torchvision.RandomHorizontalFlip')],
-        'test_view': dict(_delete_=True),
-    }
-    if 'Detector' in load_transfer_config(config).model.type:
-        quick['model.rcnn'] = FEW_BOXES
-    arguments = dict(batch_size=4, precision='fp32', work_dir=work_dir) | arguments
-    return selfsup.transfer(
-        config, weights, data=data, cfg_options=quick | (options or {}), **arguments
-    )
 
 
 @pytest.mark.parametrize('config', shipped_benchmarks('transfer'))
@@ -176,9 +158,10 @@ def test_ranks_do_not_change_what_pixels_teach(
 
 @pytest.mark.parametrize('config', ['voc_c4', 'voc_fcn', 'small_detection'])
 def test_a_frozen_backbone_stays_as_it_is(config, layout, small, tmp_path):
+    write_encoder(scrambled(selfsup.load(small['resnet'])), tmp_path / 'start.pth')
     result = transfer(
         config,
-        small['resnet'],
+        tmp_path / 'start.pth',
         layout('voc'),
         tmp_path / 'run',
         2,
@@ -268,7 +251,8 @@ def test_a_resnets_cells_are_put_back_on_their_own_pixels(size):
 
 def test_a_smaller_batch_sees_as_many_images(layout, small, tmp_path):
     cfg = load_transfer_config(
-        'small_depth', {'train_cfg.max_steps': 1, 'pipeline': []}
+        'small_depth',
+        {'train_cfg.max_steps': 1, 'pipeline': [], 'data.metres_per_unit': 1e-3},
     )
     cfg.pop('micro_batch'), cfg.pop('fsdp')
     cfg.dump(tmp_path / 'short.py')

@@ -148,8 +148,7 @@ def test_copies_of_scored_images_are_not_learned_from(trained, hard, tmp_path):
     for path in hard['val_data'].glob('*/1?.png'):
         shutil.copy(path, mixed / path.parent.name / f'copy {path.name}')
     sets = dict(hard, data=mixed)
-    with pytest.raises(UserError, match='have 6 of the same images'):
-        evaluate('knn', trained, sets)
+    assert evaluate('knn', trained, sets)['val_data']['images'] == 35 - 6
     run = quick_train(**sets, work_dir=tmp_path / 'run')
     assert Run(run, None).last('knn_top1') == evaluate('knn', run, hard)['top1']
 

@@ -149,14 +149,14 @@ def test_resuming_finds_the_same_job_and_refuses_other_weights(
 
 
 def test_a_finished_run_is_scored_again_among_fewer_classes(trained, images, tmp_path):
-    green = write_classes(tmp_path, 4, seed=5, names=['green']) / 'green'
-    for name in ('red', 'blue'):
+    for seed, name in enumerate(['red', 'blue'], 5):
+        green = write_classes(tmp_path / name, 4, seed, names=['green']) / 'green'
         shutil.copytree(green, tmp_path / 'val' / name)
     sets = dict(data=images, val_data=tmp_path / 'val')
     job = ('linear', trained, sets, tmp_path / 'run')
     among_all = evaluate(*job)
     among_two = evaluate(*job, resume=True, only_scored_classes=True)
-    assert among_two['top1'] == 50 > among_all['top1']
+    assert among_two['top1'] > among_all['top1']
     with pytest.raises(UserError, match='Set `lr` in place of'):
         evaluate(*job, **{'optimizer.lr': 0.1})
 

@@ -61,7 +61,7 @@ def assert_names_are_text(page):
 def test_names_stay_text_and_the_page_needs_no_other_file(hostile):
     page = Page(hostile.read_text())
     assert_names_are_text(page)
-    assert 'may have seen these images' in page.text and 'other half' in page.text
+    assert 'has seen them' in page.text and 'other half' in page.text
 
 
 @pytest.mark.slow
@@ -89,9 +89,10 @@ def test_runs_stand_beside_their_start_and_other_weights(
     more = quick_train(**sets, work_dir=tmp_path / 'more', init=trained)
     out, others = tmp_path / 'r.html', ['random:byol/tiny', f'{more}/best.pth']
     options = ['--out', str(out), '--precision', 'fp32', '--compare', *others]
+    capsys.readouterr()
     main(['report', str(more), str(trained), *options])
     page = Page(out.read_text())
-    verdict = capsys.readouterr().out.splitlines()[-2]
+    verdict = capsys.readouterr().out.splitlines()[0]
     assert page.text.index(verdict) < page.text.index('Accuracy with few labels')
     assert (
         'the best of 2 runs' in verdict and '10 labels for each of 3 classes' in verdict
@@ -139,9 +140,16 @@ def test_the_verdict_needs_a_lead_beyond_the_noise():
 
     def verdict(ours, theirs, spread=1.0):
         hits = tuple(rng.random((1, 5, 400)) < share for share in (ours, theirs))
-        exam = Exam(SimpleNamespace(classes='ab'), None, [5], None, '', False)
+        exam = Exam(
+            SimpleNamespace(classes='ab', labels=[0, 1] * 5), None, [5], None, '', False
+        )
         return Finding(
-            'run', 'it', signs_of_collapse(dict(spread=spread)), 9, hits=hits
+            'run',
+            'Pretraining',
+            'it',
+            signs_of_collapse(dict(spread=spread)),
+            9,
+            hits=hits,
         ).verdict(exam)
 
     assert verdict(0.7, 0.5)[1].startswith('Pretraining helped')

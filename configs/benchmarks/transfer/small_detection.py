@@ -15,12 +15,12 @@ model = dict(
         box_batch_size_per_image=96,
     ),
 )
+# No flip, since that changes some labels: left and right, b and d.
 pipeline = [
     dict(
         type='torchvision.RandomShortestSize',
         min_size=[208, 224, 240, 256],
         max_size=448,
     ),
-    dict(type='torchvision.RandomHorizontalFlip'),
 ]
 test_view = dict(short_side=256, max_side=448)

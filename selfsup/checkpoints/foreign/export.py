@@ -1,9 +1,12 @@
 """What every writer returns, and what writers ask of a backbone."""
 
+from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from selfsup.checkpoints.encoder import Encoder
@@ -11,6 +14,7 @@ from selfsup.checkpoints.foreign.renaming import State
 from selfsup.errors import UserError
 from selfsup.models.backbones import Backbone, MaskedViT, ResNet
 
+METADATA_KEY = '#selfsup'
 _ONLY_THESE = 'The onnx and selfsup formats take any backbone.'
 
 
@@ -40,6 +44,9 @@ def plain(encoder: Encoder, target: str) -> ResNet | MaskedViT:
         refuse(target, 'ViT with a convolutional stem')
     if isinstance(backbone, ResNet) and backbone.style == 'haiku':
         refuse(target, "ResNet with Haiku's SAME padding, so its features would differ")
+    if isinstance(backbone, ResNet) and target not in ('torchvision', 'timm'):
+        usual = backbone.stem_padding == backbone.conv1.kernel_size[0] // 2
+        refuse(target, 'ResNet with this stem padding', unless=usual)
     return backbone
 
 
@@ -50,6 +57,21 @@ def refuse(target: str, what: str, unless: bool = False) -> None:
 
 def state_of(backbone: Backbone) -> State:
     return {k: v.contiguous().clone() for k, v in backbone.state_dict().items()}
+
+
+def save_state_dict(state: State, encoder: Encoder, path: Path) -> None:
+    """Save a bare state dict, with what its tensors do not show in its metadata."""
+    backbone, about = encoder.backbone, dict(preprocess=asdict(encoder.preprocessing))
+    known: dict[str, Any] = {}
+    if isinstance(backbone, MaskedViT):
+        known = dict(num_heads=backbone.arch.num_heads, norm_eps=backbone.norm_eps)
+        known['pool'] = backbone.pool
+    elif isinstance(backbone, ResNet):
+        known = dict(stem_padding=backbone.stem_padding)
+    described: Any = OrderedDict(state)
+    # torch keeps this attribute, and loads by the entries that name modules.
+    described._metadata = {METADATA_KEY: about | known}
+    torch.save(described, path)
 
 
 def last_map(backbone: Backbone) -> Callable[[Tensor], Tensor]:
@@ -72,8 +94,8 @@ def call(function: str, *first: str, **options: Any) -> str:
 def small_stem(resnet: ResNet) -> list[str]:
     """Return the lines that give a torchvision-like `model` this ResNet's stem."""
     kernel, stride = (3, 1) if resnet.cifar_stem else (7, 2)
-    sizes = f'{resnet.in_channels}, 64, {kernel}, {stride}, {kernel // 2}'
+    sizes = f'{resnet.in_channels}, 64, {kernel}, {stride}, {resnet.stem_padding}'
     lines = [f'model.conv1 = torch.nn.Conv2d({sizes}, bias=False)']
     if resnet.cifar_stem:
         return [*lines, 'model.maxpool = torch.nn.Identity()']
-    return lines if resnet.in_channels != 3 else []
+    return lines if resnet.in_channels != 3 or resnet.stem_padding != 3 else []

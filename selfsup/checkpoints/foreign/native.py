@@ -13,10 +13,15 @@ from selfsup.models.backbones import Backbone, build_backbone
 from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
 
 TOLERANCE = 1e-4  # between two fp32 implementations of one network
-# A state dict does not show the heads, so only the usual widths can be read alone.
-_USUAL_HEADS = {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16}
+# A state dict does not show the heads. At these widths the released ViTs agree; at 384
+# DeiT has 6 and MoCo v3 12.
+_USUAL_HEADS = {768: 12, 1024: 16, 1280: 16}
 
 Native = tuple[Backbone, dict[str, Any]]  # with the config that builds it
+
+
+class Undetermined(Exception):
+    """What the tensors do not show, and the option that gives it."""
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -31,26 +36,40 @@ def _count(state: State, prefix: str) -> int:
     return len({k[len(prefix) :].split('.')[0] for k in state if k.startswith(prefix)})
 
 
-def _resnet(state: State, style: str = 'pytorch', **_: Any) -> dict[str, Any]:
+def _resnet(
+    state: State, style: str = 'pytorch', stem_padding: int | None = None, **_: Any
+) -> dict[str, Any]:
     channels, in_channels, kernel = state['conv1.weight'].shape[:3]
     blocks = tuple(_count(state, f'layer{stage}.') for stage in (1, 2, 3, 4))
     bottleneck = 'layer1.0.conv3.weight' in state
     for depth, known in BLOCKS_PER_STAGE.items():
         if known == blocks and (depth >= 50) == bottleneck:
             sizes = dict(depth=depth, width=channels / 64, in_channels=in_channels)
-            return dict(type='ResNet', **sizes, cifar_stem=kernel == 3, style=style)
+            config = dict(type='ResNet', **sizes, cifar_stem=kernel == 3, style=style)
+            if stem_padding is None and kernel == 3:
+                raise Undetermined(
+                    "how the ResNet's 3×3 stem is padded",
+                    '#stem_padding=1, or 2 for solo-learn; it must have a stride of 1 '
+                    'and no pooling',
+                )
+            usual = stem_padding in (None, kernel // 2)
+            return config if usual else dict(config, stem_padding=stem_padding)
     raise UserError(f'No ResNet has stages of {blocks} blocks, so some may be missing.')
 
 
 def _vit(
-    state: State, num_heads: int | None = None, norm_eps: float = 1e-6, **_: Any
+    state: State,
+    num_heads: int | None = None,
+    norm_eps: float = 1e-6,
+    pool: str = 'cls',
+    **_: Any,
 ) -> dict[str, Any]:
     width, in_channels, patch = state['patch_embed.projection.weight'].shape[:3]
     hidden = len(state['layers.0.ffn.layers.0.0.weight'])
     if not num_heads and (hidden != 4 * width or width not in _USUAL_HEADS):
-        raise UserError(
-            f'This ViT of width {width} is none of the usual ones, and the file does '
-            'not say how many heads it has. Save it with its config.'
+        raise Undetermined(
+            f'how many heads this ViT of width {width} has',
+            "#num_heads=N: a ViT-S has 6, but MoCo v3's has 12",
         )
     arch = dict(
         embed_dims=width,
@@ -60,14 +79,16 @@ def _vit(
     )
     size = patch * round((state['pos_embed'].shape[1] - 1) ** 0.5)
     sizes = dict(img_size=size, patch_size=patch, in_channels=in_channels)
-    return dict(type='MaskedViT', arch=arch, **sizes, norm_eps=norm_eps)
+    config = dict(type='MaskedViT', arch=arch, **sizes, norm_eps=norm_eps)
+    return config if pool == 'cls' else dict(config, pool=pool)
 
 
 def build_native(state: State, source: object, **known: Any) -> Native:
     """Build and load the ResNet or ViT that `state` is.
 
     Args:
-        known: What tensors do not show: `style`, `num_heads` and `norm_eps`.
+        known: What tensors do not show: `style`, `stem_padding`, `num_heads`,
+            `norm_eps` and `pool`.
     """
     try:
         config = (_vit if 'cls_token' in state else _resnet)(state, **known)
@@ -75,6 +96,11 @@ def build_native(state: State, source: object, **known: Any) -> Native:
         raise UserError(
             f'The weights in {source} do not fit: {error} is missing or misshapen.'
         ) from error
+    except Undetermined as gap:
+        what, option = gap.args
+        raise UserError(
+            f'{source} does not say {what}. End its name with {option}.'
+        ) from gap
     except UserError as error:
         raise UserError(f'The weights in {source} do not fit: {error}') from error
     backbone = build_backbone(config)
@@ -91,10 +117,12 @@ def native_twin(
     Equal names and shapes are not enough: a variant may differ in a stride or an
     activation. So both are run.
     """
+    stem = getattr(network, 'conv1', None)
     known: Mapping[str, Any] = dict(
         num_heads=_first(network, 'num_heads'),
         norm_eps=_first(network, 'eps'),
         style=getattr(network, 'style', 'pytorch'),
+        stem_padding=stem.padding[0] if isinstance(stem, nn.Conv2d) else None,
     )
     try:
         backbone, config = build_native(state, 'it', **known)

@@ -45,7 +45,8 @@ def write(encoder: Encoder, path: Path) -> Export:
     finally:
         logging.disable(logging.NOTSET)
     assert program is not None
-    program.model.metadata_props['preprocess'] = json.dumps(asdict(view))
+    about = asdict(view) if view.ordinary else asdict(view) | view.in_file_units()
+    program.model.metadata_props['preprocess'] = json.dumps(about)
     program.save(path, external_data=False)
     lines = [
         'import onnxruntime',

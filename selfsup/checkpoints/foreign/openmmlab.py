@@ -23,12 +23,15 @@ from selfsup.checkpoints.foreign.renaming import Renaming, State, below, vit_blo
 from selfsup.checkpoints.format import load_whole
 from selfsup.checkpoints.trust import vet_backbone
 from selfsup.environment import prepare_mmpretrain
+from selfsup.errors import UserError
 from selfsup.models.backbones import MaskedViT, ResNet, build_backbone
 from selfsup.transforms import Preprocess
+from selfsup.transforms.geometry import INTERPOLATIONS
 
 _MMSEG_VIT = Renaming(
     vit_blocks('layers.#.attn.attn.', qkv='in_proj_', proj='out_proj.')
 )
+_NOT_GEOMETRIC = ('Load', 'Pack', 'Normalize', 'Collect', 'ImageToTensor', 'ToTensor')
 # How a backbone was used in its run, as opposed to what it computes.
 _OF_THE_RUN = ('out_indices', 'frozen_stages', 'norm_eval', 'with_cp', '_scope_')
 
@@ -85,34 +88,60 @@ def _data_preprocessor(config: Mapping[str, Any]) -> Mapping[str, Any]:
 def _takes_bgr(config: Mapping[str, Any]) -> bool:
     given = _data_preprocessor(config)
     converts = given.get('to_rgb') or given.get('bgr_to_rgb')
-    # Files are read as BGR, but CIFAR's arrays are RGB.
+    # Files are read as BGR, but CIFAR's arrays are RGB, so converting makes those BGR.
     cifar = 'CIFAR' in str(config.get('train_dataloader'))
-    return len(given.get('mean') or ()) == 3 and not (converts or cifar)
+    return len(given.get('mean') or ()) == 3 and bool(converts) == cifar
 
 
-def read_preprocessing(
-    config: Mapping[str, Any], usual: Preprocess
-) -> Preprocess | None:
-    """Return the stored normalisation, and the stored test view or else `usual`'s."""
+def read_statistics(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of `Preprocess` that the stored normalisation gives, if any."""
     given = _data_preprocessor(config)
     if not given.get('mean'):
-        return None
+        return {}
     step = -1 if _takes_bgr(config) else 1
     values = {key: given[key][::step] for key in ('mean', 'std')}
-    view = partial(
-        Preprocess.from_file_units, config.get('value_range', (0, 255)), **values
-    )
-    pipeline = (
-        (config.get('val_dataloader') or {}).get('dataset', {}).get('pipeline', [])
-    )
-    steps = {transform['type']: transform for transform in pipeline}
-    if not {'ResizeEdge', 'CenterCrop'} <= steps.keys():
-        return view(
-            resize=usual.resize, crop=usual.crop, interpolation=usual.interpolation
+    view = Preprocess.from_file_units(config.get('value_range', (0, 255)), **values)
+    return dict(mean=view.mean, std=view.std, value_range=view.value_range)
+
+
+def read_test_view(config: Mapping[str, Any], source: object) -> dict[str, Any]:
+    """Return the fields of `Preprocess` that the stored test pipeline gives, if any."""
+    loader = config.get('val_dataloader') or config.get('test_dataloader') or {}
+    pipeline = loader.get('dataset', {}).get('pipeline', [])
+    steps = [dict(each, type=each['type'].rpartition('.')[2]) for each in pipeline]
+    steps = [each for each in steps if not each['type'].startswith(_NOT_GEOMETRIC)]
+    if not steps:
+        return {}
+    view = _resizing(first := steps[0])
+    if view and [each['type'] for each in steps[1:]] == ['CenterCrop']:
+        view['crop'] = _square_side(steps[1]['crop_size'])
+    elif len(steps) > 1:
+        view = {}
+    if not view or None in view.values() or view['interpolation'] not in INTERPOLATIONS:
+        raise UserError(
+            f'{source} has a test view that we lack ({first["type"]}, ...). Give one '
+            'by ending its name with #resize=256,crop=224.'
         )
-    resize, crop = steps['ResizeEdge'], steps['CenterCrop']['crop_size']
-    interpolation = resize.get('interpolation', 'bilinear')
-    return view(resize=resize['scale'], crop=crop, interpolation=interpolation)
+    return view
+
+
+def _resizing(step: Mapping[str, Any]) -> dict[str, Any]:
+    view = dict(interpolation=step.get('interpolation', 'bilinear'), squash=False)
+    if step['type'] == 'ResizeEdge' and step.get('edge', 'short') == 'short':
+        return dict(view, resize=step['scale'], crop=step['scale'])
+    if step['type'] == 'Resize' and not step.get('keep_ratio'):
+        side = _square_side(step.get('scale'))
+        return dict(view, resize=side, crop=side, squash=True)
+    if step['type'] == 'EfficientNetCenterCrop':
+        crop, kernel = step['crop_size'], step.get('interpolation', 'bicubic')
+        resize = crop + step.get('crop_padding', 32)
+        return dict(view, resize=resize, crop=crop, interpolation=kernel)
+    return {}
+
+
+def _square_side(size: Any) -> int | None:
+    sides = set(size) if isinstance(size, list | tuple) else {size}
+    return sides.pop() if len(sides) == 1 else None
 
 
 def write(library: str, encoder: Encoder, path: Path) -> Export:
@@ -170,15 +199,18 @@ def _last_output(adapter: Any, images: torch.Tensor) -> torch.Tensor:
 
 
 def _config_text(backbone: dict, normalisation: dict, view: Preprocess) -> str:
+    resize = dict(type='ResizeEdge', scale=view.resize)
+    if view.squash:
+        resize = dict(type='Resize', scale=(view.resize, view.resize))
     pipeline = [
-        dict(type='ResizeEdge', scale=view.resize, interpolation=view.interpolation),
+        dict(resize, interpolation=view.interpolation),
         dict(type='CenterCrop', crop_size=view.crop),
     ]
     values = dict(
         model=dict(backbone=backbone),
         data_preprocessor=normalisation,
         value_range=view.value_range,
-        val_dataloader=dict(dataset=dict(pipeline=[] if view.squash else pipeline)),
+        val_dataloader=dict(dataset=dict(pipeline=pipeline)),
     )
     return ''.join(f'{key} = {value!r}\n' for key, value in values.items())
 

@@ -1,15 +1,16 @@
 """Telling whose checkpoint a file or a folder is, and finding its backbone."""
 
 import json
-import sys
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.foreign import (
+    declared,
     haiku,
     openmmlab,
     timm,
@@ -19,8 +20,8 @@ from selfsup.checkpoints.foreign import (
 from selfsup.checkpoints.foreign.inert import read_inertly
 from selfsup.checkpoints.foreign.native import build_native
 from selfsup.checkpoints.foreign.renaming import State, below, without
+from selfsup.distributed.progress import tell
 from selfsup.errors import UserError, check_choice, one_line
-from selfsup.ops.collectives import rank
 from selfsup.transforms import Preprocess
 
 # Where each branch's backbone lies in a state dict.
@@ -47,52 +48,77 @@ _KNOWN = (
 )
 
 
-def read_file(contents: Any, path: Path, branch: str | None) -> Encoder:
-    """Return the encoder in what `read_inertly` found in a file."""
+def read_file(
+    contents: Any, path: Path, branch: str | None, options: Mapping[str, Any]
+) -> Encoder:
+    """Return the encoder in what `read_inertly` found in a file.
+
+    Args:
+        options: What the user says of the weights; see `declared.split_options`.
+    """
     if not isinstance(contents, dict):
         raise UserError(f'{path} holds no state dict. We read {_KNOWN}.')
     if {'arch', 'version', 'state_dict'} <= contents.keys():
-        check_choice('branch', branch or 'online', ['online'])
-        return _read_timm_run(contents, path)
-    stored, known = openmmlab.stored_config(contents), {}
+        return _read_timm_run(contents, path, branch, options)
+    stored = openmmlab.stored_config(contents)
     described = isinstance(stored.get('model'), dict) and 'backbone' in stored['model']
+    known = {**declared.by_file(contents, path), **options}
     if 'experiment_state' in contents:
         branches = haiku.read_branches(contents['experiment_state'], path)
-        known = dict(style='haiku')
     elif 'target_encoder' in contents:  # MSN, which evaluates its teacher
         keys = dict(teacher='target_encoder', online='encoder')
         branches = {b: _tensors(contents[k]) for b, k in keys.items() if k in contents}
     else:
-        state = _tensors(
-            contents.get('state_dict') or contents.get('model') or contents
-        )
+        state = _tensors(declared.state_dict_in(contents))
+        if 'arch' in known:
+            check_choice('branch', branch or 'online', ['online'])
+            encoder = timm.read_run(known['arch'], known, state, str(path))
+            return _with_view(encoder, options)
         branches = _find_branches(state, described)
     if not branches:
         raise UserError(f'{path} holds no backbone that we know. We read {_KNOWN}.')
     branch = branch or next(iter(branches))
     check_choice('branch', branch, branches)
 
+    view = dict(known.get('preprocess', {}))
     if described:
         backbone, config = openmmlab.read_backbone(stored, branches[branch], path)
+        view |= openmmlab.read_statistics(stored)
+        view |= {} if 'crop' in options else openmmlab.read_test_view(stored, path)
     else:
         state = without(branches[branch], *_HEADS)
+        if 'conv1.weight' in state:
+            declared.check_plain_resnet(contents, path)
+        elif 'cls_token' in state:  # timm's names, which DeiT, DINO and MAE have too
+            view.setdefault('interpolation', 'bicubic')
         state = timm.VIT.ours(torchvision.our_names(state))
-        backbone, config = build_native(state, path, **known)
-    usual = _usual_view(config, 'bicubic' if known else 'bilinear')
-    view = openmmlab.read_preprocessing(stored, usual) if described else None
-    official = {'experiment_state', 'target_encoder', 'opt'} & contents.keys() or (
-        'arch' in contents and below(_tensors(contents.get('state_dict')), 'predictor.')
-    )
-    if view is None and not official:
+        backbone, config = build_native(
+            state, path, **declared.for_backbone(known, state)
+        )
+    usual = _usual_view(config, backbone.in_channels or 3).changed(view)
+    if 'mean' not in view and not known.get('imagenet_statistics'):
         _tell_assumption(path, usual)
-    return Encoder(backbone, config, view or usual, str(path), branch)
+    return _with_view(Encoder(backbone, config, usual, str(path), branch), options)
 
 
-def _read_timm_run(contents: dict[str, Any], path: Path) -> Encoder:
-    """Read what timm's train.py saves: its variants share names with plain networks."""
-    options = getattr(contents.get('args'), 'state', None) or {}
-    state = _tensors(contents['state_dict'])
-    return timm.read_run(str(contents['arch']), options, state, str(path))
+def _with_view(encoder: Encoder, options: Mapping[str, Any]) -> Encoder:
+    given = {key: options[key] for key in declared.VIEW_OPTIONS if key in options}
+    encoder.preprocessing = encoder.preprocessing.changed(given)
+    return encoder
+
+
+def _read_timm_run(
+    contents: dict[str, Any], path: Path, branch: str | None, options: Mapping[str, Any]
+) -> Encoder:
+    """Read what timm's train.py saves. Like timm, take the moving average first."""
+    keys = dict(teacher='state_dict_ema', online='state_dict')
+    branches = {name: key for name, key in keys.items() if contents.get(key)}
+    check_choice('branch', branch := branch or next(iter(branches), 'online'), branches)
+    arguments = getattr(contents.get('args'), 'state', None) or {}
+    state = _tensors(contents[branches[branch]])
+    encoder = timm.read_run(str(contents['arch']), arguments, state, str(path))
+    encoder.branch = branch
+    return _with_view(encoder, options)
 
 
 def _tensors(state: Any) -> State:
@@ -114,21 +140,23 @@ def _find_branches(state: State, described: bool) -> dict[str, State]:
     return branches if 'online' in branches else {}
 
 
-def _usual_view(config: Mapping[str, Any], interpolation: str) -> Preprocess:
-    if config.get('cifar_stem'):
-        return Preprocess(32, 32, interpolation, **_CIFAR_VIEW)  # type: ignore[arg-type]
+def _usual_view(config: Mapping[str, Any], channels: int) -> Preprocess:
     crop = config.get('img_size', 224)
     crop = crop if isinstance(crop, int) else crop[0]
-    return Preprocess(crop * 256 // 224, crop, interpolation)
+    view = Preprocess(crop * 256 // 224, crop)
+    if config.get('cifar_stem'):
+        view = Preprocess(32, 32, **_CIFAR_VIEW)  # type: ignore[arg-type]
+    if channels == 3:
+        return view
+    mean, std = ([round(fmean(each), 4)] * channels for each in (view.mean, view.std))
+    return view.changed(dict(mean=mean, std=std))
 
 
 def _tell_assumption(source: object, view: Preprocess) -> None:
-    if rank() == 0:
-        print(
-            f'{source} does not say how images are normalised. Unless you set '
-            f'preprocess.mean and preprocess.std, they are {view.mean} and {view.std}.',
-            file=sys.stderr,
-        )
+    tell(
+        f'{source} does not say how images are normalised. Unless you set '
+        f'preprocess.mean and preprocess.std, they are {view.mean} and {view.std}.'
+    )
 
 
 def read_folder(folder: Path, source: str) -> Encoder:
@@ -143,10 +171,13 @@ def read_folder(folder: Path, source: str) -> Encoder:
         if 'architecture' in about:
             return timm.read_folder(about, state, source)
         backbone, config = transformers.read_model(about, state, source)
+        channels = config['in_channels']
         if processor.is_file():
-            view = transformers.read_processor(json.loads(processor.read_bytes()))
+            view = transformers.read_processor(
+                json.loads(processor.read_bytes()), channels
+            )
         else:
-            _tell_assumption(source, view := _usual_view(config, 'bilinear'))
+            _tell_assumption(source, view := _usual_view(config, channels))
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
             f'The configs in {source} cannot be read: {error!r}.'

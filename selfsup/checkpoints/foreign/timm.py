@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -16,6 +17,7 @@ from selfsup.checkpoints.foreign.export import (
     call,
     plain,
     refuse,
+    save_state_dict,
     small_stem,
     state_of,
 )
@@ -83,7 +85,7 @@ def read_folder(about: Mapping[str, Any], state: State, source: str) -> Encoder:
 def read_run(
     name: str, options: Mapping[str, Any], state: State, source: str
 ) -> Encoder:
-    """Read a checkpoint of timm's train.py, which ran with `options`."""
+    """Read the weights of the model `name`, from a train.py that ran with `options`."""
     import timm
 
     check_timm_name(name)
@@ -91,11 +93,24 @@ def read_run(
     view = asdict(usual) if usual else {}
     keys = ('mean', 'std', 'interpolation', 'crop_pct', 'input_size')
     view |= {key: options[key] for key in keys if options.get(key)}
-    if size := options.get('img_size'):
-        view['input_size'] = (view['input_size'][0], size, size)
+    channels, *sides = view['input_size']
+    channels = options.get('in_chans') or channels
+    if not options.get('input_size') and (size := options.get('img_size')):
+        sides = [size, size]
+    view['input_size'] = (channels, *sides)
+    for key in ('mean', 'std'):  # One value stands for all channels.
+        view[key] = list(view[key]) * (channels if len(view[key]) == 1 else 1)
+        if len(view[key]) != channels:  # as timm's loader has it for a grey model
+            view[key] = [float(np.mean(view[key]))] * channels
     classes = len(state.get(f'{view["classifier"]}.weight', ()))
-    about = dict(architecture=name, num_classes=classes, pretrained_cfg=view)
-    about['model_args'] = options.get('model_kwargs') or {}
+    about: dict[str, Any] = dict(architecture=name, num_classes=classes)
+    about |= dict(
+        pretrained_cfg=view, model_args=dict(options.get('model_kwargs') or {})
+    )
+    if options.get('bn_eps'):
+        about['model_args']['bn_eps'] = options['bn_eps']
+    if channels != 3:
+        about['model_args']['in_chans'] = channels
     if options.get('gp'):
         about['global_pool'] = options['gp']
     return read_folder(about, state, source)
@@ -155,7 +170,7 @@ def write(encoder: Encoder, path: Path) -> Export:
         name, options, changes = _resnet(backbone)
 
     if path.suffix:
-        torch.save(state, path)
+        save_state_dict(state, encoder, path)
         model = call('timm.create_model', repr(name), num_classes=0, **options)
         changes.append('model.load_state_dict(torch.load(path, weights_only=True))')
     else:
@@ -190,7 +205,11 @@ def _resnet(resnet: ResNet) -> _Model:
         name, options['layers'] = 'resnet18', BLOCKS_PER_STAGE[10]
     if resnet.in_channels != 3:
         options['in_chans'] = resnet.in_channels
-    return name, options, small_stem(resnet) if resnet.cifar_stem else []
+    return (
+        name,
+        options,
+        small_stem(resnet) if resnet.stem_padding != 3 or resnet.cifar_stem else [],
+    )
 
 
 def _vit(vit: MaskedViT) -> _Model:

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-import torch
-
 from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.foreign.export import (
     Export,
     call,
     plain,
     refuse,
+    save_state_dict,
     small_stem,
     state_of,
 )
@@ -48,7 +47,8 @@ def write(encoder: Encoder, path: Path) -> Export:
     backbone = plain(encoder, 'torchvision')
     is_vit = isinstance(backbone, MaskedViT)
     build = _vit(backbone) if isinstance(backbone, MaskedViT) else _resnet(backbone)
-    torch.save(_VIT.theirs(state_of(backbone)) if is_vit else state_of(backbone), path)
+    state = state_of(backbone)
+    save_state_dict(_VIT.theirs(state) if is_vit else state, encoder, path)
     lines = [
         'import torch, torchvision',
         *build,

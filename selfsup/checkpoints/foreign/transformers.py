@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
@@ -108,7 +109,7 @@ def _fold_layer_scales(state: State, layer: int) -> None:
             state[bias] = factors * state[bias]
 
 
-def read_processor(about: Mapping[str, Any]) -> Preprocess:
+def read_processor(about: Mapping[str, Any], channels: int) -> Preprocess:
     def side(size: Any) -> int:
         return (
             size
@@ -130,9 +131,20 @@ def read_processor(about: Mapping[str, Any]) -> Preprocess:
         raise UserError(
             'The image processor resizes neither bilinearly nor bicubically.'
         )
-    mean, std = [0.0] * 3, [1.0] * 3
+    mean, std = [0.0] * channels, [1.0] * channels
     if about.get('do_normalize', True):
         mean, std = about['image_mean'], about['image_std']
+    if not about.get('value_range'):  # Ours apply to values that are divided by 255.
+        factor = (
+            about.get('rescale_factor', 1 / 255) if about.get('do_rescale', True) else 1
+        )
+        mean, std = (
+            [
+                round(x / (255 * factor), 12)
+                for x in np.broadcast_to(each, channels).tolist()
+            ]
+            for each in (mean, std)
+        )
     sizes = dict(
         resize=resize, crop=crop, interpolation=_RESAMPLE[resample], squash=squash
     )

@@ -8,18 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
 from faster_coco_eval import mask as rle
 
-from selfsup.downstream.data.base import Annotated, Packed, Target, in_threads
+from selfsup.downstream.data.base import (
+    Annotated,
+    DataOptions,
+    Packed,
+    Target,
+    in_threads,
+)
+from selfsup.downstream.data.masks import LayeredMasks
 from selfsup.errors import UserError
-
-_SCORES = ('AP', 'AP50', 'AP75', 'AP_small', 'AP_medium', 'AP_large')
+from selfsup.evaluation.coco import coco_scores
+from selfsup.fileio import is_work_dir
 
 
 def find_file(root: Path, splits: Sequence[str]) -> Path | None:
     """Find the JSON file with a split's name in its path, at most one folder down."""
     files = [*root.glob('[!.]*.json'), *root.glob('[!.]*/[!.]*.json')]
+    files = [f for f in files if not (f.parent != root and is_work_dir(f.parent))]
     files = [file for file in files if 'instances' in file.name] or files
     for split in splits:
         named = [f for f in files if split.lower() in str(f.relative_to(root)).lower()]
@@ -36,18 +43,31 @@ def find_file(root: Path, splits: Sequence[str]) -> Path | None:
 
 
 class COCOInstances(Annotated):
-    """A split. With no `classes`, those of the training split, it reads its own."""
+    """A split. With no `like`, the training split, it reads its classes itself.
+
+    Attributes:
+        crowd_classes: Those whose training objects are all marked `iscrowd`, as some
+            exporters mark any mask that is stored as runs. They count as objects.
+    """
+
+    crowd_classes: set[int]
 
     def __init__(
-        self, root: Path, file: Path, classes: Sequence[str] | None, masks: bool
+        self,
+        root: Path,
+        file: Path,
+        options: DataOptions,
+        like: Any,
+        masks: bool,
     ) -> None:
+        classes = like and like.classes
         self.file, self.masks = file, masks
         try:
             listed = json.loads(file.read_bytes())
             images = listed['images']
             names = [image['file_name'].replace('\\', '/') for image in images]
-            folder = _image_folder(root, file, names[0]) if names else root
-            super().__init__(folder, names, str(file.relative_to(root)))
+            folder = _image_folder(root, file, names[0], options) if names else root
+            super().__init__(folder, names, str(file.relative_to(root)), options)
             kinds = dict(sorted((c['id'], c['name']) for c in listed['categories']))
             self.classes = list(classes or dict.fromkeys(kinds.values()))
             self._sizes = np.array([[i['height'], i['width']] for i in images], int)
@@ -57,7 +77,7 @@ class COCOInstances(Annotated):
             by_image = defaultdict(list)
             for listing in listed['annotations']:
                 by_image[listing['image_id']].append(self._read(listing, kinds))
-            self._objects = Packed(by_image.pop(image['id'], []) for image in images)
+            objects = [by_image.pop(image['id'], []) for image in images]
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f'{file} is not a COCO instances file: {error!r}.'
@@ -66,11 +86,37 @@ class COCOInstances(Annotated):
             raise UserError(
                 f'{file} annotates image {next(iter(by_image))}, which it lacks.'
             )
+        self.note_annotations(objects)
+        self.most_objects = max(map(len, objects))
+        every = [each for own in objects for each in own]
+        self.check_box_units(max((max(each['bbox'][2:]) for each in every), default=0))
+        self._decide_crowds(every, like)
+        self._objects = Packed(objects)
         in_threads(self._check_sizes, range(len(self)))
 
+    def _decide_crowds(self, objects: list[dict[str, Any]], like: Any) -> None:
+        single = {each['category_id'] for each in objects if not each['iscrowd']}
+        own = {each['category_id'] for each in objects} - single
+        self.crowd_classes = getattr(like, 'crowd_classes', set()) if like else own
+        for each in objects:
+            each['iscrowd'] &= each['category_id'] not in self.crowd_classes
+        if self.crowd_classes and not like:
+            names = ', '.join(self.classes[n] for n in sorted(self.crowd_classes))
+            self.remarks.append(
+                f'Every object of {names} is marked iscrowd, so they count as objects.'
+            )
+        if crowds := sum(each['iscrowd'] for each in objects):
+            self.remarks.append(
+                f'{crowds:,} of the {len(objects):,} objects of {self.split} are '
+                'marked iscrowd, and do not count.'
+            )
+
     def _check_sizes(self, index: int) -> None:
-        self.check_size(index, size := self._sizes[index].tolist(), self.file)
-        for each in self._objects[index]:
+        declared, objects = tuple(self._sizes[index].tolist()), self._objects[index]
+        size = list(self.annotated_size(index, declared, self.file) or declared)
+        self._sizes[index] = size
+        self.check_boxes(index, _corners(objects), tuple(size), self.file)
+        for each in objects:
             if (
                 isinstance(runs := each['segmentation'], dict)
                 and runs.get('size') != size
@@ -117,17 +163,12 @@ class COCOInstances(Annotated):
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:
         objects = [each for each in self._objects[index] if not each['iscrowd']]
-        boxes = np.array([each['bbox'] for each in objects], np.float32).reshape(-1, 4)
-        boxes[:, 2:] += boxes[:, :2]
+        boxes = _corners(objects)
         labels = np.array([each['category_id'] for each in objects], np.int64)
         if not self.masks:
             return dict(boxes=boxes, labels=labels)
-        masks = [rle.decode(self._encoded(o['segmentation'], index)) for o in objects]
-        return dict(
-            boxes=boxes,
-            labels=labels,
-            masks=np.array(masks, np.uint8).reshape(-1, *size),
-        )
+        masks = (rle.decode(self._encoded(o['segmentation'], index)) for o in objects)
+        return dict(boxes=boxes, labels=labels, masks=LayeredMasks.of(masks, size))
 
     def record(
         self, index: int, prediction: Target, window: tuple[slice, slice]
@@ -147,57 +188,62 @@ class COCOInstances(Annotated):
         return found
 
     def score(self, records: dict[int, Any]) -> dict[str, Any]:
-        found, scores = [each for record in records.values() for each in record], {}
-        for kind, prefix in [('bbox', ''), ('segm', 'mask_')][: 1 + self.masks]:
-            # Given a box, the evaluator would take a mask's area from it.
-            other = 'bbox' if prefix else 'segmentation'
-            results = [{k: v for k, v in each.items() if k != other} for each in found]
-            values = (
-                self._evaluate(results, kind, [*records])
-                if found
-                else [0.0] * len(_SCORES)
-            )
-            for name, value in zip(_SCORES, values, strict=False):
-                scores[prefix + name] = 100 * float(value) if value >= 0 else None
-        return scores
-
-    def _evaluate(
-        self, results: list[dict[str, Any]], kind: str, scored: list[int]
-    ) -> Any:
-        objects = [dict(o, image_id=i) for i in scored for o in self._objects[i]]
-        for number, each in enumerate(objects, 1):  # It takes an id of 0 for no match.
-            each['id'] = number
-            if kind == 'segm':
+        found = [each for record in records.values() for each in record]
+        truths = [dict(o, image_id=i) for i in records for o in self._objects[i]]
+        for each in found:
+            each.update(area=each['bbox'][2] * each['bbox'][3], iscrowd=0)
+        scores: dict[str, Any] = coco_scores(found, truths, self._sizes, 'bbox')
+        if self.masks:
+            for each in truths:
                 each['segmentation'] = self._encoded(
                     each['segmentation'], each['image_id']
                 )
-        listed = dict(
-            images=[
-                dict(id=i, height=h, width=w)
-                for i, (h, w) in enumerate(self._sizes.tolist())
-            ],
-            categories=[dict(id=number) for number in range(len(self.classes))],
-            annotations=objects,
-        )
-        truth = COCO(listed)
-        evaluator = COCOeval_faster(truth, truth.loadRes(results), kind)
-        evaluator.evaluate()
-        evaluator.accumulate()
-        evaluator.summarize()
-        return evaluator.stats
+            for each in found:
+                each['area'] = float(rle.area(each['segmentation']))
+            of_masks = coco_scores(found, truths, self._sizes, 'segm')
+            scores |= {f'mask_{name}': value for name, value in of_masks.items()}
+        counted = {each['category_id'] for each in truths if not each['iscrowd']}
+        unscored = [name for n, name in enumerate(self.classes) if n not in counted]
+        return dict(scores, unscored_classes=unscored)
 
 
-def _image_folder(root: Path, file: Path, first: str) -> Path:
-    """Find the folder with the first image; of several, that named like the file."""
-    folders = {root}
+def _corners(objects: list[dict[str, Any]]) -> np.ndarray:
+    boxes = np.array([each['bbox'] for each in objects], np.float32).reshape(-1, 4)
+    boxes[:, 2:] += boxes[:, :2]
+    return boxes
+
+
+def _image_folder(root: Path, file: Path, first: str, options: DataOptions) -> Path:
+    """Find the one folder with the first image that is not another split's."""
+    start = root / (options.image_folder or '')
+    if not start.is_dir():
+        raise UserError(f'{start} is not a folder. Check data.image_folder.')
+    folders = {start}
     for _ in range(2):
         # Not by glob, which would look at each of 100,000 images.
         folders |= {Path(e.path) for f in folders for e in os.scandir(f) if e.is_dir()}
     holding = [folder for folder in sorted(folders) if (folder / first).is_file()]
-    named = [
-        f for f in holding if f == file.parent or (f != root and f.name in file.name)
+    # Where COCO and its exporters put them. Elsewhere may lie drawn-on copies.
+    homes = (start, start / 'images')
+    usual = [
+        folder
+        for folder in holding
+        if folder in (file.parent, *homes)
+        or (folder.parent in homes and folder.name in file.name)
     ]
-    if len(named or holding) != 1:
-        fault = 'in several folders' if holding else 'nowhere'
-        raise UserError(f'{file} lists {first}, which is {fault} below {root}.')
-    return (named or holding)[0]
+    # Beside a folder that is named like the file lie those of the other splits.
+    named = {f.parent: f for f in holding if f.name in file.name}
+    others = [
+        folder for folder in holding if named.get(folder.parent, folder) == folder
+    ]
+    if len(found := usual or others) != 1:
+        fault = (
+            f'in {" and in ".join(map(str, found))}'
+            if found
+            else f'nowhere below {start}'
+        )
+        raise UserError(
+            f'{file} lists {first}, which is {fault}. Name the folder of the images '
+            'with data.image_folder.'
+        )
+    return found[0]

@@ -1,6 +1,5 @@
 """A label or a depth for each pixel, in image files that are read as raw values."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
+from selfsup.datasets.decode import as_stored, orientation_of
+from selfsup.datasets.screening import pixel_id
 from selfsup.downstream.data.base import (
     VOID,
     Annotated,
@@ -16,13 +17,13 @@ from selfsup.downstream.data.base import (
     Target,
     in_threads,
 )
-from selfsup.downstream.data.layouts import Listing, read_lines
+from selfsup.downstream.data.class_values import ClassValues, MapValues
+from selfsup.downstream.data.layouts import Listing
 from selfsup.errors import UserError, check_positive
 from selfsup.evaluation import pixels
 
 # JPEG would change the values.
 MAP_SUFFIXES = ('.png', '.tif', '.tiff', '.bmp', '.pgm')
-_MAX_CLASSES = 4096
 
 
 def read_values(file: Path) -> np.ndarray:
@@ -48,28 +49,38 @@ def read_values(file: Path) -> np.ndarray:
     return values[..., 0]
 
 
+def _read_palette(file: Path) -> np.ndarray | None:
+    """Return the (256, 3) colours of a file's indices, if it has a palette."""
+    with Image.open(file) as image:
+        if image.mode != 'P':
+            return None
+        return np.array([*(image.getpalette() or ()), *[0] * 768][:768]).reshape(256, 3)
+
+
 class _Maps(Annotated):
-    def __init__(self, root: Path, listing: Listing) -> None:
-        super().__init__(root, listing.images, listing.split)
+    def __init__(self, root: Path, listing: Listing, options: DataOptions) -> None:
+        super().__init__(root, listing.images, listing.split, options)
         self._files = Packed(listing.annotations)
 
     def file(self, index: int) -> Path:
         return self.root / self._files[index]
 
+    def values(self, index: int) -> np.ndarray:
+        values = read_values(file := self.file(index))
+        if self.options.annotated_on == 'stored':
+            return as_stored(values, orientation_of(file))
+        return values
+
     def checked_values(self, index: int) -> np.ndarray:
-        values = read_values(self.file(index))
-        self.check_size(index, values.shape, self.file(index))
+        values, file = self.values(index), self.file(index)
+        self.annotated_size(index, values.shape, file, orientation_of(file))
         return values
 
 
 class ClassMaps(_Maps):
-    """A split. With no `like`, the training split, it reads its classes itself.
+    """A split. With no `like`, the training split, it reads its classes itself."""
 
-    Attributes:
-        numbers: The class, or VOID, that each value in the files stands for.
-    """
-
-    numbers: dict[int, int]
+    class_values: ClassValues
 
     def __init__(
         self,
@@ -78,57 +89,31 @@ class ClassMaps(_Maps):
         options: DataOptions,
         like: 'ClassMaps | None',
     ) -> None:
-        super().__init__(root, listing)
-        held = in_threads(
-            lambda i: np.unique(self.checked_values(i)).tolist(), range(len(self))
-        )
+        super().__init__(root, listing, options)
+        files, ids = zip(*in_threads(self._survey, range(len(self))), strict=True)
         if like:
-            self.classes, self.numbers = like.classes, like.numbers
+            self.class_values = like.class_values
         elif listing.annotations[0].endswith('_gtFine_labelIds.png'):
-            self._number_as_cityscapes()
+            self.class_values = ClassValues.of_cityscapes(root)
         else:
-            self._number(sorted(set().union(*held)), options)
-        for index, values in enumerate(held):
-            if strays := [value for value in values if value not in self.numbers]:
-                raise UserError(
-                    f'{self.file(index)} has the label {strays[0]}, which is none of '
-                    f'the {len(self.classes)} classes. Mend it, or set data.void or '
-                    'data.classes.'
-                )
-        self._values, self._numbers = np.array(sorted(self.numbers.items())).T
+            self.class_values = ClassValues(files, options, root)
+            self.remarks = self.class_values.remarks
+        self.classes = self.class_values.classes
+        tables = [
+            (each.present, self.class_values.numbers_in(each, self.file(index)))
+            for index, each in enumerate(files)
+        ]
+        self._tables = Packed(tables)
+        self.note_annotations(zip(ids, tables, strict=True))
 
-    def _number_as_cityscapes(self) -> None:
-        from torchvision.datasets import Cityscapes
-
-        kinds = [kind for kind in Cityscapes.classes if not kind.ignore_in_eval]
-        self.classes = [kind.name for kind in kinds]
-        self.numbers = dict.fromkeys(range(34), VOID) | {
-            k.id: k.train_id for k in kinds
-        }
-
-    def _number(self, present: list[int], options: DataOptions) -> None:
-        void = [] if options.void is None else np.atleast_1d(options.void).tolist()
-        names: int | Sequence[str] | None = options.classes
-        if names is None and (self.root / 'classes.txt').is_file():
-            names = read_lines(self.root / 'classes.txt')
-        if names is None or isinstance(names, int):
-            named = {
-                value: str(value) for value in (range(names) if names else present)
-            }
-        else:
-            named = dict(enumerate(names))
-        named = {value: name for value, name in named.items() if value not in void}
-        if not 2 <= len(named) <= _MAX_CLASSES:
-            raise UserError(
-                f'The maps of {self.split} in {self.root} have {len(named)} class(es), '
-                f'beside the void {void}. If that is a class, set data.void=None.'
-            )
-        self.classes = list(named.values())
-        self.numbers = dict.fromkeys(void, VOID) | {v: n for n, v in enumerate(named)}
+    def _survey(self, index: int) -> tuple[MapValues, int]:
+        values = self.checked_values(index)
+        return MapValues.of(values, _read_palette(self.file(index))), pixel_id(values)
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:
-        places = self._values.searchsorted(read_values(self.file(index)))
-        return dict(map=self._numbers.astype(np.int16)[places])
+        present, numbers = self._tables[index]
+        places = np.searchsorted(present, self.values(index))
+        return dict(map=np.array(numbers, np.int16)[places])
 
     def record(
         self, index: int, prediction: Target, window: tuple[slice, slice]
@@ -149,11 +134,20 @@ class DepthMaps(_Maps):
         self,
         root: Path,
         listing: Listing,
-        metres_per_unit: float | None,
+        options: DataOptions,
         like: 'DepthMaps | None',
     ) -> None:
-        super().__init__(root, listing)
-        kinds = in_threads(lambda i: self.checked_values(i).dtype, range(len(self)))
+        super().__init__(root, listing, options)
+        if options.metres_per_unit is None:
+            raise UserError(
+                'Depth maps do not tell their unit. Set --cfg-options '
+                'data.metres_per_unit: 0.001 for millimetres, 0.00390625 for KITTI, or '
+                '1 for metres.'
+            )
+        check_positive('metres_per_unit', options.metres_per_unit)
+        self.metres_per_unit = options.metres_per_unit
+        kinds, ids = zip(*in_threads(self._survey, range(len(self))), strict=True)
+        self.note_annotations(ids)
         self.kind = like.kind if like else kinds[0]
         for index, kind in enumerate(kinds):
             if kind != self.kind:
@@ -161,16 +155,13 @@ class DepthMaps(_Maps):
                     f'{self.file(index)} holds {kind} and other depth maps hold '
                     f'{self.kind}, so their units may differ. Save all alike.'
                 )
-        if metres_per_unit is None and self.kind not in (np.uint16, np.int32):
-            raise UserError(
-                f'{self.file(0)} holds {self.kind}, which does not tell its unit. Set '
-                'data.metres_per_unit: 1 if it holds metres.'
-            )
-        self.metres_per_unit = 0.001 if metres_per_unit is None else metres_per_unit
-        check_positive('metres_per_unit', self.metres_per_unit)
+
+    def _survey(self, index: int) -> tuple[np.dtype, int]:
+        values = self.checked_values(index)
+        return values.dtype, pixel_id(values)
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:
-        values = read_values(self.file(index))
+        values = self.values(index)
         highest = np.inf if values.dtype.kind == 'f' else np.iinfo(values.dtype).max
         metres = values.astype(np.float32) * np.float32(self.metres_per_unit)
         return dict(map=np.where((values > 0) & (values < highest), metres, VOID))

@@ -46,20 +46,15 @@ def open_splits(
             f'{val_data or data} has no split to score, such as val. Pass one with '
             '--val-data; to score the training images, pass the same folder.'
         )
-    if (shared := count_shared(train, test)) and not (val_data or options.test_split):
-        raise UserError(
-            f'{shared} image(s) are in both {train.split} and {test.split} of {data}. '
-            'Take them out of one.'
-        )
     return train, test
 
 
-def count_shared(train: Annotated, test: Annotated) -> int:
-    def files(images: Annotated) -> set[str]:
-        home, start = images.root.resolve(), len(str(images.root / 'x')) - 1
-        return {f'{home}/{images.path(index)[start:]}' for index in range(len(images))}
-
-    return len(files(train) & files(test))
+def are_same_files(train: Annotated, test: Annotated) -> bool:
+    same_root = train.root.resolve() == test.root.resolve()
+    return same_root and (train.split, train.fingerprint()) == (
+        test.split,
+        test.fingerprint(),
+    )
 
 
 def _open(
@@ -67,7 +62,7 @@ def _open(
 ) -> Annotated | None:
     if kind == 'depth':
         listing = layouts.paired(root, role, options, MAP_SUFFIXES)
-        return listing and DepthMaps(root, listing, options.metres_per_unit, train)
+        return listing and DepthMaps(root, listing, options, train)
     if kind == 'classes':
         listing = (
             layouts.paired(root, role, options, MAP_SUFFIXES)
@@ -80,7 +75,7 @@ def _open(
         listing := layouts.voc(root, role, options, boxes=True)
         or layouts.paired(root, role, options, ['.xml'])
     ):
-        return VOCBoxes(root, listing, classes, options.eleven_points)
+        return VOCBoxes(root, listing, classes, options)
     if not (file := find_file(root, layouts.split_names(role, options))):
         return None
-    return COCOInstances(root, file, classes, masks=kind == 'instances')
+    return COCOInstances(root, file, options, train, masks=kind == 'instances')

@@ -7,7 +7,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from selfsup.downstream.data.base import Annotated, Packed, Target, in_threads
+from selfsup.downstream.data.base import (
+    Annotated,
+    DataOptions,
+    Packed,
+    Target,
+    in_threads,
+)
 from selfsup.downstream.data.layouts import Listing
 from selfsup.errors import UserError
 from selfsup.evaluation.voc import Boxes, voc_scores
@@ -21,10 +27,9 @@ class VOCBoxes(Annotated):
         root: Path,
         listing: Listing,
         classes: Sequence[str] | None,
-        eleven_points: bool,
+        options: DataOptions,
     ) -> None:
-        super().__init__(root, listing.images, listing.split)
-        self.eleven_points = eleven_points
+        super().__init__(root, listing.images, listing.split, options)
         files = [root / name for name in listing.annotations]
         objects = in_threads(
             lambda index: self._parse(index, files[index]), range(len(self))
@@ -34,6 +39,12 @@ class VOCBoxes(Annotated):
             raise UserError(
                 f'No annotation of {listing.split} in {root} has an object.'
             )
+        self.note_annotations(objects)
+        self.most_objects = max(map(len, objects))
+        boxes = (o[1] for each in objects for o in each)
+        self.check_box_units(
+            max((max(b[2] - b[0], b[3] - b[1]) for b in boxes), default=0)
+        )
         self._truths = Packed(map(self._numbered, objects, files))
 
     def _parse(self, index: int, file: Path) -> list[tuple[str, list[float], bool]]:
@@ -62,8 +73,10 @@ class VOCBoxes(Annotated):
             raise UserError(
                 f'{file} is not a whole VOC annotation: {error}.'
             ) from error
-        if all(size):  # Some tools write 0.
-            self.check_size(index, tuple(size), file)
+        declared = tuple(size) if all(size) else None  # Some tools write 0.
+        if shown := self.annotated_size(index, declared, file):
+            corners = np.array([each[1] for each in objects]).reshape(-1, 4)
+            self.check_boxes(index, corners, shown, file)
         for name, (x0, y0, x1, y1), _ in objects:
             if x1 < x0 or y1 < y0:
                 raise UserError(
@@ -77,13 +90,8 @@ class VOCBoxes(Annotated):
                 raise UserError(
                     f'{file} has a {name!r}, and no training image has one.'
                 )
-        # VOC counts pixels from 1, and includes both ends.
-        boxes = np.array([o[1] for o in objects], np.float32).reshape(-1, 4) - [
-            1,
-            1,
-            0,
-            0,
-        ]
+        boxes = np.array([o[1] for o in objects], float).reshape(-1, 4)
+        boxes[:, :2] -= 1  # VOC counts pixels from 1, and includes both ends.
         labels = np.array([self.classes.index(o[0]) for o in objects], np.int64)
         return Boxes(boxes, labels, np.array([o[2] for o in objects], bool))
 
@@ -99,4 +107,6 @@ class VOCBoxes(Annotated):
 
     def score(self, records: dict[int, Any]) -> dict[str, Any]:
         truths = [self._truths[index] for index in records]
-        return voc_scores([*records.values()], truths, self.classes, self.eleven_points)
+        return voc_scores(
+            [*records.values()], truths, self.classes, self.options.eleven_points
+        )

@@ -26,6 +26,7 @@ class DenseTask(Algorithm):
 
     required_views = ('image',)
     takes_micro_batch = False
+    needs_augmentation = False
     annotations: str
 
     def __init__(self, backbone: Any, frozen: bool) -> None:
@@ -36,6 +37,9 @@ class DenseTask(Algorithm):
     @abstractmethod
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
         """Predict the target of one (1, C, H, W) image, as it would be at `size`."""
+
+    def expect_objects(self, count: int) -> None:
+        """Get ready to predict images with up to this many objects."""
 
     def images_of(self, batch: Batch) -> Tensor:
         view = batch['views']['image']

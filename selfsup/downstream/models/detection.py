@@ -13,7 +13,6 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
-from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.models.detection.transform import resize_boxes
 from torchvision.ops import MultiScaleRoIAlign
 from torchvision.ops.poolers import LevelMapper
@@ -27,7 +26,7 @@ from selfsup.registry import MODELS
 from selfsup.structures import Batch
 
 _RATIOS = (0.5, 1.0, 2.0)
-_MASKS_AT_A_TIME = 8  # pasted into the image, as floats
+_CROWDED = 75  # objects in an image, past which 100 detections are too few
 _SETTINGS = [
     name
     for name, option in inspect.signature(FasterRCNN).parameters.items()
@@ -94,16 +93,19 @@ class Detector(DenseTask):
         parts = {name.removeprefix('loss_'): value for name, value in losses.items()}
         return {'loss': torch.stack(list(parts.values())).sum(), **parts}
 
+    def expect_objects(self, count: int) -> None:
+        if count > _CROWDED:
+            heads = self.roi_heads
+            heads.detections_per_img = max(heads.detections_per_img, 2 * count)
+            for limits in (self.rpn._pre_nms_top_n, self.rpn._post_nms_top_n):
+                limits['testing'] = max(limits['testing'], 10 * count)
+
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
         (found,), _ = self._run(image, [tuple(image.shape[2:])], None)
         found['boxes'] = resize_boxes(found['boxes'], list(image.shape[2:]), list(size))
         found['labels'] -= 1
         if 'masks' in found:
-            parts = (found[key].split(_MASKS_AT_A_TIME) for key in ('masks', 'boxes'))
-            pasted = (
-                paste_masks_in_image(*pair, size) for pair in zip(*parts, strict=True)
-            )
-            found['masks'] = torch.cat([each[:, 0] > 0.5 for each in pasted])
+            found['mask_patches'] = found.pop('masks')  # At full size they take GBs.
         return found
 
 

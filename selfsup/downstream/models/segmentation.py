@@ -16,6 +16,8 @@ from selfsup.ops.precision import at_least_fp32
 from selfsup.registry import MODELS
 from selfsup.structures import Batch
 
+_MAX_LOGITS = 2**25
+
 
 class Segmenter(DenseTask):
     annotations = 'classes'
@@ -33,7 +35,16 @@ class Segmenter(DenseTask):
         return {'loss': total / counted.clamp_min(1e-6)}
 
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
-        return {'map': resized(self.logits(image), size)[0].argmax(0)}
+        logits = self.logits(image)
+        best = logits.new_full(size, -torch.inf)
+        labels = torch.zeros_like(best, dtype=torch.int64)
+        # A few classes at a time: all would take gigabytes for a large photograph.
+        step = max(1, _MAX_LOGITS // best.numel())
+        for first in range(0, logits.shape[1], step):
+            value, label = resized(logits[:, first : first + step], size)[0].max(0)
+            labels = torch.where(value > best, label + first, labels)
+            best = torch.maximum(best, value)
+        return {'map': labels}
 
 
 @MODELS.register_module()

@@ -10,6 +10,8 @@ from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import check_count, check_range
 from selfsup.registry import HOOKS
 
+_KEPT = 2
+
 
 @HOOKS.register_module()
 class CheckpointHook(Hook):
@@ -27,7 +29,7 @@ class CheckpointHook(Hook):
         self,
         interval: int | None = 1,
         minutes: float | None = 5,
-        max_keep_ckpts: int | None = 2,
+        max_keep_ckpts: int | None = _KEPT,
     ) -> None:
         self.minutes = math.inf if minutes is None else minutes
         check_range('minutes', self.minutes, 0, math.inf)
@@ -36,6 +38,20 @@ class CheckpointHook(Hook):
         ).items():
             check_count(name, 1 if count is None else count)
         self.interval, self.max_keep_ckpts = interval, max_keep_ckpts
+        self._kept_up_to = 0  # An earlier start chose to keep the steps up to this one.
+
+    def after_load_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
+        self._kept_up_to = checkpoint.get('kept_up_to', 0)
+        hook = checkpoint['config']['default_hooks'].get('checkpoint') or {}
+        before, now = hook.get('max_keep_ckpts', _KEPT), self.max_keep_ckpts
+        if (before or math.inf) > (now or math.inf):
+            self._kept_up_to = checkpoint['step']
+            runner.logger.info(
+                f'max_keep_ckpts was {before} and is {now}. Earlier checkpoints stay.'
+            )
+
+    def before_save_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
+        checkpoint['kept_up_to'] = self._kept_up_to
 
     def before_train(self, runner: SelfSupRunner) -> None:
         self._saved_step, self._saved_at = runner.iter, 0.0
@@ -69,7 +85,7 @@ class CheckpointHook(Hook):
             self._saved_step, self._saved_at = step, runner.train_loop.seconds
             self._saved_updates = runner.train_loop.updates
             if runner.rank == 0 and _is_sound(runner):
-                prune(work_dir, self.max_keep_ckpts)
+                prune(work_dir, self.max_keep_ckpts, after=self._kept_up_to)
         if tell:
             runner.logger.info(f'Saved {path}')
 

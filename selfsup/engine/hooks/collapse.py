@@ -98,6 +98,12 @@ class CollapseHook(Hook):
             self._told_at = step
             self._tell(runner, f'at step {step:,}')
 
+    def before_save_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
+        checkpoint['collapse'] = self._signs
+
+    def after_load_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
+        self._signs = checkpoint.get('collapse', [])
+
     def after_train(self, runner: SelfSupRunner) -> None:
         if self._signs:
             self._tell(runner, 'at the end of the run')

@@ -1,6 +1,7 @@
 """Watching the encoder's features while it trains."""
 
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,16 @@ from selfsup.checkpoints.format import read_checkpoint
 from selfsup.checkpoints.work_dir import BEST
 from selfsup.datasets import ImageSource
 from selfsup.datasets.build import open_dataset
+from selfsup.datasets.faults import check_listing
 from selfsup.datasets.labelled import (
-    apart_from,
+    as_bank_for,
     check_labelled,
     renumbered,
 )
+from selfsup.datasets.screening import screen, some_of
 from selfsup.datasets.splits import any_sample, sample
-from selfsup.datasets.subset import Subset, without
+from selfsup.datasets.subset import without
+from selfsup.engine.baseline import fit_statistics, has_unfitted_statistics
 from selfsup.engine.features import FeatureExtractor
 from selfsup.engine.online_probe import OnlineProbe
 from selfsup.engine.process import alone
@@ -25,6 +29,7 @@ from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import Diverged, UserError, check_count
 from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.rank import effective_rank
+from selfsup.fileio import unused_name
 from selfsup.models.backbones import build_backbone
 from selfsup.models.layers.batch_norm import batch_norms
 from selfsup.ops.collectives import on_first_rank
@@ -47,6 +52,10 @@ class MonitorHook(Hook):
         interval: Epochs between two measurements; 'auto' keeps their cost small.
         max_images: A seeded sample of this size stands for a larger set.
         probe: Also train a linear classifier beside the run, and score that.
+
+    Attributes:
+        max_measured: The most images of each set to embed, for a rehearsal.
+        pretrained_on: The validation images that were found in the training set.
     """
 
     priority = 'LOWEST'
@@ -71,10 +80,12 @@ class MonitorHook(Hook):
         self._bank: ImageSource | None = None
         self._probe: OnlineProbe | None = None
         self._best = -math.inf
+        self.max_measured: int | None = None
+        self.pretrained_on: list[str] = []
 
     def before_run(self, runner: SelfSupRunner) -> None:
         train, val = runner.stream.dataset, self._val
-        count = min(_UNLABELLED_IMAGES, self.max_images)
+        count = min(_UNLABELLED_IMAGES, self.max_measured or self.max_images)
         self._watched = any_sample(train, count, runner.seed)
         if val is not None:
             self._choose_sets(runner, train, val)
@@ -95,25 +106,48 @@ class MonitorHook(Hook):
     def _choose_sets(
         self, runner: SelfSupRunner, train: ImageSource, val: ImageSource
     ) -> None:
-        self._picked_on = dict(path=self.val_data, identity=val.identity())
-        bank = sample(train, self.max_images, runner.seed)
-        rest = on_first_rank(lambda: getattr(apart_from(bank, val), 'indices', None))
-        if rest is not None:
-            self._bank = Subset(bank, rest)
-            val = renumbered(val, train, '--data')
-            how = f'against {len(self._bank):,} training images'
-        else:
-            how = 'each left out of its own neighbours'
-        self._watched = sample(val, self.max_images, runner.seed)
-        runner.logger.info(
-            f'kNN curve (k={self._neighbours()}): {len(self._watched):,} validation '
-            f'images, {how}'
-        )
-        # The file itself says what to beat: it may be newer than the last checkpoint.
-        if runner.resume_from and (best := Path(runner.work_dir, BEST)).is_file():
-            earlier = read_checkpoint(best)['picked_on']
-            if earlier['identity'] == self._picked_on['identity']:
-                self._best = earlier['top1']
+        val.expect_channels(len(runner.preprocess.mean))
+        how = (runner.preprocess.conform, runner.stream.workers)
+        limit = runner.stream.tolerance.share
+        skipped = check_listing(val, limit)
+        scored: Any = screen(sample(val, self.max_images, runner.seed), *how, limit)
+        # The loop judges the training images' faults, and it needs no labels.
+        seen = screen(sample(train, self.max_images, runner.seed), *how, 1)
+        self.pretrained_on = scored.also_in(seen)
+        warnings = [f'kNN curve: {line}' for line in (*skipped, *scored.remarks())]
+        if self.pretrained_on:
+            least = 'At least ' if len(seen.source) < len(train) else ''
+            warnings.append(
+                f'{least}{len(self.pretrained_on):,} images of --val-data are also in '
+                f'--data ({some_of(self.pretrained_on)}). The run will have seen them, '
+                'without labels, so its scores on them may be optimistic.'
+            )
+        for warning in warnings if runner.rank == 0 else ():
+            runner.logger.warning(warning)
+        against = 'each left out of its own neighbours'
+        if bank := as_bank_for(seen, scored):
+            self._bank = sample(bank, self.max_measured or len(bank))
+            scored = renumbered(scored, train, '--data')
+            against = f'against {len(self._bank):,} training images'
+        self._watched = sample(scored, self.max_measured or len(scored))
+        line = f'(k={self._neighbours()}): {len(self._watched):,} validation images'
+        runner.logger.info(f'kNN curve {line}, {against}')
+        measure = f'{val.labels_fingerprint()} {line}, {against}'
+        self._picked_on = dict(path=self.val_data, identity=val.identity(), by=measure)
+        if runner.resume_from:
+            self._best = on_first_rank(lambda: self._earlier_best(runner))
+
+    def _earlier_best(self, runner: SelfSupRunner) -> float:
+        """Ask the file what to beat: it may be newer than the last checkpoint."""
+        if not (best := Path(runner.work_dir, BEST)).is_file():
+            return -math.inf
+        earlier = self._picked_on | read_checkpoint(best)['picked_on']
+        if all(earlier[key] == self._picked_on[key] for key in ('identity', 'by')):
+            return earlier['top1']
+        # A copy, since the run may be about to resume from it.
+        shutil.copyfile(best, aside := unused_name(best))
+        runner.logger.info(f'{BEST} was picked in another way. {aside.name} keeps it.')
+        return -math.inf
 
     def _neighbours(self) -> int:
         """Return `k`, or all the neighbours that the usable images offer."""
@@ -146,7 +180,7 @@ class MonitorHook(Hook):
             )
 
     def _measure(self, runner: SelfSupRunner, step: int) -> dict[str, float]:
-        extract = _extractor(runner)
+        extract = _extractor(runner, untrained=step == 0)
         # Compiling the blocks again for these shapes would cost more than it saves.
         try:
             with torch.compiler.set_stance('force_eager'):
@@ -167,7 +201,7 @@ class MonitorHook(Hook):
         self, runner: SelfSupRunner, extract: FeatureExtractor, images: ImageSource
     ) -> tuple[torch.Tensor, ImageSource]:
         """Return the features of the usable images, and those images."""
-        features, faults = extract.of_usable(images)
+        features, faults = extract.of_usable(images, max_unreadable=1)
         # The loop names the training images.
         for fault in faults.values() if self._val and images is self._watched else ():
             runner.logger.warning(f'Left out of the kNN curve: {fault}')
@@ -202,18 +236,23 @@ class MonitorHook(Hook):
             self._probe.load_state_dict(checkpoint['online_probe'])
 
 
-def _extractor(runner: SelfSupRunner) -> FeatureExtractor:
+def _extractor(runner: SelfSupRunner, untrained: bool) -> FeatureExtractor:
     backbone = runner.algorithm.encoder().backbone
     if runner.distributed and runner.algorithm.norm_groups:
         # Unsynchronised BN: all ranks must score the statistics that rank 0 saves.
         for layer in batch_norms(backbone):
             for buffer in layer.buffers():
                 torch.distributed.broadcast(buffer, 0)
-    if runner.plan.fsdp:  # A whole copy, since the ranks' batches differ in number.
+    fits = untrained and not backbone.norm_eval and has_unfitted_statistics(backbone)
+    # FSDP needs a whole copy too, since the ranks' batches differ in number.
+    if fits or runner.plan.fsdp:
         state = backbone.state_dict()
         backbone = build_backbone(runner.cfg.to_dict()['model']['backbone'])
         for name, value in backbone.state_dict().items():
             value.copy_(whole(state[name]))
+    if fits:
+        images = runner.stream.dataset
+        fit_statistics(backbone, images, runner.preprocess, runner.device)
     how = (runner.preprocess, runner.device, runner.plan.precision)
     extract = FeatureExtractor(backbone, *how, num_workers=runner.stream.workers)
     extract.shows_progress = False  # The run has a bar of its own.

@@ -38,6 +38,7 @@ class Algorithm(nn.Module, ABC):
         mask_ratios: For views that lose random patches, the share that they lose.
         norm_groups: Set by a method that itself cuts the global batch into this many
             forward passes for BN. Otherwise the engine synchronises BN over ranks.
+        needs_augmentation: Whether it learns from how an image's views differ.
         against_collapse: Sentences on what keeps it from collapsing, for the alarm.
         progress: Where the run stands, for schedules. The engine sets it.
         pending: Where `loss` leaves what `after_update` is to store, since a step may
@@ -50,6 +51,7 @@ class Algorithm(nn.Module, ABC):
     mask_ratios: Mapping[str, float] = {}
     norm_groups: int | None = None
     takes_micro_batch = True
+    needs_augmentation = True
     frozen = False
     against_collapse = ''
 
@@ -84,6 +86,10 @@ class Algorithm(nn.Module, ABC):
 
     def describe(self) -> Iterator[str]:
         """Yield lines for the log about what was derived."""
+        yield from ()
+
+    def warnings(self, batch_size: int, optimizer: str) -> Iterator[str]:
+        """Yield warnings of settings that are known to give poor results."""
         yield from ()
 
     def before_step(self, index: Tensor) -> None:

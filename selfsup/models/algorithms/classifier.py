@@ -31,6 +31,7 @@ class Classifier(Algorithm):
     """
 
     required_views = ('image',)
+    needs_augmentation = False
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from selfsup.models.algorithms.base import Algorithm, Update
+from selfsup.ops.collectives import world_size
 from selfsup.ops.objectives import spread
 from selfsup.registry import MODELS
 from selfsup.structures import Batch, ViewShape
@@ -34,6 +35,13 @@ class PIC(Algorithm):
     def describe(self) -> Iterator[str]:
         draws = self.head.negatives
         yield f'Negatives: {f"the last {draws:,} draws" if draws else "all images"}'
+        table = self.head.table
+        place = 'in host memory' if table.in_host_memory else 'on the device'
+        yield (
+            f'Table of {table.size:,} classes: {table.shard.nbytes / 1e6:,.1f} MB per '
+            f'rank {place}, and {world_size() * table.shard.nbytes / 1e6:,.1f} MB in '
+            'each checkpoint'
+        )
 
     def before_step(self, index: Tensor) -> None:
         self.head.choose_classes(index)

@@ -1,6 +1,6 @@
 """Simple Siamese networks (Chen and He, 2020, arXiv:2011.10566)."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -47,6 +47,13 @@ class SimSiam(Algorithm):
             self.teacher = Teacher(self.online, momentum=0, interval=target_interval)
         self.bank_momentum = bank_momentum
         self.bank: TargetBank | None = None
+
+    def warnings(self, batch_size: int, optimizer: str) -> Iterator[str]:
+        if optimizer == 'SGD' and batch_size > 2048:
+            yield (
+                f'A batch of {batch_size} is too large for SimSiam with SGD: its paper '
+                'gets 64.0% at 4096, and about 68% from 256 to 2048. Lower the batch.'
+            )
 
     def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
         if (

@@ -1,5 +1,6 @@
 """timm's and mmpretrain's networks, in the shape of our backbones."""
 
+import inspect
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -140,6 +141,12 @@ class MMPretrainBackbone(Adapter):
         finally:
             logging.disable(logging.NOTSET)
         super().__init__(network, options.get('in_channels', 3))
+        # Those for masked modelling mask by default, and then give indices last.
+        masks = inspect.signature(network.forward).parameters.keys() & {
+            'mask',
+            'importance',
+        }
+        self._unmasked = dict.fromkeys(masks)
         size = options.get('img_size', 224)
         size = (size, size) if isinstance(size, int) else size
         with torch.no_grad():
@@ -157,11 +164,11 @@ class MMPretrainBackbone(Adapter):
         return output.flatten(2).mean(2) if output.ndim > 2 else output
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs = self.network(images)
+        outputs = self.network(images, **self._unmasked)
         return self._pool(outputs if isinstance(outputs, Tensor) else outputs[-1])
 
     def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
-        outputs = self.network(images)
+        outputs = self.network(images, **self._unmasked)
         if not all(isinstance(x, Tensor) and x.ndim == 4 for x in outputs):
             return super().feature_maps(images)
         return _by_stride(images, outputs)

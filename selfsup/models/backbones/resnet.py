@@ -59,6 +59,7 @@ class ResNet(Backbone):
             'fan_in' from a truncated N(0, 1/fan_in), as BYOL does.
         style: For others' weights: 'caffe' has a bottleneck's stride on its first 1×1,
             and 'haiku' pads as TensorFlow's SAME does, with any odd pixel last.
+        stem_padding: By default half the kernel. solo-learn's CIFAR stems have 2.
     """
 
     dilated = False
@@ -74,6 +75,7 @@ class ResNet(Backbone):
         zero_init_residual: bool = True,
         init: str = 'fan_out',
         style: str = 'pytorch',
+        stem_padding: int | None = None,
     ) -> None:
         # Importing torchvision takes a second, which other backbones need not wait.
         from torchvision.models.resnet import BasicBlock, Bottleneck
@@ -89,8 +91,10 @@ class ResNet(Backbone):
         block_type = Bottleneck if depth >= 50 else BasicBlock
         base = channels = round(64 * width)
         kernel, stride = (3, 1) if cifar_stem else (7, 2)
+        self.stem_padding = kernel // 2 if stem_padding is None else stem_padding
+        check_count('stem_padding', self.stem_padding, least=0)
         self.conv1 = nn.Conv2d(
-            in_channels, base, kernel, stride, kernel // 2, bias=False
+            in_channels, base, kernel, stride, self.stem_padding, bias=False
         )
         self.bn1 = nn.BatchNorm2d(base)
         self.maxpool = nn.Identity() if cifar_stem else nn.MaxPool2d(3, 2, 1)

@@ -1,11 +1,11 @@
 """Fitting configs and weights to images other than 8-bit RGB, on all ranks."""
 
-import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.config import Config
 
@@ -14,17 +14,18 @@ from selfsup.checkpoints.format import load_whole
 from selfsup.checkpoints.weights import read_weights
 from selfsup.config import load_config
 from selfsup.datasets import ImageSource
+from selfsup.datasets.screening import some_of
 from selfsup.datasets.survey import Survey, survey
+from selfsup.datasets.workers import resolve_workers
+from selfsup.distributed.progress import tell
 from selfsup.errors import UserError, construct
 from selfsup.models.backbones import build_backbone
-from selfsup.ops.collectives import on_first_rank, rank
+from selfsup.ops.collectives import on_first_rank
 from selfsup.transforms import Preprocess
-
-_AS_VIEWERS_SHOW = ((0, 65535), (0, 256), (0, 1))
 
 
 def _survey(images: ImageSource) -> Survey | None:
-    return on_first_rank(lambda: survey(images))
+    return on_first_rank(lambda: survey(images, resolve_workers('auto')))
 
 
 def _channels_key(backbone: Mapping[str, Any]) -> str:
@@ -46,10 +47,20 @@ def _measured(found: Survey, value_range: Any, channels: int) -> dict[str, Any]:
 
 def options_for(cfg: Config, images: ImageSource) -> dict[str, Any]:
     """Return the options that give a config the channels and values of `images`."""
-    if (found := _survey(images)) is None:
-        return {}
+    return _options_for(cfg, _survey_all([images], _declared_channels(cfg) or 3))
+
+
+def _declared_channels(cfg: Config) -> int | None:
     backbone = cfg.model.get('backbone') or {}
-    channels = backbone.get(_channels_key(backbone), found.channels)
+    declared = backbone.get(_channels_key(backbone))
+    mean = cfg.preprocess.get('mean')
+    return declared or (4 if isinstance(mean, Sequence) and len(mean) == 4 else None)
+
+
+def _options_for(cfg: Config, found: Survey | None) -> dict[str, Any]:
+    if found is None:
+        return {}
+    channels = _declared_channels(cfg) or found.channels
     return options_from(
         cfg, _measured(found, cfg.preprocess.get('value_range'), channels)
     )
@@ -78,13 +89,15 @@ def fitted_start(
     start: Encoder, images: ImageSource, own: Mapping[str, Any]
 ) -> Encoder:
     """Give weights the range, statistics and bands of `images`, unless theirs fit."""
-    view, found = start.preprocessing, _survey(images)
+    view = start.preprocessing
+    found = _survey_all([images], len(own.get('mean', view.mean)))
     if found is None:
         return start
     had = len(view.mean)
     channels = had if {had, found.channels} == {1, 3} else found.channels
     deeper = view.eight_bit and not found.eight_bit
-    if channels == had and not deeper and found.fits(view.value_range):
+    clips = found.clipped(view.value_range) and not own.get('value_range')
+    if channels == had and not (deeper or clips) and found.fits(view.value_range):
         return start
     start.preprocessing = view.changed(
         _measured(found, own.get('value_range'), channels)
@@ -106,29 +119,30 @@ def fitted_start(
 
 
 def read_for(
-    images: ImageSource,
+    sets: Sequence[ImageSource],
     weights: str | Path,
     branch: str | None,
     seed: int | None,
     changes: Any,
     measures: bool = True,
 ) -> Encoder:
-    """Return the encoder in `weights`, ready for `images`.
+    """Return the encoder in `weights`, ready for the images of `sets`.
 
     Args:
+        sets: The first gives any statistics, and a measured range spans all.
         changes: The user's `preprocess` options.
-        measures: Give 8-bit weights the images' range. If not, ask for it: two calls
-            would otherwise measure two ranges, and their features would not compare.
+        measures: Give 8-bit weights the images' range. If not, it is that of the files'
+            type, or the user's: features of two calls could otherwise not be compared.
     """
     given = changes.get('value_range') if isinstance(changes, Mapping) else None
     kind, _, config = str(weights).partition(':')
     if kind == 'random' and config:
-        own = {'preprocess.value_range': given} if given else {}
-        options = own | options_for(load_config(config, own), images)
+        options = _untrained_options(sets, config, given, measures)
         return read_weights(weights, branch, seed, options)
     encoder = read_weights(weights, branch, seed)
-    view, found = encoder.preprocessing, _survey(images)
-    have, want = found.channels if found else 3, len(view.mean)
+    view = encoder.preprocessing
+    found = _survey_all(sets, want := len(view.mean))
+    have = found.channels if found else 3
     if have != want and {have, want} != {1, 3}:
         raise UserError(
             f'The images have {have} channel(s), and {encoder.source} takes {want}. '
@@ -136,23 +150,70 @@ def read_for(
         )
     if given or not found or found.eight_bit:
         return encoder
-    low, high = value_range = found.value_range()
     if not view.eight_bit:
-        if found.fits(view.value_range):
-            return encoder
-        raise UserError(
-            f'{encoder.source} takes values from {view.value_range[0]} to '
-            f'{view.value_range[1]}, and these images hold {low} to {high}. Set '
-            '--cfg-options preprocess.value_range to their black and white.'
-        )
-    if not measures and value_range not in _AS_VIEWERS_SHOW:
-        example = f'{low},{high}' if have in (1, 3) else 'LOW,HIGH'
-        raise UserError(
-            f'{encoder.source} was made for 8-bit images, and these hold values from '
-            f'{low} to {high}. Pass --cfg-options preprocess.value_range={example}, '
-            'and the same for all images whose features are to be compared.'
-        )
-    encoder.preprocessing = view.changed(dict(value_range=value_range))
-    if rank() == 0:
-        print(f'Taking {low} as black and {high} as white.', file=sys.stderr)
+        _check_range_suits(found, view, encoder.source)
+        return encoder
+    low, high = (
+        found.value_range() if measures else _range_of_type(found, encoder.source)
+    )
+    encoder.preprocessing = view.changed(dict(value_range=(low, high)))
+    tell(f'Taking {low} as black and {high} as white.')
     return encoder
+
+
+def _untrained_options(
+    sets: Sequence[ImageSource], config: str, value_range: Any, measures: bool
+) -> dict[str, Any]:
+    own = {'preprocess.value_range': value_range} if value_range else {}
+    cfg = load_config(config, own)
+    found = _survey_all(sets, _declared_channels(cfg) or 3)
+    if measures or not found:
+        return own | _options_for(cfg, found)
+    if not (found.eight_bit or 'value_range' in cfg.preprocess):
+        own = {'preprocess.value_range': _range_of_type(found, f'random:{config}')}
+    options = _options_for(load_config(config, own), found)
+    for key, value in {'preprocess.mean': 0.5, 'preprocess.std': 0.25}.items():
+        if key in options:
+            options[key] = [value] * len(options[key])
+    return own | options
+
+
+def _survey_all(sets: Sequence[ImageSource], channels: int) -> Survey | None:
+    for images in sets:
+        images.expect_channels(channels)
+    found = _survey(sets[0])
+    for images in sets[1:]:
+        found = found and found.including(_survey(images))
+    return found
+
+
+def _range_of_type(found: Survey, source: str) -> tuple[int, int]:
+    """Return what a viewer takes for black and white, if these images span that."""
+    white = 65535 if found.dtype == np.uint16 else 1
+    low, high = found.value_range()
+    if np.min(low) < 0 or not white / 4 < np.max(high) <= white:
+        example = f'{low},{high}' if found.channels in (1, 3) else 'LOW,HIGH'
+        raise UserError(
+            f'{source} was made for 8-bit images, and these hold values from {low} to '
+            f'{high}. Pass --cfg-options preprocess.value_range={example}, and the '
+            'same for all images whose features are to be compared.'
+        )
+    return 0, white
+
+
+def _check_range_suits(found: Survey, view: Preprocess, source: str) -> None:
+    black, white = view.value_range
+    if not found.fits(view.value_range):
+        low, high = found.value_range()
+        raise UserError(
+            f'{source} takes values from {black} to {white}, and these images hold '
+            f'{low} to {high}. Set --cfg-options preprocess.value_range to their black '
+            'and white.'
+        )
+    # The run may have chosen a window, as for CT, so this is no error.
+    if clipped := found.clipped(view.value_range):
+        tell(
+            f'{len(clipped):,} of {len(found.paths):,} images are clipped to the range '
+            f'of {source}, {black} to {white}: {some_of(clipped)}. If their signal '
+            'lies beyond it, pretrain with --init.'
+        )

@@ -1,0 +1,45 @@
+"""Giving a protocol usable, distinct images, and none to both learn from and score."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from selfsup.datasets.faults import check_listing
+from selfsup.datasets.labelled import missing_classes
+from selfsup.datasets.screening import Screened, check_few_copies
+from selfsup.distributed.progress import tell
+from selfsup.errors import UserError
+from selfsup.protocols.base import Protocol, Task
+
+_ADVICE = 'Take them out of --data or --val-data, or give knn one folder twice.'
+
+
+def screen_task(protocol: Protocol, task: Task) -> tuple[Task, Screened, Screened]:
+    """Return the task to run, and its two sets. All ranks call it."""
+    if task.one_set and protocol.needs_labels and not protocol.leaves_one_out:
+        raise UserError(
+            '--data and --val-data hold the same images, so the score would be of what '
+            f'was learned by heart. {_ADVICE}'
+        )
+    for images in [task.train] if task.one_set else [task.train, task.test]:
+        tell(*check_listing(images, protocol.max_unreadable))
+    needed = partial(protocol.images_needed, task)
+    train = protocol.screened(task.train, task.encoder, needed)
+    tell(*train.remarks())
+    if task.one_set:
+        test = copy.copy(train)
+        test.labels = task.test.labels[train.indices]  # They may differ from train's.
+    else:
+        test = protocol.screened(task.test, task.encoder).without_copies_of(train)
+        check_few_copies(test, _ADVICE)
+        tell(*test.remarks())
+    if not test:
+        raise UserError('No image to score can be used.')
+    if lost := protocol.needs_labels and missing_classes(test, train):
+        raise UserError(f'No image of {lost[0]!r} to learn from can be used.')
+    tuning = task.tuning
+    if tuning is not None:
+        tuning = np.setdiff1d(train.places[tuning], [-1])
+    return replace(task, train=train, test=test, tuning=tuning), train, test
