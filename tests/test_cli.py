@@ -53,7 +53,8 @@ from selfsup.cli import main
 def test_a_mistake_gets_one_line_and_writes_nothing(
     arguments, message, images, tmp_path, capsys
 ):
-    usual = f'train msn/tiny --data {images} --work-dir {tmp_path}/run --batch-size 8'
+    data = '' if '--data' in arguments else f'--data {images}'
+    usual = f'train msn/tiny {data} --work-dir {tmp_path}/run --batch-size 8'
     with pytest.raises(SystemExit) as stop:
         main(f'{usual} {arguments}'.split())
     (line,) = capsys.readouterr().err.splitlines()

@@ -51,8 +51,11 @@ def options_for(cfg: Config, images: ImageSource) -> dict[str, Any]:
 
 
 def _declared_channels(cfg: Config) -> int | None:
-    backbone = cfg.model.get('backbone') or {}
-    declared = backbone.get(_channels_key(backbone))
+    declared = None
+    if isinstance(
+        backbone := cfg.model.get('backbone'), Mapping
+    ):  # Building checks it.
+        declared = backbone.get(_channels_key(backbone))
     mean = cfg.preprocess.get('mean')
     return declared or (4 if isinstance(mean, Sequence) and len(mean) == 4 else None)
 

@@ -28,6 +28,10 @@ def screen_task(protocol: Protocol, task: Task) -> tuple[Task, Screened, Screene
     needed = partial(protocol.images_needed, task)
     train = protocol.screened(task.train, task.encoder, needed)
     tell(*train.remarks())
+    if task.one_set and task.train.path(0) != task.test.path(0):
+        # Sets in two places may have the same names, and only some of the same images.
+        ids = protocol.screened(task.test, task.encoder, needed).ids
+        task = replace(task, one_set=np.array_equal(ids, train.ids))
     if task.one_set:
         test = copy.copy(train)
         test.labels = task.test.labels[train.indices]  # They may differ from train's.

@@ -183,3 +183,11 @@ def test_what_is_kept_is_each_undisputed_image_once(rows, others):
             if place >= 0
             else image not in kept.pixel_ids
         )
+
+
+def test_a_copy_of_a_set_is_that_set_only_if_all_images_are(trained, images, tmp_path):
+    other = shutil.copytree(images, tmp_path / 'other')
+    assert knn(trained, images, other)['leave_one_out']
+    save(other / 'blue/1.png', picture(0))
+    with pytest.raises(UserError, match='23 of the 24 images to score'):
+        knn(trained, images, other)

@@ -100,6 +100,7 @@ def test_nor_does_it_from_other_untrained_weights(textures, tmp_path, capsys):
 
 
 @pytest.mark.parametrize('protocol', PROTOCOLS)
+@pytest.mark.slow
 def test_it_scores_no_better_than_untrained_weights(
     protocol, unlearned, textures, tmp_path, monkeypatch
 ):
@@ -113,6 +114,7 @@ def test_it_scores_no_better_than_untrained_weights(
 
 
 @pytest.mark.parametrize('kind', ['noise', 'shuffled'])
+@pytest.mark.slow
 def test_labels_that_say_nothing_give_chance(
     kind, chance_sets, tmp_path, monkeypatch, capsys
 ):

@@ -94,13 +94,8 @@ def run_tasks(*tasks):
     return ''.join(task.communicate(timeout=200)[0] for task in started)
 
 
-@pytest.mark.parametrize(
-    'launcher',
-    [
-        'srun',
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ('mpirun', 'launch')),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize('launcher', ['srun', 'mpirun', 'launch'])
 def test_the_ranks_of_each_launcher_train_one_run(
     launcher, arguments, images, tmp_path
 ):

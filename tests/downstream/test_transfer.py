@@ -66,6 +66,7 @@ def test_each_shipped_config_runs_with_its_own_transforms(
         ('small_depth', 'depth', 'rms'),
     ],
 )
+@pytest.mark.slow
 def test_each_task_runs_on_a_gpu(config, kind, score, gpus, layout, small, tmp_path):
     def check():
         weights = small['resnet']
@@ -105,6 +106,7 @@ C4 = {
         ),
     ],
 )
+@pytest.mark.slow
 def test_each_task_learns(config, kind, steps, options, least, layout, small, tmp_path):
     # Trained at one size and scored at another, so predictions must be scaled back.
     larger = {

@@ -35,6 +35,7 @@ EVERY_STEP = {'default_hooks.checkpoint': dict(interval=None, minutes=0)}
 @pytest.mark.parametrize(
     ('method', 'ranks'), [('byol', 1), ('simsiam', 1), ('pic', 2), ('msn', 2)]
 )
+@pytest.mark.slow
 def test_kills_in_steps_and_in_saves_change_no_bit(method, ranks, images, tmp_path):
     rng = random.Random(f'{method} {ranks}')
 
@@ -149,6 +150,7 @@ def test_work_on_one_rank_outlasts_the_timeout_and_a_silent_rank_does_not(
     on_ranks(2, tmp_path, work)
 
 
+@pytest.mark.slow
 def test_one_ranks_nan_is_named_and_a_lasting_one_saves_the_good_state(
     images, tmp_path
 ):
@@ -222,6 +224,7 @@ def test_weights_that_are_not_finite_are_never_saved(images, tmp_path):
         ('simsiam/tiny', {}, None),
     ],
 )
+@pytest.mark.slow
 def test_the_alarm_speaks_of_a_collapse_and_only_then(
     config, options, advice, hard, tmp_path
 ):

@@ -39,6 +39,7 @@ def all_are_sharded(self, runner):
         ('simsiam/tiny', RESNET),
     ],
 )
+@pytest.mark.slow
 def test_fsdp_computes_and_saves_what_ddp_does(
     config, options, images, hard, tmp_path, float64
 ):

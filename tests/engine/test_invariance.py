@@ -44,10 +44,8 @@ def test_a_resumed_run_equals_an_unbroken_one(images, trained, tmp_path, workers
     assert_same_weights(trained, tmp_path, atol=0)
     states = (last_checkpoint(run)['optimizer']['state'] for run in (trained, tmp_path))
     torch.testing.assert_close(*states, atol=0, rtol=0)
-    assert sorted(p.name for p in tmp_path.glob('*.pth')) == [
-        'step_12.pth',
-        'step_9.pth',
-    ]
+    # The first start kept all its checkpoints.
+    assert {p.stem for p in tmp_path.glob('*.pth')} == {'step_6', 'step_9', 'step_12'}
 
 
 def test_a_run_is_neither_overwritten_nor_resumed_as_another(images, trained, tmp_path):

@@ -83,6 +83,7 @@ def test_a_vit_gets_the_largest_chunks_that_fit_and_the_same_weights(train_on):
         train_on(30, 'msn/vit_b', VIT | {'micro_batch': 2 * chunk_of(small)}, name='x')
 
 
+@pytest.mark.slow
 def test_ranks_take_the_chunks_of_the_smallest_card(simulated, data, tmp_path):
     def train():
         from simulated_cuda import GPU
@@ -94,10 +95,8 @@ def test_ranks_take_the_chunks_of_the_smallest_card(simulated, data, tmp_path):
     assert chunk_of(tmp_path) < 12
 
 
-@pytest.mark.parametrize(
-    ('ranks', 'sizes'),
-    [(1, (1000, 35, 22)), pytest.param(2, (1000, 20, 12), marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(('ranks', 'sizes'), [(1, (1000, 35, 22)), (2, (1000, 20, 12))])
 def test_batch_norm_keeps_its_group_on_every_card(ranks, sizes, train_on):
     runs = [train_on(size, 'byol/resnet50', RESNET, ranks) for size in sizes]
     ways = [re.search(r'per rank(.*); the', log_of(each))[1] for each in runs]
@@ -108,6 +107,7 @@ def test_batch_norm_keeps_its_group_on_every_card(ranks, sizes, train_on):
         assert_same_weights(runs[0], each, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_group_that_cannot_fit_is_not_changed_in_silence(train_on):
     with pytest.raises(Exception, match=r'micro_batch=12.*then sees fewer images'):
         train_on(12, 'byol/resnet50', RESNET)

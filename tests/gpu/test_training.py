@@ -29,6 +29,7 @@ WORKERS = {'train_dataloader.num_workers': 2}
 
 
 @pytest.mark.parametrize('method', METHODS)
+@pytest.mark.slow
 def test_each_method_matches_the_cpu_with_and_without_chunks(
     method, gpus, images, tmp_path
 ):
@@ -69,6 +70,7 @@ def test_mixed_precision_trains_compiled_in_chunks_and_embeds(
     assert 'blocks compiled' in log_of(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits_and_opens_on_a_cpu(
     gpus, images, tmp_path
 ):

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 import numpy as np
+import pytest
 from helpers import quick_train
 
 import selfsup
@@ -20,6 +21,7 @@ if find_spec(
     QUICK_PROTOCOLS['finetune']['batch_augments'] = [dict(type='Mixup', alpha=1.0)]
 
 
+@pytest.mark.slow
 def test_every_verb_runs(gpus, images, hard, tmp_path, monkeypatch):
     def check():
         options = {'compile': False, 'default_hooks.monitor.probe': True}

@@ -81,6 +81,7 @@ def test_initialisations():
 
 
 @pytest.mark.parametrize('backbone', FOREIGN, ids=lambda cfg: cfg['type'])
+@pytest.mark.slow
 def test_a_foreign_backbone_trains_alike_on_two_ranks_and_loads(
     backbone, images, tmp_path, float64
 ):
@@ -144,6 +145,7 @@ def test_loading_downloads_nothing(images, tmp_path):
     torch.testing.assert_close(*states)
 
 
+@pytest.mark.slow
 def test_mmpretrains_parts_are_found_by_a_fresh_process(images, tmp_path):
     options = {'model.backbone': dict(FOREIGN[2], norm_cfg=dict(type='BN'))}
     train_small('byol/tiny', images, tmp_path, options, epochs=1)

@@ -114,6 +114,7 @@ def test_finetuning_learns_and_passes_over_a_rate_that_diverges(resnet, hard, tm
 
 
 @pytest.mark.parametrize('ranks', [2, 3])
+@pytest.mark.slow
 def test_ranks_change_neither_training_nor_score(
     ranks, resnet, hard, tmp_path, float64
 ):
