@@ -73,6 +73,8 @@ def evaluate(
     layout = construct(Layout, described, 'dataset')
     inputs = (data, val_data, weights, compare)
     target = None if out is None else prepare_output(out, '.json', inputs)
+    if target and protocol == 'saliency':  # Its picture must not join the data.
+        prepare_output(target.with_suffix('.jpg'), '.jpg', (data, val_data))
     folder = Path(work_dir).expanduser() if work_dir else None
     if folder:
         check_work_dir(folder, (data, val_data))

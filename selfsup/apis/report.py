@@ -25,7 +25,7 @@ from selfsup.errors import (
     construct,
     dead_workers_explained,
 )
-from selfsup.fileio import prepare_output, write_atomic
+from selfsup.fileio import prepare_output, unused_name, write_atomic
 from selfsup.protocols.base import as_list
 from selfsup.reporting.accuracy import Exam, set_exam
 from selfsup.reporting.run import Run
@@ -72,6 +72,7 @@ def report(
     insists = bool(val_data or compare)
     data = data or _if_present(runs[0].data, '--data', notes)
     val_data = val_data or _if_present(runs[0].val_data, '--val-data', notes)
+    is_partial = bool(notes)
     if not (where := val_data or data):
         raise UserError(
             f'The images of {runs[0].name} were not found. Pass them with --data.'
@@ -106,6 +107,8 @@ def report(
             notes += filter(None, (_seen_by(run, exam, extraction) for run in runs))
         study = Study(exam, shown, extraction, pick_device(), precision, seed)
         verdict, html = study.page(runs, compared, notes)
+    if is_partial and target.exists():  # The earlier one may have had those images.
+        notes.append(f'The earlier report is now {target.rename(unused_name(target))}')
     write_atomic(target, html)
     print(printable('\n'.join([verdict, *notes, f'Wrote {target}'])))
     return target

@@ -131,6 +131,8 @@ class SelfSupRunner(Runner):
         self.compile_error = why_compiling_fails(device) if self.plan.compile else None
         if self.compile_error:
             self.plan = replace(self.plan, compile=False)
+        # Before MMEngine seeds the generators, since it draws views.
+        self._warnings = list(warnings_of(self, optim_wrapper.optimizer))
         self.resume_from = resume_from
         self.init_source = init.source if init and not resume_from else None
         self._lock: IO[str] | None = None
@@ -230,7 +232,7 @@ class SelfSupRunner(Runner):
         try:
             for line in describe_run(self):
                 self.logger.info(line)
-            for line in warnings_of(self) if self.rank == 0 else ():
+            for line in self._warnings if self.rank == 0 else ():
                 self.logger.warning(line)
             self.call_hook('before_run')
             if self.resume_from:

@@ -100,10 +100,9 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
         yield line
 
 
-def warnings_of(runner: 'SelfSupRunner') -> Iterator[str]:
+def warnings_of(runner: 'SelfSupRunner', optimizer: object) -> Iterator[str]:
     """Yield what is known to waste a run like this one."""
     algorithm, stream = runner.algorithm, runner.stream
     if algorithm.needs_augmentation and (warning := views_too_alike(stream)):
         yield warning
-    optimizer = type(runner.optim_wrapper.optimizer).__name__
-    yield from algorithm.warnings(stream.batch_size, optimizer)
+    yield from algorithm.warnings(stream.batch_size, type(optimizer).__name__)

@@ -5,7 +5,7 @@ import numpy as np
 from selfsup.datasets.stream import TrainStream
 
 _IMAGES = 12
-# The shipped recipes give under 0.5 on photographs; flips or colour jitter alone, 1.
+# The shipped recipes give under 0.2 on photographs; flips or colour jitter alone, 1.
 _TOO_ALIKE = 0.9
 
 

@@ -222,3 +222,12 @@ def test_a_collapse_is_told_wherever_the_weights_go(trained, tmp_path, capsys):
     assert 'is not exported' in said.out
     selfsup.load(tmp_path / 'out.pth')
     assert 'had collapsed' in capsys.readouterr().err
+
+
+def test_a_report_without_its_labels_keeps_the_one_that_had_them(hard, tmp_path):
+    val = shutil.copytree(hard['val_data'], tmp_path / 'val')
+    run = quick_train(hard['data'] / 'red', tmp_path / 'run', val_data=val)
+    whole = selfsup.report(run, cfg_options=NO_WORKERS).read_text()
+    shutil.rmtree(val)
+    selfsup.report(run, cfg_options=NO_WORKERS)
+    assert (run / 'report_1.html').read_text() == whole
