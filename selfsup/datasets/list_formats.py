@@ -101,8 +101,7 @@ def read_format(
         n for n in range(width) if any(is_picture(path_in(row, n)) for row in rows)
     ]
     first = next(n for n, row in enumerate(rows) if _names_picture(row))
-    above = [row for row in rows[:first] if ''.join(row[1:]).strip()]
-    header = [cell.strip().lower() for cell in above[-1]] if above else []
+    header = _header(rows[:first])
     if path_column is not None:
         check_choice('column', path_column.lower(), header)
         columns = [header.index(path_column.lower())]
@@ -119,10 +118,14 @@ def read_format(
     folder = _start_of_paths(file, [*filter(is_picture, names)], data_prefix)
     # An image may have any suffix.
     found = (n for n, name in enumerate(names[:first]) if is_file(folder / name))
-    if (earlier := next(found, first)) < first:
-        above = [row for row in rows[:earlier] if ''.join(row[1:]).strip()]
-        header = [cell.strip().lower() for cell in above[-1]] if above else []
-    return ListFormat(delimiter, rows, columns[0], folder, earlier, header)
+    first = next(found, first)
+    return ListFormat(delimiter, rows, columns[0], folder, first, _header(rows[:first]))
+
+
+def _header(above: list[list[str]]) -> list[str]:
+    """Return the last row with several cells, in lower case. A title has only one."""
+    rows = [row for row in above if ''.join(row[1:]).strip()]
+    return [cell.strip().lower() for cell in rows[-1]] if rows else []
 
 
 def _names_picture(row: list[str]) -> bool:

@@ -83,15 +83,14 @@ class LowShot(Regression, Protocol):
 
     def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
         task = replace(task, train=train)
-        every = chain(*self.choose_splits(task).values())
-        return np.unique(np.concatenate([self._pool(task), *every]))
+        return _union(self._pool(task), self.choose_splits(task))
 
     def run(self, task: Task) -> Result:
         splits, pool = self.choose_splits(task), self._pool(task)
         for indices in chain(*splits.values()) if len(pool) else ():
             spare = Subset(task.train, np.setdiff1d(pool, indices))
             check_can_choose(spare, self.max_holdout)
-        needed = Subset(task.train, self.images_needed(task, task.train))
+        needed = Subset(task.train, _union(pool, splits))
         extract = self.features_of(task)
         whole = labelled = self.prepared(extract(needed, self.before_norm))
         if self.mask_ratio:
@@ -134,6 +133,10 @@ class LowShot(Regression, Protocol):
             amount = f'{name} per class' if name.isdigit() else name
             lines.append(f'  {amount:>14}  {level["top1"]:.2f}{spread}')
         return '\n'.join(lines)
+
+
+def _union(pool: np.ndarray, splits: _Splits) -> np.ndarray:
+    return np.unique(np.concatenate([pool, *chain(*splits.values())]))
 
 
 def _over_splits(splits: list[Result]) -> Result:
