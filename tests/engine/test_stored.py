@@ -1,10 +1,12 @@
-"""What earlier versions stored: loss curves that catch drift, and a checkpoint."""
+"""What earlier versions stored: loss curves that catch drift, and checkpoints."""
 
 import json
+import lzma
 import shutil
 
 import numpy as np
 import pytest
+from assets import make_stored_runs as stored_runs
 from helpers import ROOT, last_checkpoint, train_small
 from mmengine.config import Config
 
@@ -12,6 +14,7 @@ import selfsup
 
 ASSETS = ROOT / 'tests/assets'
 CURVES = json.loads((ASSETS / 'loss_curves.json').read_text())
+RELEASED = json.loads((ASSETS / 'runs_0.1.1/losses.json').read_text())
 
 
 def loss_curve(config, images, work_dir):
@@ -42,3 +45,25 @@ def test_a_version_1_checkpoint_embeds_and_resumes(images, tmp_path):
     config.dump(tmp_path / 'config.py')
     selfsup.train(tmp_path / 'config.py', data=images, work_dir=work_dir, resume=True)
     assert last_checkpoint(work_dir)['updates'] == 6
+
+
+@pytest.fixture(scope='module')
+def float_images(tmp_path_factory):
+    return stored_runs.write_images(tmp_path_factory.mktemp('floats'))
+
+
+@pytest.mark.parametrize('method', RELEASED)
+def test_a_paper_recipe_gives_the_losses_of_the_release(
+    method, float_images, tmp_path, monkeypatch
+):
+    monkeypatch.setattr('torch.nn.init.trunc_normal_', stored_runs.plain_normal_)
+    losses = stored_runs.train(method, float_images, tmp_path)
+    np.testing.assert_allclose(losses, RELEASED[method], atol=5e-4)
+
+
+@pytest.mark.parametrize('method', RELEASED)
+def test_a_half_finished_run_of_the_release_resumes(method, float_images, tmp_path):
+    packed = (ASSETS / f'runs_0.1.1/{method}.pth.xz').read_bytes()
+    (tmp_path / f'step_{stored_runs.HALF}.pth').write_bytes(lzma.decompress(packed))
+    losses = stored_runs.train(method, float_images, tmp_path, resume=True)
+    np.testing.assert_allclose(losses, RELEASED[method][stored_runs.HALF :], atol=5e-4)
