@@ -1,4 +1,4 @@
-from selfsup.cli import main
+from selfsup.cli.main import main
 
 if __name__ == '__main__':
     main()

@@ -42,11 +42,11 @@ class Unreadable(UserError):
     """One image cannot be used. The message names it, and the work may go on."""
 
 
-class Unfit(UserError):
+class InvalidPixels(UserError):
     """Why some pixels cannot be used, as a sentence that lacks the image's name."""
 
 
-def may_pass_on_restart(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Tell a fault of the machines from one that the same run would meet again."""
     if isinstance(error, LoaderFailed):
         return True
@@ -58,7 +58,7 @@ def may_pass_on_restart(error: BaseException) -> bool:
 
 
 @contextmanager
-def dead_workers_explained() -> Iterator[None]:
+def explain_dead_workers() -> Iterator[None]:
     """torch reports a worker's death from a signal handler, so at any line."""
     try:
         yield

@@ -12,9 +12,9 @@ import torch
 from mmengine.hooks import Hook
 
 import selfsup
-from selfsup.checkpoints.format import read_checkpoint
+from selfsup.checkpoints.formats.selfsup import read_checkpoint
 from selfsup.checkpoints.work_dir import list_checkpoints
-from selfsup.config import load_config
+from selfsup.config.load import load_config
 from selfsup.models.algorithms.base import build_algorithm
 from selfsup.registry import HOOKS
 from selfsup.structures import View, ViewShape

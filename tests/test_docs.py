@@ -9,7 +9,8 @@ import torch
 from helpers import ROOT, assert_same_weights, last_checkpoint, on_ranks, train_small
 
 import selfsup
-from selfsup.cli import _parse_options, build_parser, main
+from selfsup.cli.main import main
+from selfsup.cli.parser import build_parser, parse_options
 
 PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
 
@@ -123,11 +124,11 @@ def weights_after(images, tmp_path_factory):
 
     def run(config, options):
         if (config, options) not in runs:
-            views = selfsup.config.load_config(config).views
+            views = selfsup.config.load.load_config(config).views
             changes = {f'views.{name}.transforms.0.size': 32 for name in views}
             changes['auto_scale_lr.rule'] = 'none'
             smaller = re.sub(r'=(\d+)\b', lambda m: f'={TOY.get(m[1], m[1])}', options)
-            changes |= _parse_options(shlex.split(smaller))
+            changes |= parse_options(shlex.split(smaller))
             work_dir = train_small(
                 config, images, tmp_path_factory.mktemp('run'), changes
             )

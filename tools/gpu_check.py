@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = ('tests/gpu', 'tests/downstream/test_transfer.py')
+TESTS = ('tests/gpu', 'tests/evaluation/transfer/test_transfer.py')
 RESULTS = 'SELFSUP_GPU_CHECK_RESULTS'  # tells pytest's process the file
 TESTS_FRACTION = 0.5  # of the time
 # By recipe: the batch on a GPU, and whether lightly has the same model.

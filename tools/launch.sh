@@ -37,6 +37,6 @@ if [ "${NNODES:-1}" != 1 ] || [ -n "${PORT:-}" ]; then
     [ "$node" != 0 ] && [ "$master" != 127.0.0.1 ] || rendezvous+=(--local-addr "$master")
 fi
 
-PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -m selfsup.launch \
+PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$PYTHON" -m selfsup.cli.launch \
     "${rendezvous[@]}" --max-restarts "${MAX_RESTARTS:-3}" --nproc-per-node "$1" \
     -- "${@:2}"

@@ -15,17 +15,17 @@ import torch
 from torch import Tensor
 
 import selfsup
-from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageFolder, ImageSource
-from selfsup.datasets.labelled import renumbered
+from selfsup.datasets.labels import match_classes
 from selfsup.datasets.screening import check_few_copies
 from selfsup.datasets.splits import sample
 from selfsup.distributed.devices import pick_device
-from selfsup.engine.baseline import fit_if_untrained
-from selfsup.engine.features import Extraction
-from selfsup.evaluation.knn import KNN, nearest
-from selfsup.evaluation.rank import effective_rank
+from selfsup.engine.features import ExtractionOptions
+from selfsup.engine.untrained_statistics import fit_if_untrained
+from selfsup.metrics.knn import KNN, nearest
+from selfsup.metrics.rank import effective_rank
 from selfsup.models.backbones import Backbone
+from selfsup.models.encoder import Encoder
 from selfsup.ops.objectives import spread
 
 RECIPE, DIGITS_RECIPE = 'simclr/tiny', 'simclr/digits'
@@ -68,18 +68,18 @@ def find_splits(folder: Path) -> tuple[ImageFolder, ImageFolder | None]:
 
 
 def features(encoder: Encoder, images: ImageSource) -> Tensor:
-    return Extraction().extractor(encoder, pick_device(), 'auto')(images)
+    return ExtractionOptions().extractor(encoder, pick_device(), 'auto')(images)
 
 
 def show_accuracy(
     encoders: dict[str, Encoder], train: ImageFolder, held_out: ImageFolder | None
 ) -> None:
-    screen = partial(Extraction().screened, encoder=encoders['pretrained'])
+    screen = partial(ExtractionOptions().screened, encoder=encoders['pretrained'])
     bank = screen(sample(train, MAX_SCORED))
     knn = KNN(k=min(KNN.k, len(bank) - 1))
     if held_out:
-        queries = sample(renumbered(held_out, train, train.root), MAX_SCORED)
-        queries = screen(queries).without_copies_of(bank)
+        queries = sample(match_classes(held_out, train, train.root), MAX_SCORED)
+        queries = screen(queries).drop_copies_of(bank)
         check_few_copies(queries, 'Take them out of one.')
         labels = torch.from_numpy(queries.labels)
         how = f'{len(queries):,} held-out images'

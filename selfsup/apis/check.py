@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mmengine.dist import get_rank, get_world_size
 
 from selfsup.apis.setup import Setup
-from selfsup.datasets.census import Census, take_census
-from selfsup.distributed.devices import out_of_memory_means
+from selfsup.datasets.file_scan import FileScan, scan_files
+from selfsup.distributed.console import printable
+from selfsup.distributed.devices import explain_out_of_memory
+from selfsup.distributed.host_group import on_rank0
 from selfsup.distributed.process_group import distributed_context
-from selfsup.distributed.progress import printable
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.batches import make_batch
 from selfsup.engine.forecast import Forecast, forecast
@@ -21,7 +23,6 @@ from selfsup.engine.hooks.sample_views import view_sheet
 from selfsup.engine.summary import describe_run
 from selfsup.errors import check_positive
 from selfsup.fileio import prepare_output, write_atomic
-from selfsup.ops.collectives import on_first_rank, rank, world_size
 
 _NAMED = 20
 _FOR_A_REHEARSAL: dict[str, Any] = {
@@ -65,13 +66,13 @@ def check(
             hook.max_measured = _MONITORED_IMAGES
         _say(line.partition('; work dir')[0] for line in describe_run(runner))
         how = (runner.preprocess.conform, stream.workers, 0.4 * seconds)
-        census = on_first_rank(lambda: take_census(stream.dataset, *how))
+        census = on_rank0(lambda: scan_files(stream.dataset, *how))
         _say(_describe_files(census, runner))
         batch = make_batch(stream.first_images(6), runner.preprocess, device)
-        if rank() == 0:
+        if get_rank() == 0:
             write_atomic(target, view_sheet(runner, batch))
         _say([f'Views: {target}'])
-        with out_of_memory_means(runner.less_memory()):
+        with explain_out_of_memory(runner.less_memory()):
             ahead = forecast(runner, 0.6 * seconds)
         _say(_describe_forecast(ahead, runner, batch_size))
         problems = list(_problems(census, ahead, runner))
@@ -97,11 +98,11 @@ def check(
 
 
 def _say(lines: Any) -> None:
-    for line in lines if rank() == 0 else ():
+    for line in lines if get_rank() == 0 else ():
         print(printable(line), flush=True)
 
 
-def _describe_files(census: Census, runner: SelfSupRunner) -> Iterator[str]:
+def _describe_files(census: FileScan, runner: SelfSupRunner) -> Iterator[str]:
     images = runner.stream.dataset
     read = 'all' if census.count == len(images) else 'a random'
     kinds = ', '.join(f'{n:,} with {kind}' for kind, n in census.kinds.most_common())
@@ -132,7 +133,7 @@ def _limit(ahead: Forecast) -> str:
 def _describe_forecast(
     ahead: Forecast, runner: SelfSupRunner, batch: int
 ) -> Iterator[str]:
-    if ahead.tried < batch // world_size():
+    if ahead.tried < batch // get_world_size():
         yield f'The next figures are extrapolated from {ahead.tried} images per rank.'
     for place, memory in {'GPU': ahead.gpu, 'host': ahead.host}.items():
         if memory:
@@ -151,7 +152,9 @@ def _describe_forecast(
     yield f'Time: about {hours:,.2f} hours{minutes} for the steps'
 
 
-def _problems(census: Census, ahead: Forecast, runner: SelfSupRunner) -> Iterator[str]:
+def _problems(
+    census: FileScan, ahead: Forecast, runner: SelfSupRunner
+) -> Iterator[str]:
     if len(census.faults) > runner.stream.tolerance.allowed(census.count):
         yield 'More images are unusable than train_dataloader.max_unreadable allows.'
     if ahead.host.needed > ahead.host.free:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from selfsup.config import (
+from selfsup.config.load import (
     NOT_FOR_TRANSFER,
     load_config,
     load_transfer_config,

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from selfsup.apis.load import load
-from selfsup.checkpoints.encoder import Encoder
-from selfsup.checkpoints.foreign.writing import WRITERS, as_native, check
-from selfsup.config import overridden
+from selfsup.checkpoints.formats.writing import WRITERS, check, to_builtin
+from selfsup.config.load import merge_config
 from selfsup.errors import UserError, check_choice
 from selfsup.fileio import atomic_draft
 from selfsup.models.backbones import MaskedViT
+from selfsup.models.encoder import Encoder
 
 
 def convert(
@@ -41,12 +41,12 @@ def convert(
     if path.suffix not in suffixes:
         kinds = ' or '.join(f'a {s} file' if s else 'a folder' for s in suffixes)
         raise UserError(f'For {to}, --out must be {kinds}, unlike {path}.')
-    options = overridden({'preprocess': {}}, {}, cfg_options or {})
+    options = merge_config({'preprocess': {}}, {}, cfg_options or {})
     for key in options:
         check_choice('option', key, ['preprocess'])
     encoder = load(weights, branch=branch, seed=seed, imports=imports)
     if to not in ('selfsup', 'onnx', encoder.config['type'].partition('.')[0]):
-        encoder = as_native(encoder)
+        encoder = to_builtin(encoder)
     encoder.preprocessing = encoder.preprocessing.changed(options['preprocess'])
     if to in ('torchvision', 'timm') or 'crop' in options['preprocess']:
         _fit_positions(encoder)  # Those two take one size only.
@@ -80,7 +80,7 @@ def _summary(encoder: Encoder, path: Path, to: str, result: Mapping[str, Any]) -
         f'in RGB order, scaled to [0, 1] and normalised by mean {list(view.mean)} and '
         f'std {list(view.std)}'
     )
-    if not view.ordinary:
+    if not view.is_rgb8:
         own, (low, high) = view.in_file_units(), view.value_range
         values = (
             f"the files' own values, clipped to between {low} and {high} and "

@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mmengine.dist import get_rank
 
-from selfsup.apis.input_adaptation import read_for
-from selfsup.config import import_modules, overridden
-from selfsup.datasets.build import open_dataset
-from selfsup.datasets.faults import check_listing, tell_left_out
-from selfsup.datasets.subset import without
+from selfsup.checkpoints.input_adaptation import load_encoder_for
+from selfsup.config.load import import_modules, merge_config
+from selfsup.datasets.sources.build import open_dataset
+from selfsup.datasets.sources.skip_unreadable import check_listing, print_skipped
+from selfsup.datasets.sources.subset import without
+from selfsup.distributed.console import print_notes
 from selfsup.distributed.process_group import distributed_context
-from selfsup.distributed.progress import tell
-from selfsup.engine.features import Extraction
+from selfsup.engine.features import ExtractionOptions
 from selfsup.errors import construct
 from selfsup.fileio import atomic_path, prepare_output
-from selfsup.ops.collectives import rank
 
 
 def embed(
@@ -40,16 +40,20 @@ def embed(
         cfg_options: `batch_size`, `num_workers`, `preprocess.crop` and the like.
     """
     target = None if out is None else prepare_output(out, '.npz')
-    options = construct(Extraction, overridden({}, {}, cfg_options or {}), 'embed')
+    options = construct(
+        ExtractionOptions, merge_config({}, {}, cfg_options or {}), 'embed'
+    )
     import_modules(imports)
     with distributed_context() as device:
         images = open_dataset(path)
-        tell(*check_listing(images, options.max_unreadable))
-        encoder = read_for([images], weights, branch, seed, options.preprocess, False)
+        print_notes(*check_listing(images, options.max_unreadable))
+        encoder = load_encoder_for(
+            [images], weights, branch, seed, options.preprocess, False
+        )
         extract = options.extractor(encoder, device, precision)
         found, faults = extract.of_usable(images, options.max_unreadable)
-        tell_left_out(faults)
-        writes = rank() == 0
+        print_skipped(faults)
+        writes = get_rank() == 0
     features, unreadable = found.numpy(), np.array([*map(images.path, faults)], str)
     images = without(images, faults)
     # Two passes, since a list of the paths would be larger than the array.

@@ -7,21 +7,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mmengine.dist import get_rank
+
 import selfsup
-from selfsup.apis.input_adaptation import read_for
-from selfsup.config import import_modules, overridden, read_benchmark
+from selfsup.checkpoints.input_adaptation import load_encoder_for
+from selfsup.config.load import import_modules, merge_config, read_benchmark
 from selfsup.datasets.screening import Screened
 from selfsup.distributed.process_group import distributed_context
-from selfsup.engine.baseline import fit_if_untrained
 from selfsup.engine.plan import Randomness
+from selfsup.engine.untrained_statistics import fit_if_untrained
 from selfsup.errors import UserError, check_choice, construct
+from selfsup.evaluation.protocols import PROTOCOLS, Protocol, Task
+from selfsup.evaluation.protocols.dataset_layout import DatasetLayout
+from selfsup.evaluation.protocols.screening import screen_task
+from selfsup.evaluation.protocols.training import Training
 from selfsup.fileio import check_work_dir, prepare_output, write_atomic
-from selfsup.ops.collectives import rank
 from selfsup.ops.precision import resolve_precision
-from selfsup.protocols import PROTOCOLS, Protocol, Task
-from selfsup.protocols.screening import screen_task
-from selfsup.protocols.sets import Layout
-from selfsup.protocols.training import Training
 
 
 def evaluate(
@@ -70,7 +71,7 @@ def evaluate(
             f'{protocol} trains nothing, so it takes no --work-dir or --resume.'
         )
     described = read_benchmark('datasets', dataset, 'data set') if dataset else {}
-    layout = construct(Layout, described, 'dataset')
+    layout = construct(DatasetLayout, described, 'dataset')
     inputs = (data, val_data, weights, compare)
     target = None if out is None else prepare_output(out, '.json', inputs)
     if target and protocol == 'saliency':  # Its picture must not join the data.
@@ -84,7 +85,7 @@ def evaluate(
         task = Task(
             seed=Randomness(seed or 0).seed,
             **sets,
-            encoder=read_for(
+            encoder=load_encoder_for(
                 [sets['train']] if sets['one_set'] else [sets['train'], sets['test']],
                 weights,
                 branch,
@@ -115,7 +116,7 @@ def evaluate(
             val_data=_describe_set(test, val_data or data),
         )
         text = json.dumps(result, indent=2) + '\n'
-        if rank() == 0:
+        if get_rank() == 0:
             print(f'{protocol}: {chosen.summary(result)}\n{_provenance(result)}')
             if target:
                 write_atomic(target, text.encode())
@@ -131,7 +132,9 @@ def _read_recipe(
         read_benchmark(protocol, str(recipe), f'{protocol} recipe') if named else {}
     )
     # A recipe's value replaces the default whole; only options merge into dicts.
-    return construct(kind, overridden(asdict(kind()) | written, {}, options), protocol)
+    return construct(
+        kind, merge_config(asdict(kind()) | written, {}, options), protocol
+    )
 
 
 def _describe(protocol: Protocol, task: Task) -> dict[str, Any]:
@@ -158,7 +161,7 @@ def _describe_set(images: Screened, path: str | Path | None) -> dict[str, Any]:
         repeats=len(images.repeats),
         conflicting_labels=images.paths(images.conflicts),
         copies=images.paths(images.copies),
-        skipped=dict(images.source.passed_over),
+        skipped=dict(images.source.skipped_files),
         classes=len(images.classes),
         identity=images.source.identity(),
     )

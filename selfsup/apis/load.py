@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from selfsup.checkpoints.encoder import Encoder
 from selfsup.checkpoints.weights import read_weights
-from selfsup.config import import_modules
+from selfsup.config.load import import_modules
+from selfsup.models.encoder import Encoder
 
 
 def load(

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from selfsup.datasets.build import open_dataset
-from selfsup.datasets.decode import UNREAD_SUFFIXES, looks_like_image
-from selfsup.datasets.faults import (
+from selfsup.datasets.io.decode import UNREAD_SUFFIXES, looks_like_image
+from selfsup.datasets.sources.build import open_dataset
+from selfsup.datasets.sources.files import ImageFiles
+from selfsup.datasets.sources.shards import Row, list_shards, write_shards
+from selfsup.datasets.sources.skip_unreadable import (
     MAX_UNREADABLE,
-    Faults,
+    ReadErrors,
     allowed_faults,
     check_listing,
     check_usable,
-    tell_left_out,
+    print_skipped,
 )
-from selfsup.datasets.files import ImageFiles
-from selfsup.datasets.shards import Row, list_shards, write_shards
-from selfsup.distributed.progress import tell, with_bar
+from selfsup.distributed.console import print_notes, progress_bar
 from selfsup.distributed.ranks import local_ranks
 from selfsup.errors import Unreadable, UserError, check_range
 from selfsup.fileio import atomic_draft
@@ -40,15 +40,17 @@ def pack(
     check_range('shard_gb', shard_gb, 1e-6, 1000)
     if local_ranks() > 1:
         raise UserError('Shards are written by one process. Run `selfsup pack` alone.')
-    faults: Faults = {}
+    faults: ReadErrors = {}
     with atomic_draft(target := Path(out).expanduser()) as draft:
         images = open_dataset(path)
         assert isinstance(images, ImageFiles)
-        tell(*check_listing(images, max_unreadable))
+        print_notes(*check_listing(images, max_unreadable))
         draft.mkdir()
-        rows = with_bar(_rows(images, faults, max_unreadable), 'Packing', len(images))
+        rows = progress_bar(
+            _rows(images, faults, max_unreadable), 'Packing', len(images)
+        )
         write_shards(rows, images.classes, draft, shard_gb * 1e9)
-    tell_left_out(faults)
+    print_skipped(faults)
     count = len(list_shards(target))
     packed = len(images) - len(faults)
     line = f'Packed {packed:,} images into {count:,} shard(s) in {target}'
@@ -56,7 +58,9 @@ def pack(
     return target
 
 
-def _rows(images: ImageFiles, faults: Faults, max_unreadable: float) -> Iterator[Row]:
+def _rows(
+    images: ImageFiles, faults: ReadErrors, max_unreadable: float
+) -> Iterator[Row]:
     def row(index: int) -> Row:
         try:
             if not (contents := images.encoded(index, path := images.path(index))):

@@ -7,29 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.apis.input_adaptation import read_for
-from selfsup.config import import_modules, overridden
-from selfsup.datasets.build import open_dataset
-from selfsup.datasets.faults import check_listing
-from selfsup.datasets.screening import read_ids, some_of
+from selfsup.checkpoints.input_adaptation import load_encoder_for
+from selfsup.config.load import import_modules, merge_config
+from selfsup.datasets.loader.workers import resolve_workers
+from selfsup.datasets.screening import format_examples, read_ids
+from selfsup.datasets.sources.build import open_dataset
+from selfsup.datasets.sources.skip_unreadable import check_listing
 from selfsup.datasets.splits import any_sample, sample
-from selfsup.datasets.workers import resolve_workers
+from selfsup.distributed.console import printable
 from selfsup.distributed.devices import pick_device
-from selfsup.distributed.progress import printable
 from selfsup.distributed.ranks import local_ranks
-from selfsup.engine.features import Extraction
+from selfsup.engine.features import ExtractionOptions
 from selfsup.engine.plan import Randomness
 from selfsup.errors import (
     UserError,
     check_count,
     construct,
-    dead_workers_explained,
+    explain_dead_workers,
 )
+from selfsup.evaluation.protocols.base import as_list
+from selfsup.evaluation.report.accuracy import LowShotSplit, make_low_shot_split
+from selfsup.evaluation.report.builder import ReportBuilder
+from selfsup.evaluation.report.run import Run
 from selfsup.fileio import prepare_output, unused_name, write_atomic
-from selfsup.protocols.base import as_list
-from selfsup.reporting.accuracy import Exam, set_exam
-from selfsup.reporting.run import Run
-from selfsup.reporting.study import Study
 
 _MAX_SCORED, _MAX_SHOWN = 5000, 1000
 _MAX_COMPARED = 20_000  # of a run's images, to find scored ones among them
@@ -60,10 +60,10 @@ def report(
     if local_ranks() > 1:
         raise UserError('A report is made by one process. Run `selfsup report` alone.')
     import_modules(imports)
-    options = overridden({}, {}, cfg_options or {})
+    options = merge_config({}, {}, cfg_options or {})
     max_images, seed = options.pop('max_images', _MAX_SCORED), Randomness(seed).seed
     check_count('max_images', max_images, least=2)
-    extraction = construct(Extraction, options, 'report')
+    extraction = construct(ExtractionOptions, options, 'report')
     runs = [Run(work_dir, branch) for work_dir in as_list(work_dirs)]
     target = prepare_output(out or runs[0].folder / 'report.html', '.html')
 
@@ -88,16 +88,16 @@ def report(
         n for each in sets for n in check_listing(each, extraction.max_unreadable)
     ]
     screen = partial(extraction.screened, encoder=runs[0].encoder)
-    with dead_workers_explained():
+    with explain_dead_workers():
         compared = [
-            read_for(sets, weights, None, None, extraction.preprocess)
+            load_encoder_for(sets, weights, None, None, extraction.preprocess)
             for weights in as_list(compare)
         ]
         exam, shown = None, screen(sample(source, min(_MAX_SHOWN, max_images), seed))
         if len(shown) < 2:
             raise UserError(f'{where} has one image. A report needs two or more.')
         try:
-            exam = set_exam(train, source, where, max_images, seed, screen)
+            exam = make_low_shot_split(train, source, where, max_images, seed, screen)
         except UserError as reason:
             if insists:
                 raise
@@ -105,7 +105,7 @@ def report(
         if exam:
             notes += exam.notes
             notes += filter(None, (_seen_by(run, exam, extraction) for run in runs))
-        study = Study(exam, shown, extraction, pick_device(), precision, seed)
+        study = ReportBuilder(exam, shown, extraction, pick_device(), precision, seed)
         verdict, html = study.page(runs, compared, notes)
     if is_partial and target.exists():  # The earlier one may have had those images.
         notes.append(f'The earlier report is now {target.rename(unused_name(target))}')
@@ -121,7 +121,7 @@ def _if_present(path: str | None, option: str, notes: list[str]) -> str | None:
     return None
 
 
-def _seen_by(run: Run, exam: Exam, extraction: Extraction) -> str | None:
+def _seen_by(run: Run, exam: LowShotSplit, extraction: ExtractionOptions) -> str | None:
     """Say how many of the scored images the run was pretrained on."""
     if run.supervised or not (run.data and Path(run.data).expanduser().exists()):
         return None
@@ -134,6 +134,6 @@ def _seen_by(run: Run, exam: Exam, extraction: Extraction) -> str | None:
         return None
     return (
         f'{"At least " if len(some) < len(images) else ""}{len(seen):,} of the scored '
-        f'images are also in {run.data} ({some_of([*map(exam.test.path, seen[:4])])}). '
+        f'images are also in {run.data} ({format_examples([*map(exam.test.path, seen[:4])])}). '
         f'{run.name} has seen them, without their labels; pass --val-data with others.'
     )

@@ -8,21 +8,25 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from selfsup.apis.input_adaptation import fitted_start, options_for, options_from
-from selfsup.checkpoints.encoder import Encoder, restore_encoder
-from selfsup.checkpoints.format import read_checkpoint
+from selfsup.checkpoints.formats.selfsup import read_checkpoint, restore_encoder
+from selfsup.checkpoints.input_adaptation import (
+    adapt_to_images,
+    options_for,
+    options_from,
+)
 from selfsup.checkpoints.weights import read_weights
-from selfsup.config import (
+from selfsup.config.load import (
     check_backbone,
     custom_imports,
     find_config,
     import_modules,
     load_config,
 )
-from selfsup.datasets.build import open_dataset
+from selfsup.datasets.sources.build import open_dataset
 from selfsup.engine import SelfSupRunner
 from selfsup.errors import UserError
 from selfsup.fileio import check_work_dir
+from selfsup.models.encoder import Encoder
 from selfsup.transforms import Preprocess
 
 _ROOT = 'train_dataloader.dataset.root'
@@ -96,7 +100,7 @@ class Setup:
             if last:
                 start = restore_encoder(read_checkpoint(last), None, last)
             else:
-                start = fitted_start(read_weights(cfg.init), images, cfg.preprocess)
+                start = adapt_to_images(read_weights(cfg.init), images, cfg.preprocess)
             adopted = _adopted(start, cfg)
         elif last:
             adopted = options_from(cfg, read_checkpoint(last)['config']['preprocess'])

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.apis.setup import Setup
+from selfsup.checkpoints.resume import checkpoint_to_resume
 from selfsup.distributed.process_group import distributed_context
-from selfsup.engine.restarts import checkpoint_to_resume
 
 
 def train(

@@ -9,27 +9,31 @@ from typing import Any
 from mmengine.config import Config
 
 import selfsup
-from selfsup.apis.input_adaptation import read_for
-from selfsup.checkpoints.encoder import Encoder
-from selfsup.checkpoints.foreign.writing import as_native
-from selfsup.config import custom_imports, import_modules, load_transfer_config
-from selfsup.datasets.faults import MAX_UNREADABLE
-from selfsup.datasets.node import build_once_per_node
-from selfsup.datasets.screening import Screened, check_few_copies, screen, some_of
-from selfsup.datasets.workers import resolve_workers
+from selfsup.checkpoints.formats.writing import to_builtin
+from selfsup.checkpoints.input_adaptation import load_encoder_for
+from selfsup.checkpoints.resume import checkpoint_to_resume, job_dir
+from selfsup.config.load import custom_imports, import_modules, load_transfer_config
+from selfsup.datasets.loader.workers import resolve_workers
+from selfsup.datasets.screening import (
+    Screened,
+    check_few_copies,
+    format_examples,
+    screen,
+)
+from selfsup.datasets.sources.skip_unreadable import MAX_UNREADABLE
+from selfsup.distributed.console import print_notes
+from selfsup.distributed.node_memory import build_once_per_node
 from selfsup.distributed.process_group import distributed_context
-from selfsup.distributed.progress import tell
-from selfsup.downstream.data.base import Annotated, DataOptions
-from selfsup.downstream.data.opening import are_same_files, open_splits
-from selfsup.downstream.models import DenseTask
-from selfsup.downstream.pipeline import ScoredView
-from selfsup.downstream.runner import TransferRunner
-from selfsup.downstream.scoring import score
-from selfsup.engine.baseline import fit_if_untrained
-from selfsup.engine.plan import fitting_batch
+from selfsup.engine.plan import limit_batch_size
 from selfsup.engine.recipe import recipe_of
-from selfsup.engine.restarts import checkpoint_to_resume, job_dir
+from selfsup.engine.untrained_statistics import fit_if_untrained
 from selfsup.errors import UserError, check_count, construct
+from selfsup.evaluation.transfer.data.base import Annotated, DataOptions
+from selfsup.evaluation.transfer.data.opening import are_same_files, open_splits
+from selfsup.evaluation.transfer.models import DenseTask
+from selfsup.evaluation.transfer.pipeline import ScoredView
+from selfsup.evaluation.transfer.runner import TransferRunner
+from selfsup.evaluation.transfer.scoring import score
 from selfsup.fileio import (
     check_work_dir,
     prepare_output,
@@ -37,6 +41,7 @@ from selfsup.fileio import (
     unused_name,
     write_atomic,
 )
+from selfsup.models.encoder import Encoder
 from selfsup.registry import MODELS, find_component
 from selfsup.transforms import Preprocess
 
@@ -97,14 +102,16 @@ def transfer(
 
     with distributed_context() as device:
         train, test = build_once_per_node(lambda: open_splits(kind, *folders, options))
-        encoder = as_native(
-            read_for([train, test], weights, branch, seed, cfg.get('preprocess'))
+        encoder = to_builtin(
+            load_encoder_for(
+                [train, test], weights, branch, seed, cfg.get('preprocess')
+            )
         )
         _complete(cfg, encoder, train, imports)
         preprocess = Preprocess(**cfg.preprocess)
         asked = bool(val_data or options.test_split) and are_same_files(train, test)
         scored = _screen(cfg, train, test, preprocess, asked)
-        tell(*train.remarks, *test.remarks, *scored.remarks())
+        print_notes(*train.remarks, *test.remarks, *scored.remarks())
         fit_if_untrained(encoder, train, preprocess, device)
         cfg.labels = _meaning_of_labels(train, options)
         name = Path(config).stem
@@ -157,7 +164,7 @@ def _screen(
     train.pixel_ids = known.ids
     if same:
         return known
-    scored = screen(test, *how).without_copies_of(known)
+    scored = screen(test, *how).drop_copies_of(known)
     check_few_copies(scored, f'Take them out of {train.split} or {test.split}.')
     return scored
 
@@ -210,7 +217,7 @@ def _complete(
     cfg.init = f'weights {encoder.fingerprint()}, for images {train.identity()}'
     cfg.custom_imports = dict(imports=[*custom_imports(cfg), *imports])
     loader = cfg.train_dataloader
-    loader.batch_size = fitting_batch(loader.get('batch_size'), len(train))
+    loader.batch_size = limit_batch_size(loader.get('batch_size'), len(train))
     if (steps := cfg.train_cfg.pop('max_steps', None)) is not None:
         check_count('train_cfg.max_steps', steps)
         if 'max_epochs' in cfg.train_cfg:
@@ -230,7 +237,7 @@ def _summary(scores: Mapping[str, Any], result: Mapping[str, Any]) -> str:
         lines.append(f'{len(left):,} unreadable image(s) were left out.')
     if unscored := scores.get('unscored_classes'):
         lines.append(
-            f'{len(unscored):,} class(es) have no object to score: {some_of(unscored)}'
+            f'{len(unscored):,} class(es) have no object to score: {format_examples(unscored)}'
         )
     if copies := scored['copies']:
         lines.append(f'{len(copies):,} copies of training images were not scored.')

@@ -6,16 +6,21 @@ from typing import Any
 
 import torch
 
-from selfsup.checkpoints.encoder import Encoder, restore_encoder
-from selfsup.checkpoints.foreign import reading, timm
-from selfsup.checkpoints.foreign.declared import split_options
-from selfsup.checkpoints.foreign.inert import read_inertly
-from selfsup.checkpoints.format import FORMAT, is_intact, read_checkpoint
+from selfsup.checkpoints.formats import reading, timm
+from selfsup.checkpoints.formats.declared import split_options
+from selfsup.checkpoints.formats.safe_load import safe_load
+from selfsup.checkpoints.formats.selfsup import (
+    FORMAT,
+    is_intact,
+    read_checkpoint,
+    restore_encoder,
+)
 from selfsup.checkpoints.work_dir import newest_checkpoint
-from selfsup.config import check_backbone, custom_imports, load_config
-from selfsup.distributed.progress import tell
+from selfsup.config.load import check_backbone, custom_imports, load_config
+from selfsup.distributed.console import print_notes
 from selfsup.errors import UserError, construct
 from selfsup.models.backbones import build_backbone
+from selfsup.models.encoder import Encoder
 from selfsup.transforms import Preprocess
 
 
@@ -53,7 +58,7 @@ def read_weights(
             and path.with_name('config.json').is_file()
         ):
             return reading.read_folder(path.parent, source)
-        contents = read_inertly(path := find_checkpoint(path))
+        contents = safe_load(path := find_checkpoint(path))
         if isinstance(contents, dict) and contents.get('format') == FORMAT:
             if stated:
                 raise UserError(f'{path} describes itself. Leave the # options out.')
@@ -61,7 +66,7 @@ def read_weights(
                 raise UserError(f'{path} is damaged: its checksums do not match.')
             encoder = restore_encoder(read_checkpoint(path), branch, path)
             if encoder.collapse:
-                tell(
+                print_notes(
                     f'Warning: {path} is of a run that had collapsed: '
                     f'{"; ".join(encoder.collapse)}. It tells few images apart.'
                 )

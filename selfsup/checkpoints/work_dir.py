@@ -2,11 +2,20 @@
 
 import fcntl
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+import torch
+
+from selfsup.checkpoints.formats.selfsup import (
+    read_checkpoint,
+    restore_encoder,
+    write_encoder,
+)
 from selfsup.errors import UserError
 from selfsup.fileio import PARTIAL_SUFFIX, make_work_dir
+from selfsup.models.encoder import Encoder
 
 BEST = 'best.pth'  # by kNN on the run's validation images
 START = 'init.pth'  # the backbone that the run started from, if it was given one
@@ -62,3 +71,20 @@ def prune(work_dir: Path, keep: int | None, after: int = 0) -> None:
     for path in list_checkpoints(work_dir)[:-keep] if keep else ():
         if step_of(path) > after:
             path.unlink()
+
+
+def save_initial_weights(start: Encoder, path: Path) -> None:
+    """Write the weights that a run starts from, but never over another file."""
+    if not path.exists():
+        write_encoder(start, path)
+        return
+    with suppress(UserError):  # A start that died before its first checkpoint left it.
+        with torch.random.fork_rng(devices=[]):
+            kept = restore_encoder(read_checkpoint(path), None, path)
+        pairs = zip(kept.parameters(), start.parameters(), strict=False)
+        if all(torch.equal(old, new.cpu()) for old, new in pairs):
+            return
+    raise UserError(
+        f'The run would replace {path} with the weights that it starts from. Move that '
+        'file, or pass another --work-dir.'
+    )

@@ -1,11 +1,11 @@
 """Turning an index into an image, and deciding the order of the indices."""
 
-from selfsup.datasets.base import ImageSource
-from selfsup.datasets.folder import ImageFolder
-from selfsup.datasets.inaturalist import INaturalist
-from selfsup.datasets.lists import ImageList
-from selfsup.datasets.samplers import EpochSampler, Sampler, SlidingWindowSampler
-from selfsup.datasets.shards import ImageShards
+from selfsup.datasets.loader.samplers import EpochSampler, Sampler, SlidingWindowSampler
+from selfsup.datasets.sources.base import ImageSource
+from selfsup.datasets.sources.folder import ImageFolder
+from selfsup.datasets.sources.inaturalist import INaturalist
+from selfsup.datasets.sources.lists import ImageList
+from selfsup.datasets.sources.shards import ImageShards
 
 __all__ = [
     'EpochSampler',

@@ -8,23 +8,26 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from mmengine.dist import get_rank, get_world_size
 
-from selfsup.datasets.base import ImageSource
-from selfsup.datasets.faults import (
+from selfsup.datasets.loader.workers import map_in_workers
+from selfsup.datasets.sources.base import ImageSource
+from selfsup.datasets.sources.skip_unreadable import (
     MAX_UNREADABLE,
-    Faults,
+    ReadErrors,
     allowed_faults,
+    as_unreadable,
     check_usable,
-    named,
-    of_all_ranks,
+    gather_read_errors,
 )
-from selfsup.datasets.subset import Subset
-from selfsup.datasets.workers import map_in_workers
-from selfsup.distributed.progress import with_bar
-from selfsup.errors import Unfit, Unreadable, UserError
-from selfsup.ops.collectives import at_own_pace, gather_objects, rank, world_size
+from selfsup.datasets.sources.subset import Subset
+from selfsup.distributed.console import progress_bar
+from selfsup.distributed.host_group import gather_objects, with_heartbeat
+from selfsup.errors import InvalidPixels, Unreadable, UserError
 
-Conform = Callable[[np.ndarray], object]  # raises `Unfit` for pixels that do not suit
+Conform = Callable[
+    [np.ndarray], object
+]  # raises `InvalidPixels` for pixels that do not suit
 _BATCH, _NAMED = 64, 3
 _ALWAYS_READ = 100_000  # A set of up to this many images is read whole.
 
@@ -38,29 +41,29 @@ def pixel_id(image: np.ndarray) -> int:
 
 def read_ids(
     images: ImageSource, conform: Conform, workers: int
-) -> tuple[np.ndarray, Faults]:
+) -> tuple[np.ndarray, ReadErrors]:
     """Return each image's `pixel_id`, or 0 and its fault. All ranks share the work."""
 
-    def read(first: int) -> tuple[np.ndarray, Faults]:
+    def read(first: int) -> tuple[np.ndarray, ReadErrors]:
         indices, faults = range(len(images))[first : first + _BATCH], {}
         ids = np.zeros(len(indices), np.uint64)
         for index in indices:
             try:
                 conform(image := images.original(index))
                 ids[index - first] = pixel_id(image)
-            except (Unfit, Unreadable, OSError) as fault:
-                faults[index] = str(named(images, index, fault))
+            except (InvalidPixels, Unreadable, OSError) as fault:
+                faults[index] = str(as_unreadable(images, index, fault))
         return ids, faults
 
-    firsts = range(0, len(images), _BATCH)[rank() :: world_size()]
-    own, faults = np.zeros(len(images), np.uint64), Faults()
+    firsts = range(0, len(images), _BATCH)[get_rank() :: get_world_size()]
+    own, faults = np.zeros(len(images), np.uint64), ReadErrors()
     results = map_in_workers(read, firsts, min(workers, len(firsts) // 2))
-    with at_own_pace():
-        shown = with_bar(results, f'Checking {len(images):,} images', len(firsts))
+    with with_heartbeat():
+        shown = progress_bar(results, f'Checking {len(images):,} images', len(firsts))
         for (ids, found), first in zip(shown, firsts, strict=True):
             own[first : first + _BATCH] = ids
             faults |= found
-    return np.max(gather_objects(own), 0), of_all_ranks(faults)
+    return np.max(gather_objects(own), 0), gather_read_errors(faults)
 
 
 class Screened(Subset):
@@ -82,7 +85,7 @@ class Screened(Subset):
         self,
         source: ImageSource,
         ids: np.ndarray,
-        faults: Faults,
+        faults: ReadErrors,
         other_ids: Sequence[int] | np.ndarray = (),
     ) -> None:
         self.ids, self.faults = ids, faults
@@ -103,12 +106,12 @@ class Screened(Subset):
         super().__init__(source, rows[kept])
         self.pixel_ids = ids[kept]
 
-    def without_copies_of(self, other: 'Screened') -> 'Screened':
+    def drop_copies_of(self, other: 'Screened') -> 'Screened':
         return Screened(self.source, self.ids, self.faults, other.ids)
 
     def also_in(self, other: 'Screened') -> list[str]:
         """Name the images that `other` has too."""
-        return self.paths(self.without_copies_of(other).copies)
+        return self.paths(self.drop_copies_of(other).copies)
 
     def paths(self, rows: Sequence[int] | np.ndarray) -> list[str]:
         """Name some images of `source`."""
@@ -135,11 +138,11 @@ class Screened(Subset):
         }
         for reason, rows in reasons.items():
             if len(rows):
-                examples = some_of(self.paths(rows[: _NAMED + 1]))
+                examples = format_examples(self.paths(rows[: _NAMED + 1]))
                 yield f'Left out {len(rows):,} image(s) that {reason}: {examples}'
 
 
-def some_of(paths: Sequence[str]) -> str:
+def format_examples(paths: Sequence[str]) -> str:
     return ', '.join(paths[:_NAMED]) + (', ...' if len(paths) > _NAMED else '')
 
 
@@ -156,7 +159,7 @@ def screen(
         needed: Gives the places of the images that will be used, if not all are. In a
             large set only those are read, and it is asked again if any is left out.
     """
-    ids, faults = np.zeros(len(images), np.uint64), Faults()
+    ids, faults = np.zeros(len(images), np.uint64), ReadErrors()
     needed = needed if len(images) > _ALWAYS_READ else None
     while True:
         kept = Screened(images, ids, faults)
@@ -171,7 +174,7 @@ def screen(
         first = ids == ids[kept.conflicts[0]]
         raise UserError(
             f'{len(kept.conflicts):,} of {len(images):,} images are there again under '
-            f'another label, such as {some_of(kept.paths(np.flatnonzero(first)))}. '
+            f'another label, such as {format_examples(kept.paths(np.flatnonzero(first)))}. '
             'Give each image one class.'
         )
     return kept
@@ -182,6 +185,6 @@ def check_few_copies(scored: Screened, advice: str) -> None:
     if (count := len(scored.copies)) > len(scored):
         raise UserError(
             f'{count:,} of the {count + len(scored):,} images to score are the same '
-            f'images as in the training set ({some_of(scored.paths(scored.copies))}), '
+            f'images as in the training set ({format_examples(scored.paths(scored.copies))}), '
             f'so the score would be of what was learned by heart. {advice}'
         )

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from selfsup.datasets.base import ImageSource
 from selfsup.datasets.screening import Screened
-from selfsup.datasets.subset import Subset
+from selfsup.datasets.sources.base import ImageSource
+from selfsup.datasets.sources.subset import Subset
 from selfsup.errors import UserError
 
 Amount = int | str  # images of each class, or a share of all such as '1%'

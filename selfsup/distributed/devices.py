@@ -93,7 +93,7 @@ def free_gpu_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def out_of_memory_means(fix: str) -> Iterator[None]:
+def explain_out_of_memory(fix: str) -> Iterator[None]:
     """Turn a device's running out of memory into the advice to try `fix`."""
     try:
         yield

@@ -18,7 +18,7 @@ from selfsup.distributed.launchers import adopt_launcher, may_bind_gpus
 from selfsup.distributed.limits import cores_per_rank
 from selfsup.distributed.network import interface_of, is_loopback, route_to
 from selfsup.distributed.ranks import launched_ranks, local_ranks, timeout
-from selfsup.errors import UserError, dead_workers_explained, one_line
+from selfsup.errors import UserError, explain_dead_workers, one_line
 
 # Without direct access between GPUs, NCCL's buffers lie in /dev/shm. This allows for
 # its default of 4 MB a buffer, with several channels and protocols.
@@ -36,7 +36,7 @@ def distributed_context() -> Iterator[torch.device]:
     if starts_group:
         _share_cores()
         _start_group(device)
-    with dead_workers_explained():
+    with explain_dead_workers():
         yield device
     # Not after an error: it would wait for ranks that are stuck in a collective.
     if starts_group:

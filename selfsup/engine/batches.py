@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfsup.datasets.stream import RawBatch
+from selfsup.datasets.loader.stream import RawBatch
 from selfsup.errors import UserError
 from selfsup.structures import Batch, View
 from selfsup.transforms import Preprocess

@@ -11,10 +11,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
+from mmengine.dist import get_world_size
 from mmengine.runner import set_random_seed
 
-from selfsup.datasets.stream import RawBatch, TrainStream
+from selfsup.datasets.loader.stream import RawBatch, TrainStream
 from selfsup.distributed.devices import free_gpu_memory
+from selfsup.distributed.fsdp import local_tensors
+from selfsup.distributed.host_group import gather_objects, stack_host_tensors
 from selfsup.distributed.limits import memory_limit
 from selfsup.distributed.ranks import local_ranks
 from selfsup.engine.batches import compute_loss, make_batch
@@ -24,11 +27,9 @@ from selfsup.engine.memory_trace import (
     MemoryModel,
     MemoryTrace,
 )
+from selfsup.engine.optim import ScheduledOptimWrapper
 from selfsup.engine.plan import Plan
 from selfsup.models.algorithms import Algorithm
-from selfsup.ops.collectives import gather_objects, stack_hosts, world_size
-from selfsup.ops.shards import local
-from selfsup.optim import ScheduledOptimWrapper
 
 # The rest is for kernels' workspaces and fragmentation; on a CPU, also for the loader.
 USABLE_FRACTION = {'cuda': 0.85, 'cpu': 0.5}
@@ -120,7 +121,7 @@ class MemoryPredictor:
         self.algorithm, self.optimizer, self.stream = algorithm, optimizer, stream
         self.plan, self.device = plan, device
         # MoCo cuts a rank's batch into several passes.
-        self._passes = (algorithm.norm_groups or world_size()) // world_size()
+        self._passes = (algorithm.norm_groups or get_world_size()) // get_world_size()
         self._raw = stream.first_images(max(CHUNKED_SIZES))
         self._model = cache(self._fit)
 
@@ -133,11 +134,11 @@ class MemoryPredictor:
     def _lasting_bytes(self) -> int:
         """Count what exists before the forward pass starts."""
         parameters = list(self.algorithm.parameters())
-        trained = local([p for p in parameters if p.requires_grad])
-        state = local([*parameters, *self.algorithm.buffers()])
+        trained = local_tensors([p for p in parameters if p.requires_grad])
+        state = local_tensors([*parameters, *self.algorithm.buffers()])
         # A gradient, and a momentum or Adam's two moments.
         copies = 3 if 'betas' in self.optimizer.defaults else 2
-        images = self.stream.batch_size // world_size()
+        images = self.stream.batch_size // get_world_size()
         # This batch in float32, and the next one as it was loaded.
         values = sum(view[:, 0].numel() for view in self._raw['images'].values())
         return (
@@ -160,7 +161,7 @@ class MemoryPredictor:
         batch = make_batch(raw, self.stream.preprocess, self.device)
         set_random_seed(0)  # A method may draw which operators to run.
         self.algorithm.pending.clear()
-        self.algorithm.before_step(stack_hosts(raw['index']).T.flatten())
+        self.algorithm.before_step(stack_host_tensors(raw['index']).T.flatten())
         with MemoryTrace(self.device) as trace:
             self.optimizer.backward(compute_loss(self.algorithm, batch)['loss'])
         return trace.bytes

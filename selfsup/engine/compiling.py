@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from selfsup.distributed.host_group import gather_objects, with_heartbeat
 from selfsup.errors import UserError, one_line
 from selfsup.models.algorithms import Algorithm
-from selfsup.ops.collectives import at_own_pace, gather_objects
 
 _DYNAMO_SETTINGS = dict(
     # A block's class is compiled for each width, each view's or chunk's shape, and
@@ -28,7 +28,7 @@ def why_compiling_fails(device: torch.device) -> str | None:
         return (values + 1).sin()
 
     reason = None
-    with at_own_pace():
+    with with_heartbeat():
         logging.disable(logging.ERROR)  # torch would log the failure at length.
         try:
             torch.compile(probe)(torch.ones(8, device=device)).cpu()

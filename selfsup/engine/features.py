@@ -8,38 +8,33 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.dist import get_rank, get_world_size
 from torch import Tensor
 
-from selfsup.checkpoints.encoder import Encoder
 from selfsup.datasets import ImageSource
-from selfsup.datasets.device_copy import Pieces, joined_on_device
-from selfsup.datasets.faults import (
-    MAX_UNREADABLE,
-    Faults,
-    check_usable,
-    of_all_ranks,
-    read_as,
-)
-from selfsup.datasets.pieces import plan_loader
-from selfsup.datasets.screening import Screened, screen
-from selfsup.datasets.stream import stack_images
-from selfsup.datasets.workers import (
+from selfsup.datasets.loader.device_copy import Pieces, joined_on_device
+from selfsup.datasets.loader.pieces import plan_loader
+from selfsup.datasets.loader.stream import stack_images
+from selfsup.datasets.loader.workers import (
     resolve_workers,
 )
-from selfsup.distributed.devices import out_of_memory_means
-from selfsup.distributed.progress import with_bar
-from selfsup.engine.process import memory_reused
-from selfsup.errors import Diverged, Unreadable, UserError, check_count
-from selfsup.evaluation.saliency import saliency
-from selfsup.models.backbones import Backbone
-from selfsup.ops import seeds
-from selfsup.ops.collectives import (
-    at_own_pace,
-    collect_rows_,
-    gather_objects,
-    rank,
-    world_size,
+from selfsup.datasets.screening import Screened, screen
+from selfsup.datasets.sources.skip_unreadable import (
+    MAX_UNREADABLE,
+    ReadErrors,
+    check_usable,
+    gather_read_errors,
+    read_as,
 )
+from selfsup.distributed.allocator import reuse_host_memory
+from selfsup.distributed.console import progress_bar
+from selfsup.distributed.devices import explain_out_of_memory
+from selfsup.distributed.host_group import collect_rows_, gather_objects, with_heartbeat
+from selfsup.errors import Diverged, Unreadable, UserError, check_count
+from selfsup.metrics.saliency import saliency
+from selfsup.models.backbones import Backbone
+from selfsup.models.encoder import Encoder
+from selfsup.ops import seeds
 from selfsup.ops.precision import (
     at_least_fp32,
     autocast,
@@ -93,13 +88,13 @@ class FeatureExtractor:
 
     def of_usable(
         self, images: ImageSource, max_unreadable: float
-    ) -> tuple[Tensor, Faults]:
+    ) -> tuple[Tensor, ReadErrors]:
         """Return the features of all but the faulty images, and those."""
-        faults: Faults = {}
+        faults: ReadErrors = {}
         rows = self._map(images, lambda x, _: self.backbone(x), None, faults)
         check_usable(images, faults, max_unreadable)
         # In place, since a copy would double the memory.
-        bounds = [*faults, len(images)] if rank() == 0 else []
+        bounds = [*faults, len(images)] if get_rank() == 0 else []
         for gone, (first, end) in enumerate(pairwise(bounds), 1):
             for start in range(first + 1, end, _MOVED_ROWS):
                 part = rows[start : min(start + _MOVED_ROWS, end)].clone()
@@ -154,27 +149,29 @@ class FeatureExtractor:
         images: ImageSource,
         encode: Callable[[Tensor, range], Tensor],
         then: Callable[[Tensor], Tensor] | None,
-        faults: Faults | None = None,
+        faults: ReadErrors | None = None,
     ) -> Tensor:
         """Unless `faults` is there to note them, all ranks raise `Unreadable`."""
         images.expect_channels(len(self.preprocess.mean))
         batches = -(-len(images) // self.batch_size)
-        firsts = (-(-batches * r // world_size()) for r in range(world_size() + 1))
+        firsts = (
+            -(-batches * r // get_world_size()) for r in range(get_world_size() + 1)
+        )
         bounds = [min(first * self.batch_size, len(images)) for first in firsts]
-        own = range(bounds[rank()], bounds[rank() + 1])
-        rows, broken, met = torch.empty(0), None, Faults()
+        own = range(bounds[get_rank()], bounds[get_rank() + 1])
+        rows, broken, met = torch.empty(0), None, ReadErrors()
         with (
-            at_own_pace(),
+            with_heartbeat(),
             torch.no_grad(),
             self.backbone.evaluating(),
-            memory_reused(self.device),
+            reuse_host_memory(self.device),
             full_fp32(self.precision),
         ):
             for job, inputs in self._batches(images, own, met):
                 if met and faults is None:
                     break
                 with (
-                    out_of_memory_means(
+                    explain_out_of_memory(
                         f'--cfg-options batch_size={-(-len(job) // 2)}'
                     ),
                     autocast(self.device, self.precision),
@@ -185,10 +182,10 @@ class FeatureExtractor:
                     break
                 outputs = then(outputs) if then else outputs
                 if job.start == own.start:
-                    count = len(own) if rank() else len(images)
+                    count = len(own) if get_rank() else len(images)
                     rows = outputs.new_empty(count, *outputs.shape[1:], device='cpu')
                 rows[job.start - own.start : job.stop - own.start] = outputs
-        if met := of_all_ranks(met):
+        if met := gather_read_errors(met):
             if faults is None:
                 raise Unreadable(met[min(met)])
             faults |= met
@@ -198,26 +195,30 @@ class FeatureExtractor:
                 '--precision fp32; if that fails too, the weights are broken.'
             )
         collect_rows_(rows, bounds)
-        return rows if rank() == 0 else torch.empty(0)
+        return rows if get_rank() == 0 else torch.empty(0)
 
     def _batches(
-        self, images: ImageSource, own: range, met: Faults
+        self, images: ImageSource, own: range, met: ReadErrors
     ) -> Iterator[tuple[range, Tensor]]:
         view = self.preprocess
         # It holds a faulty image's place in the batch. Its row is never given out.
         blank = view.test_view(np.zeros((1, 1, len(view.mean)), np.uint8))
 
-        def load(job: range) -> tuple[Tensor, Faults]:
+        def load(job: range) -> tuple[Tensor, ReadErrors]:
             views, faults = [], {}
             for index in job:
                 try:
-                    views.append(read_as(images, index, view.test_view, view.leeway))
+                    views.append(
+                        read_as(images, index, view.test_view, view.max_downscale)
+                    )
                 except Unreadable as fault:
                     views.append(blank)
                     faults[index] = str(fault)
             return torch.from_numpy(stack_images(views)), faults
 
-        def regroup(pieces: list[tuple[Tensor, Faults]]) -> tuple[Pieces, Faults]:
+        def regroup(
+            pieces: list[tuple[Tensor, ReadErrors]],
+        ) -> tuple[Pieces, ReadErrors]:
             views, faults = zip(*pieces, strict=True)
             return {'image': views}, {i: f for each in faults for i, f in each.items()}
 
@@ -231,14 +232,14 @@ class FeatureExtractor:
         batches = joined_on_device(map(regroup, loader.map(load, pieces)), self.device)
         pairs: Iterable[tuple[range, Any]] = zip(jobs, batches, strict=True)
         if self.shows_progress:
-            pairs = with_bar(pairs, f'Embedding {len(images):,} images', len(jobs))
+            pairs = progress_bar(pairs, f'Embedding {len(images):,} images', len(jobs))
         for job, (views, faults) in pairs:
             met |= faults
             yield job, self.preprocess.normalize(views['image'])
 
 
 @dataclass
-class Extraction:
+class ExtractionOptions:
     """The options of `embed`, which every protocol has too.
 
     Attributes:

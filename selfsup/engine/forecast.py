@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from mmengine.dist import get_world_size
 from mmengine.hooks import Hook
 
+from selfsup.distributed.allocator import reuse_host_memory
 from selfsup.distributed.devices import free_gpu_memory
+from selfsup.distributed.host_group import gather_objects
 from selfsup.distributed.limits import (
     cores_per_rank,
     free_host_memory,
@@ -16,9 +19,7 @@ from selfsup.distributed.limits import (
 )
 from selfsup.distributed.ranks import local_ranks
 from selfsup.engine.batches import make_batch
-from selfsup.engine.process import memory_reused
 from selfsup.engine.runner import SelfSupRunner
-from selfsup.ops.collectives import gather_objects, world_size
 from selfsup.ops.precision import full_fp32
 
 _LOADED_IMAGES = 64
@@ -71,7 +72,7 @@ def forecast(runner: SelfSupRunner, seconds: float) -> Forecast:
     for about `seconds`, and then runs one of them.
     """
     stream, ranks = runner.stream, local_ranks()
-    images = stream.batch_size // world_size()
+    images = stream.batch_size // get_world_size()
     free = min(gather_objects(free_host_memory() + ranks * own_memory('VmRSS')))
     loading = stream.loader.node_bytes + stream.cached * stream.decoded_bytes
     loader_seconds = images * _seconds_per_image(runner)
@@ -82,7 +83,7 @@ def forecast(runner: SelfSupRunner, seconds: float) -> Forecast:
         gpu = Memory(max(gather_objects(torch.cuda.max_memory_reserved())), free_on_gpu)
         peak = max(gather_objects(own_memory('VmHWM')))
     else:
-        with full_fp32(runner.plan.precision), memory_reused(runner.device):
+        with full_fp32(runner.plan.precision), reuse_host_memory(runner.device):
             trials = _try_batches(runner, images, seconds, _HEADROOM * free / ranks)
         _, _, step_seconds, peak = _extrapolated(runner, trials, images)
         tried, gpu = trials[-1].images, None
@@ -138,7 +139,7 @@ def _try_batches(
     runner: SelfSupRunner, images: int, seconds: float, most_bytes: float
 ) -> list[_Trial]:
     """Double the batch until it is whole, or time or memory would run out."""
-    groups = (runner.algorithm.norm_groups or world_size()) // world_size()
+    groups = (runner.algorithm.norm_groups or get_world_size()) // get_world_size()
     chunks = 2 if runner.chunking.micro_batch else 1
     trials = [_try(runner, min(2 * runner.plan.accumulate * groups * chunks, images))]
     while (size := trials[-1].images) < images:

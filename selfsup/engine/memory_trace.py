@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from selfsup.ops.shards import is_sharded
+from selfsup.distributed.fsdp import is_sharded
 
 # In two even chunks, these are (2, 2), (2, 3) and (3, 3). Batch norm needs two images.
 CHUNKED_SIZES = (4, 5, 6)

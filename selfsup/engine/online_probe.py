@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from selfsup.errors import UserError
-from selfsup.evaluation.metrics import Scores, predict, score
+from selfsup.metrics.classification import Scores, predict, score
 from selfsup.models.algorithms import Algorithm
 from selfsup.models.heads import LinearHead
 from selfsup.ops.collectives import mean_over_ranks

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from mmengine.dist import get_world_size
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from selfsup.engine.plan import Plan
 from selfsup.models.algorithms import Algorithm
 from selfsup.models.layers.sync_batch_norm import synchronize_batch_norms
-from selfsup.ops.collectives import world_size
 
 # Three buckets hold a ResNet-50 with its heads; DDP's default of 25 makes seven.
 _BUCKET_MB = 64
@@ -19,7 +19,7 @@ _CHANNEL_BLOCK = 16  # oneDNN's, with AVX-512
 
 
 def place(algorithm: Algorithm, plan: Plan, device: torch.device) -> None:
-    if world_size() > 1 and not algorithm.norm_groups:
+    if get_world_size() > 1 and not algorithm.norm_groups:
         synchronize_batch_norms(algorithm)
     _subsample_before_narrow_convolutions(algorithm)
     # FSDP2 takes only contiguous parameters.
@@ -61,7 +61,7 @@ def _shard(algorithm: Algorithm, blocks: list[nn.Module], device: torch.device) 
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(device.type, (world_size(),))
+    mesh = init_device_mesh(device.type, (get_world_size(),))
     for module in (*blocks, algorithm):
         fully_shard(module, mesh=mesh)
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dist import get_world_size
 
-from selfsup.datasets.stream import TrainStream
+from selfsup.datasets.loader.stream import TrainStream
+from selfsup.engine.optim.scaling import LrScaling
 from selfsup.errors import (
     UserError,
     check_count,
@@ -16,10 +18,8 @@ from selfsup.errors import (
 )
 from selfsup.models.algorithms import Algorithm
 from selfsup.models.layers.batch_norm import batch_norms
-from selfsup.ops.collectives import world_size
 from selfsup.ops.precision import resolve_precision
 from selfsup.ops.schedules import Progress
-from selfsup.optim.scaling import LrScaling
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,12 @@ class Plan:
         return Progress(updates, self.steps, self.steps_per_epoch)
 
 
-def fitting_batch(batch_size: int, images: int) -> int:
+def limit_batch_size(batch_size: int, images: int) -> int:
     """Cut a recipe's batch down to a smaller labelled set."""
     check_count('batch_size', batch_size)
-    if images < max(2, world_size()):
+    if images < max(2, get_world_size()):
         raise UserError(f'{images} training image(s) are too few for a batch.')
-    return min(batch_size, images // world_size() * world_size())
+    return min(batch_size, images // get_world_size() * get_world_size())
 
 
 def make_plan(
@@ -100,20 +100,20 @@ def make_plan(
 
     check_flag('fsdp', cfg.fsdp)
     check_count('accumulate', cfg.accumulate)
-    if stream.batch_size % (parts := world_size() * cfg.accumulate):
+    if stream.batch_size % (parts := get_world_size() * cfg.accumulate):
         raise UserError(
-            f'{world_size()} rank(s) with accumulate={cfg.accumulate} cannot share a '
+            f'{get_world_size()} rank(s) with accumulate={cfg.accumulate} cannot share a '
             f'batch of {stream.batch_size}. Pass a multiple of {parts} as --batch-size.'
         )
     images = stream.batch_size // parts
-    norm_ranks = world_size()
+    norm_ranks = get_world_size()
     if groups := algorithm.norm_groups:
-        if groups % world_size() or images * world_size() % groups:
+        if groups % get_world_size() or images * get_world_size() % groups:
             raise UserError(
                 f'model.norm_groups={groups} must divide the batch, and be a multiple '
-                f'of the {world_size()} rank(s). Change it or --batch-size.'
+                f'of the {get_world_size()} rank(s). Change it or --batch-size.'
             )
-        images, norm_ranks = images * world_size() // groups, 1
+        images, norm_ranks = images * get_world_size() // groups, 1
     if images * norm_ranks < 2 and batch_norms(algorithm):
         raise UserError('Batch norm needs two images at a time. Raise --batch-size.')
     chunk = images if cfg.micro_batch in (None, 'auto') else cfg.micro_batch
@@ -132,7 +132,7 @@ def make_plan(
         lr_scaling=construct(LrScaling, cfg.auto_scale_lr, 'auto_scale_lr'),
         precision=resolve_precision(cfg.precision, device),
         compile=compile_blocks and bool(algorithm.compiled_parts()),
-        fsdp=cfg.fsdp and world_size() > 1,
+        fsdp=cfg.fsdp and get_world_size() > 1,
         accumulate=cfg.accumulate,
         pass_size=images,
         micro_batch=chunk if chunks > 1 else None,

@@ -14,18 +14,27 @@ from typing import IO, Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dist import get_rank, get_world_size
 from mmengine.logging import MMLogger
 from mmengine.runner import Runner, set_random_seed
 from torch import nn
 
-from selfsup.checkpoints.encoder import Encoder, describe_branches, keep_start
-from selfsup.checkpoints.format import load_whole, read_checkpoint, write_checkpoint
-from selfsup.checkpoints.work_dir import START, lock
-from selfsup.config import custom_imports
+from selfsup.checkpoints.formats.selfsup import (
+    describe_branches,
+    read_checkpoint,
+    write_checkpoint,
+)
+from selfsup.checkpoints.formats.state_dict import load_strict
+from selfsup.checkpoints.work_dir import START, lock, save_initial_weights
+from selfsup.config.load import custom_imports
 from selfsup.datasets import ImageSource
-from selfsup.datasets.stream import TrainStream
-from selfsup.distributed.devices import out_of_memory_means
-from selfsup.distributed.progress import printable
+from selfsup.datasets.loader.stream import TrainStream
+from selfsup.distributed.allocator import reuse_host_memory
+from selfsup.distributed.console import printable
+from selfsup.distributed.devices import explain_out_of_memory
+from selfsup.distributed.fsdp import gather_state
+from selfsup.distributed.host_group import gather_objects, on_rank0
+from selfsup.distributed.job import claim, job_marks
 from selfsup.engine.chunking import (
     Chunking,
     MemoryPredictor,
@@ -33,19 +42,16 @@ from selfsup.engine.chunking import (
     usable_memory,
 )
 from selfsup.engine.compiling import compiled, why_compiling_fails
-from selfsup.engine.loop import StepLoop
+from selfsup.engine.optim import ScheduledOptimWrapper
 from selfsup.engine.placement import place, with_ddp
 from selfsup.engine.plan import Randomness, TrainCfg, make_plan
-from selfsup.engine.process import memory_reused
 from selfsup.engine.recipe import check_same_recipe, describe_data
-from selfsup.engine.restarts import claim, job_marks
 from selfsup.engine.summary import describe_run, warnings_of
+from selfsup.engine.train_loop import TrainLoop
 from selfsup.errors import check_flag, construct
 from selfsup.models.algorithms.base import build_algorithm
-from selfsup.ops.collectives import gather_objects, on_first_rank, rank, world_size
+from selfsup.models.encoder import Encoder
 from selfsup.ops.precision import full_fp32
-from selfsup.ops.shards import gathered
-from selfsup.optim import ScheduledOptimWrapper
 from selfsup.registry import HOOKS, VISBACKENDS, find_component
 from selfsup.transforms import MultiView, Preprocess
 
@@ -95,20 +101,20 @@ class SelfSupRunner(Runner):
         self.algorithm = build_algorithm(cfg.to_dict()['model'])
         if init is not None:
             for backbone in self.algorithm.backbones().values():
-                load_whole(backbone, init.backbone.state_dict(), init.source)
+                load_strict(backbone, init.backbone.state_dict(), init.source)
         self._prepare_backbone(cfg.get('norm_eval', False))
         self.algorithm.prepare(self.stream.views, len(self.stream.dataset))
         saved = read_checkpoint(resume_from) if resume_from else {}
         self.plan = make_plan(
             cfg, self.stream, self.algorithm, device, saved.get('norm_group')
         )
-        self._data = on_first_rank(lambda: describe_data(self.stream.dataset, saved))
+        self._data = on_rank0(lambda: describe_data(self.stream.dataset, saved))
         self._changed_image = None
         if resume_from:
             self._changed_image = check_same_recipe(saved, self._run(), resume_from)
             # Before any sharding, since the checkpoint's tensors are whole.
-            load_whole(self.algorithm, saved['state_dict'], resume_from)
-        with out_of_memory_means(_SHARD):
+            load_strict(self.algorithm, saved['state_dict'], resume_from)
+        with explain_out_of_memory(_SHARD):
             place(self.algorithm, self.plan, device)
         optim_wrapper = construct(
             partial(
@@ -138,7 +144,7 @@ class SelfSupRunner(Runner):
         self._lock: IO[str] | None = None
         # A frozen backbone is its own start.
         start = None if resume_from or self.algorithm.frozen else init
-        on_first_rank(partial(self._take, Path(cfg.work_dir), job_marks(), start))
+        on_rank0(partial(self._take, Path(cfg.work_dir), job_marks(), start))
 
         super().__init__(
             model=self.algorithm,
@@ -147,7 +153,7 @@ class SelfSupRunner(Runner):
             train_cfg=cfg.train_cfg,
             optim_wrapper=optim_wrapper,
             custom_hooks=hooks,
-            launcher='pytorch' if world_size() > 1 else 'none',
+            launcher='pytorch' if get_world_size() > 1 else 'none',
             env_cfg=dict(
                 cudnn_benchmark=device.type == 'cuda' and self.stream.fixed_size
             ),
@@ -158,7 +164,7 @@ class SelfSupRunner(Runner):
             experiment_name=f'selfsup_{uuid.uuid4().hex[:8]}',
             cfg=cfg,
         )
-        self._train_loop = StepLoop(self, self.stream)
+        self._train_loop = TrainLoop(self, self.stream)
         self.logger.setLevel(logging.INFO)
 
     def _choose_chunking(
@@ -173,13 +179,13 @@ class SelfSupRunner(Runner):
         )
         usable = usable_memory(self.device, repeatable)
         by_blocks = algorithm.online.backbone.can_recompute_blocks
-        with out_of_memory_means(_SHARD):
+        with explain_out_of_memory(_SHARD):
             return choose_chunking(plan, predict, usable, by_blocks)
 
     def _take(self, work_dir: Path, marks: list[str], start: Encoder | None) -> None:
         self._lock = lock(work_dir, self.resume_from)
         if start:
-            keep_start(start, work_dir / START)
+            save_initial_weights(start, work_dir / START)
         claim(work_dir, marks)
 
     def stream_factory(self, cfg: Config) -> Callable[..., TrainStream]:
@@ -199,7 +205,7 @@ class SelfSupRunner(Runner):
     def setup_env(self, env_cfg: dict) -> None:
         """Leave out MMEngine's changes to threads and to the process start method."""
         torch.backends.cudnn.benchmark = env_cfg['cudnn_benchmark']
-        self._rank, self._world_size = rank(), world_size()
+        self._rank, self._world_size = get_rank(), get_world_size()
         self._timestamp = gather_objects(time.strftime('%Y%m%d_%H%M%S'))[0]
 
     def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
@@ -239,8 +245,8 @@ class SelfSupRunner(Runner):
                 self.resume(self.resume_from)
             with (
                 full_fp32(self.plan.precision),
-                memory_reused(self.device),
-                out_of_memory_means(self.less_memory()),
+                reuse_host_memory(self.device),
+                explain_out_of_memory(self.less_memory()),
                 compiled(self.algorithm) if self.plan.compile else nullcontext(),
             ):
                 self.train_loop.run()
@@ -286,13 +292,13 @@ class SelfSupRunner(Runner):
                 preprocess=asdict(self.preprocess),
                 imports=custom_imports(self._config),
             ),
-            state_dict=gathered(self.algorithm.state_dict()),
-            optimizer=gathered(self.optim_wrapper.state_dict()),
+            state_dict=gather_state(self.algorithm.state_dict()),
+            optimizer=gather_state(self.optim_wrapper.state_dict()),
             step=step,
             updates=self.train_loop.updates,
         )
         self.call_hook('before_save_checkpoint', checkpoint=checkpoint)
-        on_first_rank(lambda: write_checkpoint(checkpoint, path))
+        on_rank0(lambda: write_checkpoint(checkpoint, path))
 
     def resume(self, path: Path) -> None:
         """Restore all but the algorithm, which was loaded as it was built."""

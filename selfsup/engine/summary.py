@@ -48,7 +48,7 @@ def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
         more = f' and {len(classes) - 5:,} more' * (len(classes) > 5)
         yield f'Classes in the data: {", ".join(classes[:5])}{more}'
     yield from stream.skipped
-    if not runner.preprocess.ordinary:
+    if not runner.preprocess.is_rgb8:
         view = runner.preprocess
         yield (
             f'Pixels: {len(view.mean)} channel(s), from {view.value_range[0]} to '

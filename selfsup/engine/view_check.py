@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from selfsup.datasets.stream import TrainStream
+from selfsup.datasets.loader.stream import TrainStream
 
 _IMAGES = 12
 # The shipped recipes give under 0.2 on photographs; flips or colour jitter alone, 1.

@@ -1,1 +1,1 @@
-"""Turning features or predictions into scores."""
+"""Scoring an encoder: protocols, transfer to dense tasks, and reports."""

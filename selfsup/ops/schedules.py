@@ -8,7 +8,7 @@ from typing import Any
 from selfsup.errors import check_choice, check_range, construct
 
 # Warm-up and a teacher's horizon take at most this share of a run.
-MAX_SHARE_OF_RUN = 0.1
+MAX_FRACTION_OF_RUN = 0.1
 
 _REMAINING = {
     'cosine': lambda done: (1 + math.cos(math.pi * done)) / 2,
@@ -26,7 +26,9 @@ class Progress:
 
     def opening(self, epochs: float) -> int:
         """Return the updates in an opening phase, capped at a tenth of the run."""
-        return min(round(epochs * self.per_epoch), int(self.total * MAX_SHARE_OF_RUN))
+        return min(
+            round(epochs * self.per_epoch), int(self.total * MAX_FRACTION_OF_RUN)
+        )
 
 
 @dataclass(frozen=True)

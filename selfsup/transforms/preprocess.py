@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfsup.errors import Unfit, UserError, check_choice, check_count, construct
+from selfsup.errors import (
+    InvalidPixels,
+    UserError,
+    check_choice,
+    check_count,
+    construct,
+)
 from selfsup.transforms.base import ValueRange, map_pixels
 from selfsup.transforms.geometry import INTERPOLATIONS, resize
 from selfsup.transforms.pixels import grey_weights
@@ -54,8 +60,8 @@ class Preprocess:
         if not (np.isfinite(self._high - self._low) & (self._low < self._high)).all():
             raise UserError(f'value_range must be (low, high), not {self.value_range}.')
         self.eight_bit = self.value_range == (0, 255)
-        self.ordinary = self.eight_bit and len(self.mean) == 3
-        self.view_range: ValueRange = (0, 255) if self.ordinary else (0, 1)
+        self.is_rgb8 = self.eight_bit and len(self.mean) == 3
+        self.view_range: ValueRange = (0, 255) if self.is_rgb8 else (0, 1)
         # For each device and row width: making them anew would stall a GPU.
         self._affine: dict[tuple[torch.device, int], Tensor] = {}
 
@@ -97,7 +103,7 @@ class Preprocess:
     def conform(self, image: np.ndarray) -> np.ndarray:
         """Give a file's pixels our channels, as uint8 RGB or else float32 in [0, 1]."""
         have, want = image.shape[2], len(self.mean)
-        if self.ordinary and have == 3 and image.dtype == np.uint8:
+        if self.is_rgb8 and have == 3 and image.dtype == np.uint8:
             return image
         if (
             (have, want) == (4, 3)
@@ -106,7 +112,7 @@ class Preprocess:
         ):
             return self.conform(image[..., :3])  # an alpha that says nothing
         if have != want and {have, want} != {1, 3}:
-            raise Unfit(f'has {have} channel(s), and the encoder takes {want}.')
+            raise InvalidPixels(f'has {have} channel(s), and the encoder takes {want}.')
         if have > want:
             grey = image @ grey_weights(3).astype(np.float32)[:, None] / 0.9999
             image = (
@@ -118,9 +124,9 @@ class Preprocess:
         with np.errstate(over='ignore'):
             unit = (image - low.astype('f4')) / (high - low).astype('f4')
         unit = np.fmin(np.fmax(unit, 0), 1, dtype='f4')  # These turn NaN into black.
-        return (unit * 255).round().astype(np.uint8) if self.ordinary else unit
+        return (unit * 255).round().astype(np.uint8) if self.is_rgb8 else unit
 
-    def leeway(self, height: int, width: int) -> float:
+    def max_downscale(self, height: int, width: int) -> float:
         """Leave twice the view's detail, so that features hardly move."""
         return min(height, width) / (2 * self.resize)
 
@@ -174,7 +180,7 @@ def _white(image: np.ndarray) -> int:
     if not (
         high == low == 0 or (low > -white / 100 and white / 4 < high < 1.01 * white)
     ):
-        raise Unfit(
+        raise InvalidPixels(
             f'holds values from {low:g} to {high:g}, which as an 8-bit picture would '
             'be black or white. Give their range, as in --cfg-options '
             'preprocess.value_range=0,4095 (for 8-bit values, 0,256).'

@@ -90,14 +90,14 @@ class MultiView:
         crops: Any = {n: next(iter(r.transforms), None) for n, r in fresh.items()}
         if any(type(crop) is not RandomResizedCrop for crop in crops.values()):
             return 1
-        leeway = math.inf
+        max_downscale = math.inf
         for name, crop in crops.items():
             drawn = np.array(
                 [crop.draw_box(height, width) for _ in range(fresh[name].count)]
             )
-            leeway = min(leeway, drawn[:, 2:].min() / crop.size)
+            max_downscale = min(max_downscale, drawn[:, 2:].min() / crop.size)
             boxes[name] = drawn / (height, width, height, width)
-        return leeway
+        return max_downscale
 
     def __call__(
         self, image: np.ndarray, value_range: ValueRange, boxes: Boxes | None = None

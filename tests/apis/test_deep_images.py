@@ -20,8 +20,8 @@ from helpers import (
 import selfsup
 from selfsup import UserError
 from selfsup.datasets import ImageFolder
-from selfsup.datasets.survey import survey
-from selfsup.errors import Unfit
+from selfsup.datasets.pixel_stats import measure_pixels
+from selfsup.errors import InvalidPixels
 from selfsup.transforms import Preprocess
 
 GAINS = np.geomspace(0.2, 40, 13)  # Bands differ in scale, as a satellite's do.
@@ -167,21 +167,21 @@ def test_marks_and_outliers_do_not_set_the_range(low, high, whole, expected, tmp
     marks = [65535] * 500 + [np.nan, -3e38] * 500
     pixels = np.float32([*(values.round() if whole else values), *marks, *[high] * 30])
     np.save(tmp_path / 'a.npy', pixels.reshape(150, 180))
-    assert survey(ImageFolder(tmp_path)).value_range() == expected
+    assert measure_pixels(ImageFolder(tmp_path)).value_range() == expected
     pixels[100] = 64_000
     np.save(tmp_path / 'a.npy', pixels.reshape(150, 180))
-    assert survey(ImageFolder(tmp_path)).value_range() == expected
+    assert measure_pixels(ImageFolder(tmp_path)).value_range() == expected
 
 
 def test_one_image_of_a_wild_range_is_named(tmp_path):
     for number, scale in enumerate([1, 1, 1e6]):
         np.save(tmp_path / f'{number}.npy', np.float32(scale) * picture(number))
     with pytest.raises(UserError, match=r'2\.npy holds values .* a thousand times'):
-        survey(ImageFolder(tmp_path)).value_range()
+        measure_pixels(ImageFolder(tmp_path)).value_range()
 
 
 def test_a_stray_deep_file_is_shown_as_a_viewer_would_or_named(images):
-    assert survey(ImageFolder(images)) is None
+    assert measure_pixels(ImageFolder(images)) is None
     photo, view = picture(0), Preprocess()
     for deep in (
         photo * np.uint16(257),
@@ -189,7 +189,7 @@ def test_a_stray_deep_file_is_shown_as_a_viewer_would_or_named(images):
     ):
         np.testing.assert_array_equal(view.conform(deep), photo)
     for unclear in (photo * np.uint16(16), photo * np.float32(1)):
-        with pytest.raises(Unfit, match='black or white'):
+        with pytest.raises(InvalidPixels, match='black or white'):
             view.conform(unclear)
 
 
@@ -205,7 +205,7 @@ def test_a_sparse_signal_is_not_clipped(tmp_path):
         image = rng.normal(100, 5, (120, 120))
         image[5:8, 5:8] = 3500
         np.save(tmp_path / f'{number}.npy', image.astype(np.uint16))
-    assert survey(ImageFolder(tmp_path)).value_range() == (0, 4095)
+    assert measure_pixels(ImageFolder(tmp_path)).value_range() == (0, 4095)
 
 
 def test_deep_weights_refuse_another_range_and_a_run_measures_it(twelve_bit, tmp_path):

@@ -11,7 +11,7 @@ from helpers import log_of, picture, save, train_small
 import selfsup
 from selfsup import UserError
 from selfsup.datasets import ImageFolder
-from selfsup.engine.baseline import fit_statistics
+from selfsup.engine.untrained_statistics import fit_statistics
 from selfsup.models.backbones import ConvNet
 from selfsup.transforms import Preprocess
 
@@ -166,6 +166,6 @@ def test_one_rare_class_does_not_cut_the_others_labels(trained, hard, tmp_path, 
 def test_a_report_on_many_classes_takes_some(
     trained, hard, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr('selfsup.reporting.accuracy._MAX_CLASSES', 2)
+    monkeypatch.setattr('selfsup.evaluation.report.accuracy._MAX_CLASSES', 2)
     verdict = verdict_of(trained, capsys, out=tmp_path / 'r.html', **hard)
     assert 'each of 2 classes' in verdict

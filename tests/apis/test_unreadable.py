@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same_weights, log_of, on_ranks, quick_train, train_small
+from mmengine.dist import get_rank
 from mmengine.hooks import Hook
 
 import selfsup
 from selfsup import UserError
-from selfsup.cli import main
+from selfsup.cli.main import main
 from selfsup.datasets import ImageFolder
-from selfsup.ops.collectives import rank
 from selfsup.registry import HOOKS
 
 BAD = ('blue/0.png', 'green/3.png', 'red/7.png')
@@ -43,7 +43,7 @@ class OwnIds(Hook):
     def after_train_iter(self, runner, batch_idx, data_batch, outputs):
         index = data_batch['index']
         assert torch.isin(index, runner.algorithm.head.recent[-8:]).all()
-        if self.damage and runner.iter == 1 and rank() == 1:
+        if self.damage and runner.iter == 1 and get_rank() == 1:
             open(self.damage, 'w').close()  # noqa: PTH123
         if not self.damage:
             assert not any(runner.stream.dataset.path(i).endswith(BAD) for i in index)

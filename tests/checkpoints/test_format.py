@@ -8,7 +8,7 @@ from helpers import last_checkpoint
 
 import selfsup
 from selfsup import UserError
-from selfsup.checkpoints.format import read_checkpoint, write_checkpoint
+from selfsup.checkpoints.formats.selfsup import read_checkpoint, write_checkpoint
 
 
 def test_a_checkpoint_is_plain_versioned_data(trained):

@@ -10,10 +10,11 @@ from PIL import Image
 
 import selfsup
 from selfsup import UserError
-from selfsup.checkpoints.encoder import Encoder, write_encoder
-from selfsup.checkpoints.foreign import torchvision, writing
-from selfsup.cli import main
+from selfsup.checkpoints.formats import torchvision, writing
+from selfsup.checkpoints.formats.selfsup import write_encoder
+from selfsup.cli.main import main
 from selfsup.models.backbones import build_backbone
+from selfsup.models.encoder import Encoder
 from selfsup.transforms import Preprocess
 
 VIEW = Preprocess(40, 32, 'bicubic', [0.3, 0.4, 0.5], [0.2, 0.25, 0.3])

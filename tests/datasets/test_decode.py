@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from selfsup.datasets.decode import decode, shown_size, shrink
+from selfsup.datasets.io.decode import decode, shown_size, shrink
 from selfsup.errors import Unreadable
 
 PHOTO = picture(0)
@@ -160,13 +160,15 @@ def test_an_array_of_objects_is_not_unpickled():
         decode(npy(np.full((3, 3), None)), 'a')
 
 
-@pytest.mark.parametrize(('leeway', 'factor'), [(1.9, 1), (2, 2), (7.9, 4), (99, 8)])
-def test_a_large_jpeg_shrinks_no_more_than_it_may(leeway, factor):
+@pytest.mark.parametrize(
+    ('max_downscale', 'factor'), [(1.9, 1), (2, 2), (7.9, 4), (99, 8)]
+)
+def test_a_large_jpeg_shrinks_no_more_than_it_may(max_downscale, factor):
     exif, asked = Image.Exif(), []
     exif[0x112] = 6
     large = Image.fromarray(cv2.resize(PHOTO, (1760, 1200)))
     data = saved(large, 'JPEG', exif=exif, quality=95)
-    ours = decode(data, 'a', lambda *size: asked.append(size) or leeway)
+    ours = decode(data, 'a', lambda *size: asked.append(size) or max_downscale)
     theirs = np.asarray(large.rotate(-90, expand=True).reduce(factor), int)
     assert asked == [(1760, 1200)] and np.abs(ours - theirs).mean() < 1.5
     assert decode(WHOLE['JPEG'], 'a', lambda *_: 8).shape == PHOTO.shape

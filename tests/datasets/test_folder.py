@@ -6,7 +6,7 @@ from helpers import picture, save
 
 from selfsup import UserError
 from selfsup.datasets import ImageFolder
-from selfsup.datasets.labelled import check_labelled
+from selfsup.datasets.labels import check_labelled
 
 
 def folder_of(root, *names):
@@ -79,7 +79,7 @@ def test_contents_count_more_than_names(tmp_path):
     assert len(images) == 5 and all(
         (images.read(i) == picture(0)).all() for i in range(5)
     )
-    assert images.passed_over == {'.db': 1, 'suffixless': 1, '.heic': 1}
+    assert images.skipped_files == {'.db': 1, 'suffixless': 1, '.heic': 1}
 
 
 def test_short_side_only_shrinks(images):

@@ -12,10 +12,10 @@ from helpers import METHODS, QUICK, run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfsup.config import load_config, shipped_configs
+from selfsup.config.load import load_config, shipped_configs
 from selfsup.datasets import pieces
-from selfsup.datasets.stream import TrainStream
-from selfsup.datasets.workers import map_in_workers
+from selfsup.datasets.loader.stream import TrainStream
+from selfsup.datasets.loader.workers import map_in_workers
 from selfsup.errors import LoaderFailed
 from selfsup.transforms import MultiView, Preprocess
 

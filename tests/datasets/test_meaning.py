@@ -10,10 +10,10 @@ from PIL import Image
 
 import selfsup
 from selfsup import UserError
-from selfsup.cli import main
-from selfsup.config import load_config
+from selfsup.cli.main import main
+from selfsup.config.load import load_config
 from selfsup.datasets import ImageFolder, ImageList
-from selfsup.datasets.survey import survey
+from selfsup.datasets.pixel_stats import measure_pixels
 
 NO_WORKERS = dict(num_workers=0)
 
@@ -114,7 +114,7 @@ def test_rows_of_unread_types_are_kept_to_be_counted(table):
 )
 def test_a_folders_images_and_classes(files, count, classes, skipped, tmp_path):
     images = ImageFolder(tree(tmp_path, *files))
-    assert (len(images), images.classes, list(images.passed_over)) == (
+    assert (len(images), images.classes, list(images.skipped_files)) == (
         count,
         classes,
         skipped,
@@ -177,7 +177,7 @@ def test_a_declared_no_data_value_does_not_set_the_range(dtype, no_data, tmp_pat
         image[:4] = no_data
         tag = (42113, 's', 0, str(no_data), True)  # as GDAL writes it
         tifffile.imwrite(tmp_path / f'{number}.tif', image, extratags=[tag])
-    assert survey(ImageFolder(tmp_path)).value_range() == (0, 1023)
+    assert measure_pixels(ImageFolder(tmp_path)).value_range() == (0, 1023)
 
 
 def write_deep(folder, count, white, bright=()):
@@ -192,7 +192,9 @@ def write_deep(folder, count, white, bright=()):
 
 
 def test_a_range_spans_one_rare_image_and_the_scored_set(tmp_path):
-    found = survey(ImageFolder(write_deep(tmp_path / 'a', 600, 1024, {1: 30000})))
+    found = measure_pixels(
+        ImageFolder(write_deep(tmp_path / 'a', 600, 1024, {1: 30000}))
+    )
     assert found.value_range() == (0, 32767)
     assert found.clipped((0, 1023)) == [str(tmp_path / 'a/001.png')]
     for split, white in dict(train=1000, val=4000).items():

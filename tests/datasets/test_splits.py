@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfsup import UserError
-from selfsup.datasets.files import ImageFiles
-from selfsup.datasets.labelled import renumbered
+from selfsup.datasets.labels import match_classes
+from selfsup.datasets.sources.files import ImageFiles
 from selfsup.datasets.splits import SplitFiles, draw, draw_labelled, hold_out
 
 SIZES = st.lists(st.integers(1, 40), min_size=2, max_size=6)
@@ -93,4 +93,4 @@ def test_a_faulty_split_file_is_named(contents, message, tmp_path):
 def test_class_names_match_whichever_way_an_accent_is_spelled():
     train = listing([1, 1, 1], ['ant', 'bee', 'émeu'])
     scored = listing([1, 2], [unicodedata.normalize('NFD', 'émeu'), 'ant'])
-    assert renumbered(scored, train, 'train').labels.tolist() == [2, 0, 0]
+    assert match_classes(scored, train, 'train').labels.tolist() == [2, 0, 0]

@@ -7,14 +7,15 @@ import torch
 from helpers import on_ranks, save
 from hypothesis import given
 from hypothesis import strategies as st
+from mmengine.dist import get_rank
 
 from selfsup import UserError
 from selfsup.datasets import EpochSampler, ImageFolder, decode
-from selfsup.datasets.cache import DecodedCache
-from selfsup.datasets.node import build_once_per_node
-from selfsup.datasets.stream import TrainStream
-from selfsup.datasets.workers import map_in_workers
-from selfsup.ops.collectives import gather_objects, rank
+from selfsup.datasets.loader.cache import DecodedCache
+from selfsup.datasets.loader.stream import TrainStream
+from selfsup.datasets.loader.workers import map_in_workers
+from selfsup.distributed.host_group import gather_objects
+from selfsup.distributed.node_memory import build_once_per_node
 from selfsup.transforms import MultiView, Preprocess
 
 
@@ -75,9 +76,9 @@ def test_ranks_split_the_same_global_batch(images, tmp_path):
 
     def check():
         (mine,) = stream(images).batches(range(5, 6))
-        assert_equal(mine['index'], whole['index'][rank() :: 3])
+        assert_equal(mine['index'], whole['index'][get_rank() :: 3])
         for key in ('images', 'seeds'):
-            assert_equal(mine[key]['b'], whole[key]['b'][:, rank() :: 3])
+            assert_equal(mine[key]['b'], whole[key]['b'][:, get_rank() :: 3])
 
     on_ranks(3, tmp_path, check)
 
@@ -90,7 +91,7 @@ def test_one_workers_decoding_serves_the_whole_node(images, tmp_path, monkeypatc
     def check():
         folder = build_once_per_node(lambda: ImageFolder(root))
         cache = DecodedCache(folder, budget=10**6)
-        if rank() == 1:
+        if get_rank() == 1:
             list(map_in_workers(lambda i: cache.read(i).shape, range(24), workers=2))
             shutil.rmtree(root)
             folder.labels[0] = 77

@@ -11,10 +11,10 @@ import torch
 from helpers import QUICK, ROOT, assert_same_weights, free_port, quick_train
 
 from selfsup import UserError
-from selfsup.config import load_config
+from selfsup.config.load import load_config
 from selfsup.distributed import process_group
 from selfsup.distributed.launchers import LAUNCHER, adopt_launcher
-from selfsup.errors import LoaderFailed, may_pass_on_restart
+from selfsup.errors import LoaderFailed, is_transient
 
 PLACE = ('RANK', 'WORLD_SIZE', 'LOCAL_RANK', 'LOCAL_WORLD_SIZE', 'MASTER_ADDR')
 
@@ -145,4 +145,4 @@ def test_dockers_shared_memory_is_named_before_nccl_starts(simulated, monkeypatc
     ids=lambda value: str(value)[:30],
 )
 def test_only_faults_of_the_machines_are_restarted(error, restarted):
-    assert may_pass_on_restart(error) == restarted
+    assert is_transient(error) == restarted

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from selfsup.datasets.cache import cache_budget
+from selfsup.datasets.loader.cache import cache_budget
 from selfsup.distributed import limits
 
 MB = 10**6

@@ -15,11 +15,11 @@ from helpers import (
     train_small,
     with_hook,
 )
+from mmengine.dist import get_rank
 
 from selfsup import UserError
-from selfsup.config import load_config, shipped_configs
+from selfsup.config.load import load_config, shipped_configs
 from selfsup.engine import runner
-from selfsup.ops.collectives import rank
 
 SLOW = pytest.mark.slow
 COMPILE = {'compile': True, 'default_hooks.monitor': None}
@@ -128,7 +128,7 @@ def test_without_a_compiler_the_run_says_so_once_and_goes_on(verb, images, tmp_p
 
 def test_if_one_rank_cannot_compile_none_does(images, tmp_path, monkeypatch):
     def compile_on_rank_0(function, **options):
-        if rank():
+        if get_rank():
             raise FileNotFoundError('Python.h')
         return function
 

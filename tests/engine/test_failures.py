@@ -20,13 +20,14 @@ from helpers import (
     train_small,
     with_hook,
 )
+from mmengine.dist import get_rank
 from torch.multiprocessing import ProcessExitedException
 
 import selfsup
 from selfsup import UserError
 from selfsup.checkpoints import format
+from selfsup.distributed.host_group import on_rank0
 from selfsup.errors import Stopped
-from selfsup.ops.collectives import on_first_rank, rank
 
 EVERY_STEP = {'default_hooks.checkpoint': dict(interval=None, minutes=0)}
 
@@ -44,9 +45,9 @@ def test_kills_in_steps_and_in_saves_change_no_bit(method, ranks, images, tmp_pa
             os.kill(os.getpid(), signal.SIGKILL)
 
         def arm(self, runner, **step):
-            if runner.iter == fatal_step and rank() == 0 and in_save:
+            if runner.iter == fatal_step and get_rank() == 0 and in_save:
                 torch.save = lambda contents, path: die(path.write_bytes(b'PK\3\4'))
-            elif runner.iter == fatal_step and rank() == ranks - 1 and not in_save:
+            elif runner.iter == fatal_step and get_rank() == ranks - 1 and not in_save:
                 runner.optim_wrapper.optimizer.register_step_post_hook(die)
 
         options = EVERY_STEP | with_hook(before_train_iter=arm)
@@ -69,7 +70,7 @@ def test_kills_in_steps_and_in_saves_change_no_bit(method, ranks, images, tmp_pa
 @pytest.mark.parametrize('number', [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_to_one_rank_and_its_workers_saves_on_all(number, images, tmp_path):
     def send(self, runner, **step):
-        if runner.iter == 3 and rank() == 1:
+        if runner.iter == 3 and get_rank() == 1:
             if (pid := os.fork()) == 0:  # from outside: workers obey their parent
                 for victim in (*workers(), os.getppid()):
                     os.kill(victim, number)
@@ -139,11 +140,11 @@ def test_work_on_one_rank_outlasts_the_timeout_and_a_silent_rank_does_not(
     tmp_path, monkeypatch
 ):
     def work():
-        on_first_rank(lambda: None)  # This connects them.
-        assert on_first_rank(lambda: time.sleep(3) or 7) == 7
-        if rank() == 0:
+        on_rank0(lambda: None)  # This connects them.
+        assert on_rank0(lambda: time.sleep(3) or 7) == 7
+        if get_rank() == 0:
             with pytest.raises(RuntimeError, match=r'(?i)timed out'):
-                on_first_rank(lambda: None)
+                on_rank0(lambda: None)
         torch.distributed.barrier()
 
     monkeypatch.setenv('SELFSUP_TIMEOUT', '2')
@@ -156,8 +157,8 @@ def test_one_ranks_nan_is_named_and_a_lasting_one_saves_the_good_state(
 ):
     def poison(self, runner, batch_idx, data_batch):
         if runner.iter == 4:
-            torch.save(runner.algorithm.state_dict(), tmp_path / f'good{rank()}.pt')
-        if runner.iter >= 4 and rank() == 1:
+            torch.save(runner.algorithm.state_dict(), tmp_path / f'good{get_rank()}.pt')
+        if runner.iter >= 4 and get_rank() == 1:
             data_batch['views']['target'].images[0, 2] = math.nan
             path = runner.stream.dataset.path(data_batch['index'][2])
             (tmp_path / f'name{runner.iter + 1}').write_text(path)

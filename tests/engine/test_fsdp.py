@@ -10,7 +10,7 @@ from helpers import (
     with_hook,
 )
 
-from selfsup.ops.shards import is_sharded
+from selfsup.distributed.fsdp import is_sharded
 
 pytestmark = pytest.mark.skipif(torch.__version__ < '2.7', reason='FSDP2 on a CPU')
 RESNET = {

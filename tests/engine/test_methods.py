@@ -106,7 +106,7 @@ def test_fp16s_loss_scale_does_not_reach_pics_table(images, tmp_path, monkeypatc
     plain = train_small(config, images, tmp_path / 'plain', options)
     # The loss is scaled, but the products stay fp32.
     monkeypatch.setattr(
-        'selfsup.models.layers.branch.autocast',
+        'selfsup.models.branch.autocast',
         lambda *_: torch.autocast('cpu', enabled=False),
     )
     scaled = train_small(config, images, tmp_path / 'scaled', options, precision='fp16')

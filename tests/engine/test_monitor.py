@@ -14,9 +14,9 @@ from helpers import (
 
 import selfsup
 from selfsup import UserError
-from selfsup.checkpoints.format import read_checkpoint
-from selfsup.figures.pictures import hide_patches
-from selfsup.reporting.run import Run
+from selfsup.checkpoints.formats.selfsup import read_checkpoint
+from selfsup.evaluation.report.run import Run
+from selfsup.visualization.pictures import hide_patches
 
 WATCH = {
     'default_hooks.monitor': dict(interval=1, probe=True),

@@ -10,8 +10,8 @@ import pytest
 from helpers import METHODS, build_small, log_of, quick_train, train_small, with_hook
 from torch.multiprocessing import start_processes
 
-from selfsup.config import load_config, shipped_configs
-from selfsup.datasets.stream import TrainStream
+from selfsup.config.load import load_config, shipped_configs
+from selfsup.datasets.loader.stream import TrainStream
 from selfsup.engine.view_check import views_too_alike
 from selfsup.errors import LoaderFailed
 from selfsup.transforms import MultiView, Preprocess

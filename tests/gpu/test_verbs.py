@@ -1,4 +1,4 @@
-"""The verbs that compute, on a GPU. `transfer` is in tests/downstream."""
+"""The verbs that compute, on a GPU. `transfer` is in tests/evaluation/transfer."""
 
 from importlib.util import find_spec
 

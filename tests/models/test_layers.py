@@ -5,7 +5,8 @@ import torch
 from helpers import SMALL_VIT, random_view
 
 from selfsup.models.backbones import MaskedViT
-from selfsup.models.layers import Branch, DropPath, Teacher
+from selfsup.models.branch import Branch
+from selfsup.models.layers import DropPath, Teacher
 from selfsup.models.layers.drop_path import draw_drop_paths
 from selfsup.models.necks import MLPNeck
 from selfsup.ops.schedules import Progress

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import QUICK, on_ranks, random_view
+from mmengine.dist import get_rank
 
-from selfsup.config import load_config
+from selfsup.config.load import load_config
 from selfsup.models.algorithms.base import build_algorithm
 from selfsup.models.heads import MSNHead
-from selfsup.ops.collectives import mean_over_ranks, rank
+from selfsup.ops.collectives import mean_over_ranks
 from selfsup.ops.objectives import spread
 from selfsup.ops.schedules import Progress
 
@@ -61,7 +62,7 @@ def test_loss_and_gradients_match_the_formula(
     by_q = central_differences(lambda x: papers_loss(z, x, *fixed), q)
 
     def check():
-        mine = slice(rank(), None, ranks)
+        mine = slice(get_rank(), None, ranks)
         own = anchors[:, mine].clone().requires_grad_()
         loss = head(own.flatten(0, 1), target[mine], START)['loss']
         loss.backward()

@@ -2,9 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import on_ranks
+from mmengine.dist import get_rank
 
 from selfsup.models.heads import PICHead
-from selfsup.ops.collectives import own_rows, rank
+from selfsup.ops.collectives import own_rows
 from selfsup.ops.schedules import Progress, Schedule
 
 SIZE, BATCH, NEGATIVES = 300, 4, 12
@@ -56,7 +57,7 @@ def test_so_it_is_when_sharded_over_ranks(tmp_path, float64):
         assert error_against_dense_sgd(100, catch_up_every=64) < 1e-10
         head = PICHead(6)
         head.set_classes(7)
-        assert len(head.table.shard) == (4, 3)[rank()]
+        assert len(head.table.shard) == (4, 3)[get_rank()]
         assert not list(head.parameters())
 
     on_ranks(2, tmp_path, check)

@@ -5,15 +5,16 @@ import copy
 import pytest
 import torch
 from helpers import on_ranks, random_view
+from mmengine.dist import get_rank
 from timm.layers import BatchNormAct2d
 from torch import nn
 
 from selfsup import UserError
 from selfsup.models.backbones import ResNet
-from selfsup.models.layers import Branch
+from selfsup.models.branch import Branch
 from selfsup.models.layers.sync_batch_norm import synchronize_batch_norms
 from selfsup.models.necks import MLPNeck
-from selfsup.ops.collectives import rank, sum_over_ranks
+from selfsup.ops.collectives import sum_over_ranks
 
 LAYERS = (
     lambda: nn.BatchNorm2d(3),
@@ -48,7 +49,7 @@ def assert_same_state_and_gradients(shared, whole):
 
 def check_against_the_whole_batch(whole, first_rank_has, prepare=lambda shared: None):
     prepare(shared := synchronised(whole))
-    own = [slice(first_rank_has), slice(first_rank_has, None)][rank()]
+    own = [slice(first_rank_has), slice(first_rank_has, None)][get_rank()]
     for _ in range(2):
         images = torch.randn(6, 2, 4, 4).double() + 5
         expected, output = whole(images), shared(images[own])
@@ -84,8 +85,8 @@ def test_a_large_mean_does_not_hide_a_small_variance(tmp_path):
     def check():
         values = 1000 + 0.1 * torch.randn(64, 3)
         shared = synchronised(nn.Sequential(nn.BatchNorm1d(3)))
-        expected = nn.BatchNorm1d(3).double()(values.double())[rank() :: 2].float()
-        output = shared(values[rank() :: 2])
+        expected = nn.BatchNorm1d(3).double()(values.double())[get_rank() :: 2].float()
+        output = shared(values[get_rank() :: 2])
         torch.testing.assert_close(output, expected, atol=5e-3, rtol=0)
 
     on_ranks(2, tmp_path, check)
@@ -98,7 +99,7 @@ def test_views_that_share_a_pass_keep_their_own_statistics(tmp_path):
         shared, passes = synchronised(whole), []
         shared.backbone.register_forward_hook(lambda *_: passes.append(1))
         views = [random_view(1, 6, 32, torch.float64) for _ in range(2)]
-        own = slice(3 * rank(), 3 * rank() + 3)
+        own = slice(3 * get_rank(), 3 * get_rank() + 3)
         expected = torch.stack([whole(view) for view in views])
         output = torch.stack(shared.each([view.part(own) for view in views]))
         (expected.sin().sum() + output.sin().sum()).backward()

@@ -7,7 +7,7 @@ import time
 import torch
 
 from selfsup.distributed.devices import pick_device
-from selfsup.evaluation.knn import BANK_ROWS, KNN, QUERY_ROWS
+from selfsup.metrics.knn import BANK_ROWS, KNN, QUERY_ROWS
 
 
 def peak_bytes() -> int:

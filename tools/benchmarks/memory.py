@@ -14,8 +14,9 @@ from collections.abc import Iterator
 
 import pic_scale  # noqa: F401 (it registers NoiseImages)
 import torch
+from mmengine.dist import get_rank
 
-from selfsup.config import load_config
+from selfsup.config.load import load_config
 from selfsup.distributed.process_group import distributed_context
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.chunking import (
@@ -26,7 +27,6 @@ from selfsup.engine.chunking import (
 )
 from selfsup.engine.plan import make_plan
 from selfsup.ops import attention
-from selfsup.ops.collectives import rank
 
 CARDS = (16, 24, 40, 80)  # in GB
 CONTEXT_BYTES = 0.6e9  # an allowance for CUDA's context and NCCL
@@ -78,7 +78,7 @@ def main() -> None:
         for config in args.configs:
             for count, ways in choices(config, args.gpus, device):
                 cells = [f'`{config}`', str(count), *map(describe, ways)]
-                if rank() == 0:
+                if get_rank() == 0:
                     print(f'| {" | ".join(cells)} |', flush=True)
             gc.collect()
 

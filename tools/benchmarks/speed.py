@@ -23,7 +23,7 @@ from contestants.trial import Trial
 from contestants.waits import waits
 
 from selfsup.datasets import ImageFolder
-from selfsup.datasets.workers import resolve_workers
+from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.distributed.devices import pick_device
 from selfsup.distributed.limits import usable_cores
 

@@ -5,14 +5,15 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from mmengine.dist import get_world_size
 from mmengine.hooks import Hook
 from torch import Tensor, nn
 
 from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import check_count
-from selfsup.evaluation.collapse import signs_of_collapse
-from selfsup.evaluation.rank import participation_ratio
-from selfsup.ops.collectives import gather_batch, world_size
+from selfsup.metrics.collapse import signs_of_collapse
+from selfsup.metrics.rank import participation_ratio
+from selfsup.ops.collectives import gather_batch
 from selfsup.ops.objectives import spread
 from selfsup.registry import HOOKS
 
@@ -62,7 +63,7 @@ class CollapseHook(Hook):
         self._collect()
         looks = (step + 1) % (self.interval // _LOOKS) == 0
         if own is not None and looks and not runner.train_loop.skips_in_a_row:
-            self._look(gather_batch(own[: -(-_ROWS // world_size())]), outputs)
+            self._look(gather_batch(own[: -(-_ROWS // get_world_size())]), outputs)
         if step % self.interval == 0 and self._window:
             means = {key: fmean(values) for key, values in self._window.items()}
             self._window.clear()

@@ -8,33 +8,32 @@ from typing import Any
 import torch
 from mmengine.hooks import Hook
 
-from selfsup.checkpoints.format import read_checkpoint
+from selfsup.checkpoints.formats.selfsup import read_checkpoint
 from selfsup.checkpoints.work_dir import BEST
 from selfsup.datasets import ImageSource
-from selfsup.datasets.build import open_dataset
-from selfsup.datasets.faults import check_listing
-from selfsup.datasets.labelled import (
+from selfsup.datasets.labels import (
     as_bank_for,
     check_labelled,
-    renumbered,
+    match_classes,
 )
-from selfsup.datasets.screening import screen, some_of
+from selfsup.datasets.screening import format_examples, screen
+from selfsup.datasets.sources.build import open_dataset
+from selfsup.datasets.sources.skip_unreadable import check_listing
+from selfsup.datasets.sources.subset import without
 from selfsup.datasets.splits import any_sample, sample
-from selfsup.datasets.subset import without
-from selfsup.engine.baseline import fit_statistics, has_unfitted_statistics
+from selfsup.distributed.fsdp import full_tensor
+from selfsup.distributed.host_group import on_rank0, on_rank0_with_all_cores
 from selfsup.engine.features import FeatureExtractor
 from selfsup.engine.online_probe import OnlineProbe
-from selfsup.engine.process import alone
 from selfsup.engine.runner import SelfSupRunner
+from selfsup.engine.untrained_statistics import fit_statistics, has_unfitted_statistics
 from selfsup.errors import Diverged, UserError, check_count
-from selfsup.evaluation.knn import KNN
-from selfsup.evaluation.rank import effective_rank
 from selfsup.fileio import unused_name
+from selfsup.metrics.knn import KNN
+from selfsup.metrics.rank import effective_rank
 from selfsup.models.backbones import build_backbone
 from selfsup.models.layers.batch_norm import batch_norms
-from selfsup.ops.collectives import on_first_rank
 from selfsup.ops.objectives import spread
-from selfsup.ops.shards import whole
 from selfsup.registry import HOOKS
 
 _UNLABELLED_IMAGES = 1024  # for spread and rank
@@ -119,7 +118,7 @@ class MonitorHook(Hook):
             least = 'At least ' if len(seen.source) < len(train) else ''
             warnings.append(
                 f'{least}{len(self.pretrained_on):,} images of --val-data are also in '
-                f'--data ({some_of(self.pretrained_on)}). The run will have seen them, '
+                f'--data ({format_examples(self.pretrained_on)}). The run will have seen them, '
                 'without labels, so its scores on them may be optimistic.'
             )
         for warning in warnings if runner.rank == 0 else ():
@@ -127,7 +126,7 @@ class MonitorHook(Hook):
         against = 'each left out of its own neighbours'
         if bank := as_bank_for(seen, scored):
             self._bank = sample(bank, self.max_measured or len(bank))
-            scored = renumbered(scored, train, '--data')
+            scored = match_classes(scored, train, '--data')
             against = f'against {len(self._bank):,} training images'
         self._watched = sample(scored, self.max_measured or len(scored))
         line = f'(k={self._neighbours()}): {len(self._watched):,} validation images'
@@ -135,7 +134,7 @@ class MonitorHook(Hook):
         measure = f'{val.labels_fingerprint()} {line}, {against}'
         self._picked_on = dict(path=self.val_data, identity=val.identity(), by=measure)
         if runner.resume_from:
-            self._best = on_first_rank(lambda: self._earlier_best(runner))
+            self._best = on_rank0(lambda: self._earlier_best(runner))
 
     def _earlier_best(self, runner: SelfSupRunner) -> float:
         """Ask the file what to beat: it may be newer than the last checkpoint."""
@@ -191,7 +190,9 @@ class MonitorHook(Hook):
         except Diverged as fault:  # as untrained BN statistics may cause in fp16
             runner.logger.warning(f'No measurement after step {step:,}. {fault}')
             return {}
-        scalars = alone(lambda: self._score(features, bank, runner.device))
+        scalars = on_rank0_with_all_cores(
+            lambda: self._score(features, bank, runner.device)
+        )
         shown = '  '.join(f'{key} {value:.4g}' for key, value in scalars.items())
         runner.logger.info(f'Features after step {step:,}:  {shown}')
         runner.visualizer.add_scalars(scalars, step=step)
@@ -249,7 +250,7 @@ def _extractor(runner: SelfSupRunner, untrained: bool) -> FeatureExtractor:
         state = backbone.state_dict()
         backbone = build_backbone(runner.cfg.to_dict()['model']['backbone'])
         for name, value in backbone.state_dict().items():
-            value.copy_(whole(state[name]))
+            value.copy_(full_tensor(state[name]))
     if fits:
         images = runner.stream.dataset
         fit_statistics(backbone, images, runner.preprocess, runner.device)

@@ -6,10 +6,10 @@ from typing import Any
 from mmengine.hooks import Hook
 
 from selfsup.engine.runner import SelfSupRunner
-from selfsup.figures.pictures import encode, hide_patches, sheet
 from selfsup.ops.seeds import kept_patches
 from selfsup.registry import HOOKS
 from selfsup.structures import Batch
+from selfsup.visualization.pictures import encode, hide_patches, sheet
 
 SHEET = 'views.jpg'
 _IMAGES, _CROPS = 6, 4

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from selfsup.errors import UserError, check_choice
 from selfsup.models.backbones import Backbone, build_backbone
-from selfsup.models.layers import Branch, Teacher
+from selfsup.models.branch import Branch
+from selfsup.models.layers import Teacher
 from selfsup.ops.schedules import Progress
 from selfsup.registry import MODELS
 from selfsup.structures import Batch, ViewShape

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from mmengine.dist import get_rank, get_world_size
 from torch import Tensor, nn
 
 from selfsup.errors import check_count, check_positive
 from selfsup.models.algorithms.base import Algorithm, Update
 from selfsup.models.layers import Teacher
-from selfsup.models.layers.batch_norm import batch_norms, statistics_kept
-from selfsup.ops.collectives import gather_batch, own_rows, rank, world_size
+from selfsup.models.layers.batch_norm import batch_norms, preserve_statistics
+from selfsup.ops.collectives import gather_batch, own_rows
 from selfsup.ops.objectives import spread
 from selfsup.ops.schedules import ScheduleLike
 from selfsup.registry import MODELS
@@ -68,7 +69,7 @@ class MoCo(Algorithm):
         return {'loss': -logits.log_softmax(1)[:, 0].mean(), 'spread': spread(q)}
 
     def _queries(self, view: View) -> Tensor:
-        count = (self.norm_groups or world_size()) // world_size()
+        count = (self.norm_groups or get_world_size()) // get_world_size()
         groups = [view.part(slice(first, None, count)) for first in range(count)]
         return _each(self.online, groups).transpose(0, 1).flatten(0, 1)
 
@@ -78,7 +79,7 @@ class MoCo(Algorithm):
             return gather_batch(self.teacher(view))
         whole = View(*(gather_batch(tensor[0])[None] for tensor in view))
         size = whole.seeds.shape[1] // self.norm_groups
-        mine = range(rank(), self.norm_groups, world_size())
+        mine = range(get_rank(), self.norm_groups, get_world_size())
         groups = [whole.part(slice(g * size, (g + 1) * size)) for g in mine]
         return gather_batch(_each(self.teacher, groups)).flatten(0, 1)
 
@@ -90,6 +91,6 @@ def _each(network: nn.Module, groups: Sequence[View]) -> Tensor:
     """Stack the groups' outputs. BN tracks only the first, like the first GPU."""
     outputs = []
     for number, group in enumerate(groups):
-        with statistics_kept(network) if number else nullcontext():
+        with preserve_statistics(network) if number else nullcontext():
             outputs.append(network(group))
     return torch.stack(outputs)

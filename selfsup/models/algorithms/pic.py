@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 import torch
+from mmengine.dist import get_world_size
 from torch import Tensor
 
 from selfsup.models.algorithms.base import Algorithm, Update
-from selfsup.ops.collectives import world_size
 from selfsup.ops.objectives import spread
 from selfsup.registry import MODELS
 from selfsup.structures import Batch, ViewShape
@@ -39,7 +39,7 @@ class PIC(Algorithm):
         place = 'in host memory' if table.in_host_memory else 'on the device'
         yield (
             f'Table of {table.size:,} classes: {table.shard.nbytes / 1e6:,.1f} MB per '
-            f'rank {place}, and {world_size() * table.shard.nbytes / 1e6:,.1f} MB in '
+            f'rank {place}, and {get_world_size() * table.shard.nbytes / 1e6:,.1f} MB in '
             'each checkpoint'
         )
 

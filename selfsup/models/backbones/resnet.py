@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from selfsup.errors import check_choice, check_count, check_positive
 from selfsup.models.backbones.base import Backbone
-from selfsup.models.layers.batch_norm import recomputed
+from selfsup.models.layers.batch_norm import checkpointed
 from selfsup.models.layers.init import fan_in_normal_
 from selfsup.registry import MODELS
 
@@ -151,7 +151,7 @@ class ResNet(Backbone):
 
     def _run(self, part: nn.Module, *inputs: Any) -> Tensor:
         if self.recompute_blocks and torch.is_grad_enabled():
-            return recomputed(self, part, *inputs)
+            return checkpointed(self, part, *inputs)
         return part(*inputs)
 
     def _stem(self, images: Tensor) -> Tensor:

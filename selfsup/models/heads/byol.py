@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from selfsup.errors import check_choice, check_positive, check_range
 from selfsup.models.heads.predictor import build_predictor
-from selfsup.models.layers.sync_batch_norm import gains_from_joining, joined_passes
+from selfsup.models.layers.sync_batch_norm import can_share_pass, shared_pass
 from selfsup.ops.objectives import batch_standardize, best_linear_map, log_partition
 from selfsup.registry import MODELS
 
@@ -57,8 +57,8 @@ class BYOLHead(nn.Module):
         """Take the (B, D) projections of the two views, and then their targets."""
         if self.closed_form:
             p1, p2 = z1 @ best_linear_map(z1, t2), z2 @ best_linear_map(z2, t1)
-        elif gains_from_joining(self.predictor):
-            with joined_passes(self.predictor, 2):
+        elif can_share_pass(self.predictor):
+            with shared_pass(self.predictor, 2):
                 p1, p2 = self.predictor(torch.cat([z1, z2])).chunk(2)
         else:
             p1, p2 = self.predictor(z1), self.predictor(z2)

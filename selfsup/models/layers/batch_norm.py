@@ -17,7 +17,7 @@ def batch_norms(module: nn.Module) -> list[_BatchNorm]:
 
 
 @contextmanager
-def statistics_kept(module: nn.Module) -> Iterator[None]:
+def preserve_statistics(module: nn.Module) -> Iterator[None]:
     """Let forward passes update only throw-away copies of the running statistics."""
     kept = [
         (layer, name, getattr(layer, name))
@@ -34,7 +34,7 @@ def statistics_kept(module: nn.Module) -> Iterator[None]:
             setattr(layer, name, value)
 
 
-def recomputed(
+def checkpointed(
     network: nn.Module, function: Callable[..., Tensor], *inputs: Any
 ) -> Tensor:
     """Call `function` under activation checkpointing.
@@ -45,7 +45,7 @@ def recomputed(
         function,
         *inputs,
         use_reentrant=False,
-        context_fn=lambda: (nullcontext(), statistics_kept(network)),
+        context_fn=lambda: (nullcontext(), preserve_statistics(network)),
     )
 
 

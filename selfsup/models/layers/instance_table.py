@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+from mmengine.dist import get_rank, get_world_size
 from torch import Tensor, nn
 
-from selfsup.ops.collectives import rank, sum_over_ranks_, world_size
+from selfsup.ops.collectives import sum_over_ranks_
 
 _CHUNK_ROWS = 2**16
 _MAX_DEVICE_BYTES = 2 * 10**9  # A larger shard stays in host memory.
@@ -45,7 +46,7 @@ class InstanceTable(nn.Module):
         self.momentum, self.weight_decay = momentum, weight_decay
         self.correct, self.catch_up_every = correct, catch_up_every
         self.anchor = nn.Buffer(torch.empty(0), persistent=False)  # follows `.to()`
-        own = len(range(rank(), size, world_size()))
+        own = len(range(get_rank(), size, get_world_size()))
         self.shard = torch.zeros(own, 2, channels)  # weight and velocity
         for ids in torch.arange(size).split(_CHUNK_ROWS):
             # Every rank draws every row, so their number does not change the values.
@@ -59,8 +60,8 @@ class InstanceTable(nn.Module):
     @staticmethod
     def _locate(ids: Tensor) -> tuple[Tensor, Tensor]:
         """Return where this rank's ids stand in `ids`, and where in its shard."""
-        mine = torch.where(ids % world_size() == rank())[0]
-        return mine, ids[mine] // world_size()
+        mine = torch.where(ids % get_world_size() == get_rank())[0]
+        return mine, ids[mine] // get_world_size()
 
     def _to_shard(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.shard.device, non_blocking=tensor.is_cpu)
@@ -83,7 +84,7 @@ class InstanceTable(nn.Module):
         """Return `count` rows on the device, each filled in by its owner."""
         device = self.anchor.device
         values = values.to(device, non_blocking=values.is_cpu)
-        if world_size() == 1:
+        if get_world_size() == 1:
             return values
         rows = values.new_zeros(count, *values.shape[1:])
         rows[mine.to(device, non_blocking=True)] = values
@@ -104,13 +105,13 @@ class InstanceTable(nn.Module):
         """Make one SGD step with the gradient of the rows that are checked out."""
         gradient = self._weights.grad
         assert gradient is not None
-        if world_size() > 1:
+        if get_world_size() > 1:
             mine = self._mine.to(gradient.device, non_blocking=True)
             gradient = sum_over_ranks_(gradient)[mine]
         m, decay = self.momentum, self.weight_decay
         w, u = self._state.unbind(1)
         u.mul_(m).add_(w, alpha=decay)
-        u.add_(self._to_shard(gradient), alpha=1 / (loss_scale * world_size()))
+        u.add_(self._to_shard(gradient), alpha=1 / (loss_scale * get_world_size()))
         w.sub_(u, alpha=lr)
         self.shard.index_copy_(0, self._to_shard(self._places), self._state)
 
@@ -125,14 +126,14 @@ class InstanceTable(nn.Module):
 
     def _whole(self, shard: Tensor) -> Tensor:
         """Put all shards together on the first rank's host; the others get nothing."""
-        if world_size() == 1:
+        if get_world_size() == 1:
             return shard.cpu()
-        size = self.size if rank() == 0 else 0
+        size = self.size if get_rank() == 0 else 0
         whole = torch.empty(size, *shard.shape[1:], dtype=shard.dtype)
         for ids in torch.arange(self.size).split(_CHUNK_ROWS):
             mine, places = self._locate(ids)
             rows = self._exchange(len(ids), mine, shard[places])
-            if rank() == 0:
+            if get_rank() == 0:
                 whole[ids] = rows.cpu()
         return whole
 
@@ -142,6 +143,6 @@ class InstanceTable(nn.Module):
         return dict(rows=rows, written=written, products=self.products)
 
     def set_extra_state(self, state: Any) -> None:
-        self.shard.copy_(state['rows'][rank() :: world_size()])
-        self.written.copy_(state['written'][rank() :: world_size()])
+        self.shard.copy_(state['rows'][get_rank() :: get_world_size()])
+        self.written.copy_(state['written'][get_rank() :: get_world_size()])
         self.products = state['products'].clone()

@@ -150,8 +150,8 @@ def synchronize_batch_norms(model: nn.Module) -> None:
             setattr(parent, name, SyncBatchNorm(layer))
 
 
-def gains_from_joining(*networks: nn.Module) -> bool:
-    """Tell whether `joined_passes` would save collectives, and is known to be exact.
+def can_share_pass(*networks: nn.Module) -> bool:
+    """Tell whether `shared_pass` would save collectives, and is known to be exact.
 
     A network declares the latter with `can_join_passes`: only its BN layers mix
     samples, and they get the samples in order along the first axis.
@@ -165,7 +165,7 @@ def gains_from_joining(*networks: nn.Module) -> bool:
 
 
 @contextmanager
-def joined_passes(network: nn.Module, passes: int) -> Iterator[None]:
+def shared_pass(network: nn.Module, passes: int) -> Iterator[None]:
     """Let one forward pass stand for several, which then share their collectives."""
     layers: list[Any] = batch_norms(network)
     for layer in layers:

@@ -9,8 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from selfsup.errors import check_count, check_range
-from selfsup.models.layers.branch import Branch
-from selfsup.ops.schedules import MAX_SHARE_OF_RUN, Progress, ScheduleLike, as_schedule
+from selfsup.models.branch import Branch
+from selfsup.ops.schedules import (
+    MAX_FRACTION_OF_RUN,
+    Progress,
+    ScheduleLike,
+    as_schedule,
+)
 from selfsup.structures import View
 
 
@@ -47,7 +52,7 @@ class Teacher(nn.Module):
         frozen teacher, and gets it.
         """
         schedule = self.schedule
-        cap = max(0.0, 1 - 1 / (MAX_SHARE_OF_RUN * progress.total))
+        cap = max(0.0, 1 - 1 / (MAX_FRACTION_OF_RUN * progress.total))
         if cap < schedule.start < 1:
             constant = schedule.final == schedule.start
             schedule = replace(

@@ -13,10 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from contestants.trial import Result, Trial, time_once_idle
 from selfsup.apis.setup import Setup
+from selfsup.distributed.allocator import reuse_host_memory
 from selfsup.distributed.devices import pick_device
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.batches import make_batch
-from selfsup.engine.process import memory_reused
 from selfsup.ops.precision import DTYPES
 
 _ROUNDS = 5
@@ -57,7 +57,7 @@ class _Timed(Exception):
 
 def ceiling(trial: Trial) -> Result:
     """Take turns between the engine's steps and a bare loop's, on one ready batch."""
-    with _runner(trial) as runner, memory_reused(runner.device):
+    with _runner(trial) as runner, reuse_host_memory(runner.device):
         raw = runner.stream.first_images(trial.batch_size)
         runner.stream.batches = lambda *_, **__: repeat(raw)
         model, optimizer = runner.algorithm.train(), runner.optim_wrapper.optimizer

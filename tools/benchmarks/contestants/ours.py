@@ -8,8 +8,8 @@ from mmengine.hooks import Hook
 
 import selfsup
 from contestants.trial import HELD_OUT, RATES, Result, Stopwatch, Trial
-from selfsup.config import load_config
-from selfsup.datasets.stream import TrainStream
+from selfsup.config.load import load_config
+from selfsup.datasets.loader.stream import TrainStream
 from selfsup.registry import HOOKS
 from selfsup.transforms import MultiView, Preprocess
 

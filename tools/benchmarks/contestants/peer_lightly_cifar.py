@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 import selfsup
 from contestants.loop import DEVICE, trained_parameters
-from selfsup.checkpoints.encoder import write_encoder
+from selfsup.checkpoints.formats.selfsup import write_encoder
 
 BATCH_SIZE, RATE, DECAY, MOMENTUM = 128, 0.06, 5e-4, 0.99
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 
 import selfsup
-from selfsup.cli import main
+from selfsup.cli.main import main
 
 _TRAIN = 'train simsiam/tiny --data {data} --epochs 1 --work-dir '
 # {run} is the first line's; each command gets a new {out}.

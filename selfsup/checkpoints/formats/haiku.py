@@ -1,0 +1,77 @@
+"""BYOL's official checkpoints: a dill pickle of Haiku's parameters and BN state."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from selfsup.checkpoints.formats.safe_load import PickleStub, as_tensor
+from selfsup.checkpoints.formats.state_dict import State
+from selfsup.errors import UserError
+
+_TENSORS = {
+    'w': 'weight',
+    'scale': 'weight',
+    'offset': 'bias',
+    'mean_ema/average': 'running_mean',
+    'var_ema/average': 'running_var',
+}
+_LAYERS = {
+    'initial_conv': 'conv1',
+    'initial_batchnorm': 'bn1',
+    'shortcut_conv': 'downsample.0',
+    'shortcut_batchnorm': 'downsample.1',
+    **{f'conv_{n}': f'conv{n + 1}' for n in range(3)},
+    **{f'batchnorm_{n}': f'bn{n + 1}' for n in range(3)},
+}
+_PATH = re.compile(r'[^/]+/(?:block_group_(\d)/block_(\d+)/)?(\w+)/(.+)')
+_HEADS = re.compile(r'(projector|predictor|classifier|[^/]+/logits)/')
+
+
+def read_branches(experiment: Any, source: object) -> dict[str, State]:
+    """Return the online and the target backbone, with our names."""
+    try:
+        # The named tuple starts with both networks' parameters, then both BN states.
+        parts = experiment.args if isinstance(experiment, PickleStub) else experiment
+        online, target, online_state, target_state = parts[:4]
+        branches = dict(online=(online, online_state), teacher=(target, target_state))
+        states = {name: dict(_backbone(trees)) for name, trees in branches.items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{source} is not laid out as BYOL's ResNet v1 checkpoints are ({error!r})."
+        ) from error
+    if 'layer1.0.conv3.weight' not in states['online']:
+        raise UserError(
+            f"{source} has no bottleneck blocks, and Haiku's releases differ in where "
+            'its other blocks have their stride.'
+        )
+    return states
+
+
+def _backbone(trees: tuple) -> Iterator[tuple[str, Any]]:
+    for path, array in _leaves(trees, ''):
+        path = path.replace('/~', '')
+        if _HEADS.match(path) or path.endswith(('/counter', '/hidden')):
+            continue
+        if not (match := _PATH.fullmatch(path)):
+            raise KeyError(path)
+        group, block, layer, tensor = match.groups()
+        prefix = '' if group is None else f'layer{int(group) + 1}.{block}.'
+        value = as_tensor(array)
+        value = value.permute(3, 2, 0, 1) if tensor == 'w' else value.flatten()
+        yield f'{prefix}{_LAYERS[layer]}.{_TENSORS[tensor]}', value
+
+
+def _leaves(node: Any, path: str) -> Iterator[tuple[str, PickleStub]]:
+    """Yield the arrays by their keys, whichever of Haiku's mapping types holds them."""
+    if isinstance(node, PickleStub):
+        if node.origin.endswith(('_reconstruct', '_frombuffer', '_create_array')):
+            yield path, node
+        else:
+            yield from _leaves((node.args, node.state, node.entries), path)
+    elif isinstance(node, dict):
+        for key, child in node.items():
+            field = key.startswith('_')  # of the mapping's own, such as _storage
+            yield from _leaves(child, path if field else f'{path}/{key}'.lstrip('/'))
+    elif isinstance(node, list | tuple):
+        for child in node:
+            yield from _leaves(child, path)

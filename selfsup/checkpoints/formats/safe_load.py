@@ -1,0 +1,120 @@
+"""Reading torch files and pickles without running anything that they name.
+
+Published checkpoints hold option objects, logs and named tuples, so `weights_only`
+refuses them. Here each name in a pickle, but for tensors' own, stands for a placeholder
+that only notes what it is given.
+"""
+
+import pickle
+import tarfile
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from selfsup.errors import UserError
+
+
+class PickleStub(type):
+    """A class, function or object that a pickle names or makes.
+
+    It is a class itself, because a pickle may go on to call or instantiate it.
+    """
+
+    origin: str
+    args: tuple
+    state: Any
+    entries: dict
+
+    def __setstate__(cls, state: Any) -> None:
+        cls.state = state
+
+    def __setitem__(cls, key: Any, value: Any) -> None:
+        cls.entries[key] = value
+
+    def extend(cls, values: Any) -> None:
+        cls.args += tuple(values)
+
+    def add(cls, value: Any) -> None:
+        cls.args += (value,)
+
+    append = add
+
+
+def _inert(origin: str, args: tuple = ()) -> PickleStub:
+    def call(cls: PickleStub, *args: Any, **_: Any) -> PickleStub:
+        return _inert(origin, args)
+
+    fields: Any = dict(origin=origin, args=args, state=None, entries={}, __new__=call)
+    return PickleStub('PickleStub', (), fields)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # New functions each time, since a pickle may set attributes on what it gets.
+        match f'{module}.{name}':
+            case 'collections.OrderedDict':
+                return OrderedDict
+            case 'torch._utils._rebuild_tensor_v2' | 'torch._utils._rebuild_tensor':
+                return lambda *args: torch._utils._rebuild_tensor(*args[:4])
+            case 'torch._utils._rebuild_parameter':
+                return lambda tensor, *_: tensor
+            case '_codecs.encode':  # how protocol 2 stores bytes
+                return lambda text, *_: str.encode(text, 'latin1')
+        return _inert(f'{module}.{name}')
+
+
+def _unpickle(file: IO[bytes], **options: Any) -> Any:
+    return _Unpickler(file, **options).load()
+
+
+_PICKLE = SimpleNamespace(__name__='inert', Unpickler=_Unpickler, load=_unpickle)
+
+
+def safe_load(path: Path) -> Any:
+    """Return the contents of a safetensors file, a `torch.save` file or a pickle."""
+    with path.open('rb') as file:
+        try:
+            return _read(path, file)
+        except UserError:
+            raise
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            raise UserError(
+                f'{path} is cut short, damaged or not a checkpoint.'
+            ) from error
+
+
+def _read(path: Path, file: IO[bytes]) -> Any:
+    start = file.read(512)
+    file.seek(0)
+    if start.startswith(b'version https://git-lfs'):
+        raise UserError(f'{path} only points to the weights. Run `git lfs pull`.')
+    if start[8:9] == b'{':
+        return load_file(path)
+    zipped = start.startswith(b'PK\x03\x04')
+    if zipped:
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith('constants.pkl') for name in archive.namelist()):
+                raise UserError(f'{path} is a TorchScript program. Pass a state dict.')
+    elif (first := _unpickle(file)) != torch.serialization.MAGIC_NUMBER:
+        return first
+    elif tarfile.is_tarfile(path):  # which torch would unpack
+        raise UserError(f'{path} is a tar archive, not a checkpoint.')
+    return torch.load(path, 'cpu', _PICKLE, weights_only=False, mmap=zipped)
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    """Rebuild a pickled NumPy array of floats from its bytes."""
+    if array.origin.endswith('_frombuffer'):
+        data, dtype, shape, order = array.args[:4]
+    else:  # dill passes the state as an argument
+        _, shape, dtype, fortran, data = array.state or array.args[2]
+        order = 'F' if fortran else 'C'
+    kind = {'f2': 'f2', 'f4': 'f4', 'f8': 'f8'}[dtype.args[0]]
+    values = np.frombuffer(data, dtype.state[1] + kind).reshape(shape, order=order)
+    return torch.from_numpy(values.astype(np.float32))

@@ -1,0 +1,136 @@
+"""Our checkpoint file: tensors and plain data, with a version."""
+
+import copy
+import pickle
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from selfsup.checkpoints.formats.state_dict import load_strict, with_prefix
+from selfsup.checkpoints.formats.trust import check_backbone_config
+from selfsup.errors import Diverged, UserError, check_choice, construct
+from selfsup.fileio import atomic_path
+from selfsup.models.backbones import Backbone, build_backbone
+from selfsup.models.encoder import Encoder
+from selfsup.transforms import Preprocess
+
+FORMAT = 'selfsup'
+VERSION = 1
+
+
+def _on_cpu(value: Any) -> Any:
+    """Move all tensors to the CPU, so that a machine with no GPU can open the file."""
+    if isinstance(value, torch.Tensor):
+        return value.cpu()
+    if isinstance(value, dict):
+        moved = copy.copy(value)  # This keeps a state dict's `_metadata`.
+        for key, item in value.items():
+            moved[key] = _on_cpu(item)
+        return moved
+    return type(value)(map(_on_cpu, value)) if type(value) in (list, tuple) else value
+
+
+def write_checkpoint(contents: dict[str, Any], path: Path) -> None:
+    """Write `path` whole or not at all, and only if it can be read back safely."""
+    contents = _on_cpu(contents)
+    tensors = (x for x in tree_leaves(contents) if isinstance(x, torch.Tensor))
+    if not all(x.isfinite().all() for x in tensors if x.is_floating_point()):
+        raise Diverged(
+            f'Some weights are not finite, so {path} was not written. Lower the '
+            'learning rate.'
+        )
+    with atomic_path(path) as partial:
+        torch.save({'format': FORMAT, 'version': VERSION, **contents}, partial)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise UserError(
+                f'A component put {", ".join(unsafe)} into the checkpoint. Save only '
+                'tensors, numbers, text, lists and dicts.'
+            )
+
+
+def is_intact(path: Path) -> bool:
+    """Read a checkpoint through, and compare the checksums that torch stored."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (
+        zipfile.BadZipFile,
+        EOFError,
+        NotImplementedError,
+        RuntimeError,
+        ValueError,
+    ):
+        return False
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Map a checkpoint, so that only the tensors in use are read. It runs no code."""
+    try:
+        contents = torch.load(path, 'cpu', weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f'{path} holds more than tensors and plain data, so it is not a selfsup '
+            'checkpoint, and was not loaded.'
+        ) from error
+    except (EOFError, OSError, RuntimeError, ValueError) as error:
+        if isinstance(error, PermissionError):
+            raise
+        raise UserError(f'{path} is cut short, damaged or not a checkpoint.') from error
+    if not isinstance(contents, dict) or contents.get('format') != FORMAT:
+        raise UserError(f'{path} is not a selfsup checkpoint.')
+    if contents['version'] > VERSION:
+        raise UserError(
+            f'{path} has format version {contents["version"]}, and this selfsup reads '
+            f'up to {VERSION}. Upgrade selfsup.'
+        )
+    return contents
+
+
+def describe_branches(
+    model: nn.Module, backbones: dict[str, Backbone]
+) -> dict[str, str]:
+    """Return the state dict prefix of each of `model`'s named backbones."""
+    paths = {module: path for path, module in model.named_modules()}
+    return {name: f'{paths[backbone]}.' for name, backbone in backbones.items()}
+
+
+def restore_encoder(
+    checkpoint: dict[str, Any], branch: str | None, source: Path
+) -> Encoder:
+    """Build and load one branch's backbone; by default the method's own choice."""
+    stored = checkpoint['encoder']
+    branch = branch or stored['default_branch']
+    check_choice('branch', branch, stored['branches'])
+    config = check_backbone_config(stored['backbone'], stored['imports'])
+    backbone, prefix = build_backbone(config), stored['branches'][branch]
+    load_strict(backbone, with_prefix(checkpoint['state_dict'], prefix), source)
+    preprocessing = construct(Preprocess, stored['preprocess'], 'preprocess')
+    about = (str(source), branch, stored['imports'], checkpoint.get('picked_on'))
+    encoder = Encoder(backbone, config, preprocessing, *about)
+    encoder.collapse = checkpoint.get('collapse', ())
+    loader = checkpoint.get('config', {}).get('train_dataloader', {})
+    encoder.trained_on = loader.get('dataset', {}).get('root')
+    return encoder
+
+
+def write_encoder(encoder: Encoder, path: Path) -> None:
+    """Write a checkpoint that holds the backbone alone."""
+    stored = dict(
+        backbone=encoder.config,
+        branches={encoder.branch: ''},
+        default_branch=encoder.branch,
+        preprocess=asdict(encoder.preprocessing),
+        imports=list(encoder.imports),
+    )
+    state = {key: value.cpu() for key, value in encoder.backbone.state_dict().items()}
+    contents: dict[str, Any] = dict(
+        encoder=stored, state_dict=state, picked_on=encoder.picked_on
+    )
+    if encoder.collapse:
+        contents['collapse'] = list(encoder.collapse)
+    write_checkpoint(contents, path)

@@ -1,0 +1,86 @@
+"""torchvision: a state dict without the classifier. Our ResNet has its names."""
+
+from pathlib import Path
+
+from selfsup.checkpoints.formats.export import (
+    Export,
+    call,
+    plain,
+    refuse,
+    save_state_dict,
+    small_stem,
+    state_of,
+)
+from selfsup.checkpoints.formats.state_dict import Renaming, State, vit_blocks
+from selfsup.models.backbones import MaskedViT, ResNet
+from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
+from selfsup.models.encoder import Encoder
+
+_BLOCK = 'encoder.layers.encoder_layer_#.'
+_VIT = Renaming(
+    {
+        'cls_token': 'class_token',
+        'pos_embed': 'encoder.pos_embedding',
+        'patch_embed.projection.': 'conv_proj.',
+        'ln1.': 'encoder.ln.',
+        **vit_blocks(
+            _BLOCK,
+            ln1='ln_1.',
+            qkv='self_attention.in_proj_',
+            proj='self_attention.out_proj.',
+            ln2='ln_2.',
+            fc1='mlp.0.',
+            fc2='mlp.3.',
+        ),
+    }
+)
+# The published weights are older than today's names.
+_PUBLISHED_VIT = Renaming(vit_blocks(_BLOCK, fc1='mlp.linear_1.', fc2='mlp.linear_2.'))
+_LOAD = 'model.load_state_dict(torch.load(path, weights_only=True))'
+
+
+def our_names(state: State) -> State:
+    return _PUBLISHED_VIT.ours(_VIT.ours(state))
+
+
+def write(encoder: Encoder, path: Path) -> Export:
+    backbone = plain(encoder, 'torchvision')
+    is_vit = isinstance(backbone, MaskedViT)
+    build = _vit(backbone) if isinstance(backbone, MaskedViT) else _resnet(backbone)
+    state = state_of(backbone)
+    save_state_dict(_VIT.theirs(state) if is_vit else state, encoder, path)
+    lines = [
+        'import torch, torchvision',
+        *build,
+        _LOAD,
+        'features = model.eval()(images)',
+    ]
+    return Export(lines, any_size=not is_vit)
+
+
+def _resnet(resnet: ResNet) -> list[str]:
+    refuse('torchvision', 'ResNet of this width', unless=resnet.width == 1)
+    refuse('torchvision', 'stride on the 1×1', unless=resnet.style == 'pytorch')
+    model = f'resnet{resnet.depth}()'
+    if resnet.depth in (10, 200):
+        block = f'torchvision.models.resnet.{type(resnet.blocks()[0]).__name__}'
+        model = f'ResNet({block}, {list(BLOCKS_PER_STAGE[resnet.depth])})'
+    no_head = 'model.fc = torch.nn.Identity()'
+    return [f'model = torchvision.models.{model}', *small_stem(resnet), no_head]
+
+
+def _vit(vit: MaskedViT) -> list[str]:
+    refuse('torchvision', 'ViT that pools all tokens', unless=vit.pool == 'cls')
+    refuse('torchvision', 'ViT for other than RGB', unless=vit.in_channels == 3)
+    norm = f'norm_layer=lambda width: torch.nn.LayerNorm(width, {vit.norm_eps!r})'
+    model = call(
+        'torchvision.models.VisionTransformer',
+        *[norm] * (vit.norm_eps != 1e-6),
+        image_size=vit.img_size,
+        patch_size=vit.patch_size,
+        num_layers=vit.arch.num_layers,
+        num_heads=vit.arch.num_heads,
+        hidden_dim=vit.arch.embed_dims,
+        mlp_dim=vit.arch.feedforward_channels,
+    )
+    return [f'model = {model}', 'model.heads = torch.nn.Identity()']

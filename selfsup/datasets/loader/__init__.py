@@ -1,0 +1,1 @@
+"""The order of the images, worker processes and the cache."""

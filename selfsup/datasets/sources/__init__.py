@@ -1,0 +1,1 @@
+"""Data sets: an image and a label for each index."""

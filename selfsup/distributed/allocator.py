@@ -1,0 +1,37 @@
+"""How a rank uses its host while it works: memory, cores and the terminal."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+
+T = TypeVar('T')
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_reusing = ContextVar('reusing', default=False)
+
+
+@contextmanager
+def reuse_host_memory(device: torch.device) -> Iterator[None]:
+    """On a CPU, have glibc keep freed memory for the next step.
+
+    It otherwise returns each large activation to the kernel, and faulting the pages in
+    again takes a tenth of a step or more.
+    """
+    if device.type != 'cpu' or _reusing.get():
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    _reusing.set(True)
+    try:
+        yield
+    finally:
+        _reusing.set(False)
+        libc.mallopt(_M_MMAP_MAX, 65536)  # glibc's defaults
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 * 1024)
+        libc.malloc_trim(0)

@@ -1,0 +1,253 @@
+"""The training loop: one global batch, and at most one update, in each step."""
+
+import math
+import random
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from mmengine.dist import get_rank
+from mmengine.runner import BaseLoop
+from torch import Tensor
+
+from selfsup.datasets.loader.stream import RawBatch, TrainStream
+from selfsup.datasets.sources.skip_unreadable import gather_read_errors
+from selfsup.distributed.host_group import gather_objects, stack_host_tensors
+from selfsup.distributed.signals import StopRequest
+from selfsup.engine.batches import batch_part, compute_loss, make_batch
+from selfsup.errors import Diverged, Stopped
+from selfsup.models.algorithms import Update
+from selfsup.models.layers.batch_norm import StatisticsBackup
+from selfsup.ops import seeds
+from selfsup.ops.collectives import mean_over_ranks
+from selfsup.structures import Batch
+
+if TYPE_CHECKING:
+    from selfsup.engine.runner import SelfSupRunner
+
+# Enough for fp16's loss scale to come down from its start.
+MAX_SKIPS_IN_A_ROW = 25
+_NAMED = 8  # images in a line of the log
+
+
+class StepSync(NamedTuple):
+    """What all ranks know before a step.
+
+    Attributes:
+        images: The global batch's indices.
+        replaced: Whether any of them stands in for an unusable one.
+        signal: The number of one that any rank has been sent, or 0.
+    """
+
+    images: Tensor
+    replaced: bool
+    signal: int
+
+
+class TrainLoop(BaseLoop):
+    """Runs the plan's steps. Hooks get each step's scalars, averaged over ranks.
+
+    Two hook points are ours: `between_steps`, once all of a step's hooks have run, and
+    `before_stop`, when the run is to end early with its state sound.
+
+    Attributes:
+        iter: Batches drawn, which is the position in the data.
+        updates: Optimizer steps made, which schedules and teachers follow. A step
+            whose loss or gradient is not finite makes none.
+        needs_an_update: Whether a run that ends with no update is an error.
+        seconds: The time from this start to this step, the same on all ranks.
+    """
+
+    runner: 'SelfSupRunner'
+
+    def __init__(self, runner: 'SelfSupRunner', dataloader: TrainStream) -> None:
+        super().__init__(runner, dataloader)
+        self.plan = runner.plan
+        self.max_epochs = math.ceil(self.plan.epochs)
+        self.max_iters = self.plan.steps
+        self.iter = 0
+        self.updates = 0
+        self.needs_an_update = True
+        self.skips_in_a_row = 0
+        self.seconds, self._started = 0.0, time.monotonic()
+        self._stop = StopRequest()
+        self._teachers = runner.algorithm.teachers()
+        self._statistics = StatisticsBackup(runner.algorithm)
+
+    @property
+    def epoch(self) -> int:
+        return self.iter // self.plan.steps_per_epoch
+
+    def run(self) -> None:
+        self._started = time.monotonic()
+        with self._stop.listening():
+            self._run_steps()
+            # One that came during the last step would be lost to a longer job.
+            if number := max(gather_objects(self._stop.number)):
+                self._stop_for(number)
+
+    def _run_steps(self) -> None:
+        runner, per_epoch = self.runner, self.plan.steps_per_epoch
+        first = self.iter
+        runner.call_hook('before_train')
+        batches = self.dataloader.batches(range(first, self.max_iters), runner.device)
+        for step in range(first, self.max_iters):
+            place = step % per_epoch
+            if place == 0 or step == first:
+                runner.call_hook('before_train_epoch')
+                runner.model.train()
+            self._run_iter(batches, place, step - first + 1)
+            if place + 1 == per_epoch or step + 1 == self.max_iters:
+                # As in MMEngine, `epoch` is still that of the epoch that has ended.
+                runner.call_hook('after_train_epoch')
+            self.iter += 1
+            runner.call_hook('between_steps')
+            if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+                self._give_up()
+        if self.needs_an_update and not self.updates:
+            self._give_up()
+        runner.call_hook('after_train')
+
+    def _run_iter(self, batches: Iterator[RawBatch], place: int, drawn: int) -> None:
+        """Make a step on the next batch, whose memory is free again afterwards."""
+        asked = time.perf_counter()
+        raw = next(batches)
+        waited = time.perf_counter() - asked
+        batch = make_batch(raw, self.runner.preprocess, self.runner.device)
+        agreed = self.agree(raw)
+        if agreed.signal:
+            self._stop_for(agreed.signal)
+        if agreed.replaced:
+            self._name_faults(raw, drawn)
+        del raw
+        about = dict(batch_idx=place, data_batch=batch)
+        self.runner.call_hook('before_train_iter', **about)
+        scalars = self.step(batch, agreed.images, waited)
+        self.runner.call_hook('after_train_iter', **about, outputs=scalars)
+
+    def agree(self, raw: RawBatch) -> StepSync:
+        """Make the hosts' one exchange of a step."""
+        clock = round(1000 * (time.monotonic() - self._started))
+        news = torch.tensor([len(raw['faults']), self._stop.number, clock])
+        shares = stack_host_tensors(torch.cat([raw['index'], news]))
+        faults, signal, clock = shares[:, -3:].numpy().max(0).tolist()
+        self.seconds = clock / 1000
+        return StepSync(shares[:, :-3].T.flatten(), bool(faults), signal)
+
+    def _stop_for(self, number: int) -> NoReturn:
+        self.runner.call_hook('before_stop')
+        self.runner.logger.info(
+            f'Stopped by a signal after step {self.iter:,} of {self.max_iters:,}. To '
+            'go on, repeat the command with --resume.'
+        )
+        gather_objects(None)  # A rank that left now would have the others killed.
+        raise Stopped(number)
+
+    def _name_faults(self, raw: RawBatch, steps: int) -> None:
+        stream, faults = self.runner.stream, gather_read_errors(raw['faults'])
+        for fault in stream.tolerance.note(faults, steps * stream.batch_size):
+            self.runner.logger.warning(f'Replaced by other images: {fault}')
+
+    def step(
+        self, batch: Batch, global_index: Tensor, waited: float
+    ) -> dict[str, float]:
+        """Learn from one batch, and return its scalars."""
+        algorithm, optimizer = self.runner.algorithm, self.runner.optim_wrapper
+        progress = algorithm.progress = self.plan.progress(self.updates)
+        settings = optimizer.set_progress(progress)
+        self._seed_step()
+        self._statistics.save()
+
+        algorithm.pending.clear()
+        algorithm.before_step(global_index)
+        tensors = self._backward(batch)
+        tensors['grad_norm'] = optimizer.prepare_gradients()
+        tensors['data_time'] = tensors['loss'].new_full((), waited)
+        tensors['statistics'] = (
+            torch.zeros_like(tensors['loss']) + self._statistics.largest()
+        )
+        # The step's one read from the device. All ranks get the same answer.
+        values = mean_over_ranks(torch.stack(list(tensors.values()))).tolist()
+        scalars = dict(zip(tensors, values, strict=True)) | settings
+
+        statistics = scalars.pop('statistics')
+        finite = math.isfinite(scalars['loss'] + scalars['grad_norm'] + statistics)
+        if finite:
+            optimizer.step()
+            for name, teacher in self._teachers.items():
+                teacher.update(progress)
+                scalars[f'{name}_momentum'] = teacher.momentum(progress)
+            scale = optimizer.loss_scale.value
+            algorithm.after_update(Update(progress, settings['lr'], scale))
+            self.updates += 1
+            self.skips_in_a_row = 0
+        else:
+            self._statistics.restore()
+            self._skip(batch, global_index, scalars['loss'])
+        optimizer.loss_scale.update(finite)
+        optimizer.zero_grad()
+        return scalars
+
+    def _seed_step(self) -> None:
+        """Seed the global generators, so that a resumed run repeats their draws."""
+        of_step = seeds.derive(
+            torch.tensor(self.runner.seed), seeds.STEP, torch.tensor(self.iter)
+        )
+        seed = int(of_step.numpy()) ^ get_rank()
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if self.runner.device.type == 'cuda':
+            torch.cuda.manual_seed(seed)
+
+    def _backward(self, batch: Batch) -> dict[str, Tensor]:
+        """Fill the gradients, and return the mean of the loss's scalars."""
+        model, parts = self.runner.model, self.plan.accumulate
+        size = len(batch['index']) // parts
+        totals: dict[str, Any] = {}
+        for part in range(parts):
+            # FSDP2 would have to keep whole gradients to put its reduction off.
+            defer = self.runner.distributed and not self.plan.fsdp and part + 1 < parts
+            with model.no_sync() if defer else nullcontext():
+                images = slice(part * size, (part + 1) * size)
+                scalars = compute_loss(model, batch_part(batch, images))
+                self.runner.optim_wrapper.backward(scalars['loss'] / parts)
+            for key, value in scalars.items():
+                totals[key] = totals.get(key, 0) + value.detach().float() / parts
+        return totals
+
+    def _skip(self, batch: Batch, global_index: Tensor, loss: float) -> None:
+        self.skips_in_a_row += 1
+        logger, step = self.runner.logger, self.iter + 1
+        if self.runner.optim_wrapper.loss_scale.value > 1 and math.isfinite(loss):
+            logger.info(f"Step {step} was skipped, and fp16's loss scale is halved.")
+            return
+        views = (view.images.transpose(0, 1) for view in batch['views'].values())
+        sound = torch.stack([x.isfinite().flatten(1).all(1) for x in views]).all(0)
+        broken = list(chain(*gather_objects(batch['index'][~sound].tolist())))
+        if get_rank() != 0:
+            return
+        path, images = self.runner.stream.dataset.path, global_index.tolist()
+        listed = Path(self.runner.log_dir, 'skipped_steps.txt')
+        with listed.open('a', errors='surrogateescape') as file:
+            file.writelines(f'{step}\t{path(index)}\n' for index in images)
+        which = 'Nor are the views of' if broken else 'Its images include'
+        logger.warning(
+            f'Step {step} was skipped: its loss, gradient or batch norm statistics are '
+            f'not finite. {which} {", ".join(map(path, (broken or images)[:_NAMED]))}. '
+            f'{listed} lists the whole batch.'
+        )
+
+    def _give_up(self) -> NoReturn:
+        self.runner.call_hook('before_stop')
+        raise Diverged(
+            f'The loss or its gradient was not finite for {self.skips_in_a_row} '
+            'step(s) in a row, so the run has stopped with the weights from before '
+            'them. Try --resume with --precision fp32, or a new run with a lower '
+            'learning rate, which --init can start from an earlier checkpoint.'
+        )

@@ -1,0 +1,83 @@
+"""Giving a baseline everything but the learning: fitted batch norm statistics.
+
+Any run fits them, even at a learning rate of 0, and that alone can gain ten points.
+"""
+
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfsup.datasets import ImageSource
+from selfsup.datasets.loader.stream import stack_images
+from selfsup.datasets.sources.skip_unreadable import read_as
+from selfsup.distributed.host_group import on_rank0
+from selfsup.errors import Unreadable
+from selfsup.models.backbones import Backbone
+from selfsup.models.encoder import Encoder
+from selfsup.models.layers.batch_norm import batch_norms
+from selfsup.transforms import Preprocess
+
+_IMAGES, _BATCH = 256, 32
+
+
+def statistics_of(backbone: Backbone) -> list[Tensor]:
+    """List the running mean and then the running variance of each batch norm layer."""
+    pairs = ((each.running_mean, each.running_var) for each in batch_norms(backbone))
+    return [tensor for pair in pairs for tensor in pair if tensor is not None]
+
+
+def has_unfitted_statistics(backbone: Backbone) -> bool:
+    """Tell whether it has batch norm, and that has never seen an image."""
+    found = statistics_of(backbone)
+    return bool(found) and all(
+        bool((mean == 0).all() & (variance == 1).all())
+        for mean, variance in zip(found[::2], found[1::2], strict=True)
+    )
+
+
+def fit_statistics(
+    backbone: Backbone, images: ImageSource, view: Preprocess, device: torch.device
+) -> None:
+    """Measure them anew on some test views, in fp32. All ranks call it."""
+    backbone.to(device)
+    fitted = on_rank0(lambda: _measure(backbone, images, view, device))
+    for own, value in zip(statistics_of(backbone), fitted, strict=True):
+        own.copy_(value)
+
+
+def fit_if_untrained(
+    encoder: Encoder, images: ImageSource, view: Preprocess, device: torch.device
+) -> None:
+    """Make untrained weights a fair baseline. They keep their fingerprint."""
+    if has_unfitted_statistics(encoder.backbone):
+        encoder.keep_fingerprint()  # The statistics' last bits depend on the machine.
+        fit_statistics(encoder.backbone, images, view, device)
+
+
+@torch.no_grad()
+def _measure(
+    backbone: Backbone, images: ImageSource, view: Preprocess, device: torch.device
+) -> list[Tensor]:
+    views = []
+    # In a random order, since a batch of one class would hide how classes differ.
+    rng = np.random.default_rng(0)
+    for index in rng.choice(len(images), min(_IMAGES, len(images)), False).tolist():
+        with suppress(Unreadable):
+            views.append(read_as(images, index, view.test_view, view.max_downscale))
+    layers = batch_norms(backbone)
+    momenta = [layer.momentum for layer in layers]
+    if len(views) > 1:
+        backbone.check_size(view.crop, view.crop)
+        backbone.check_channels(len(view.mean))
+        with backbone.evaluating():
+            for layer in layers:
+                layer.train().reset_running_stats()
+                layer.momentum = None  # a plain mean over the batches
+            batches = np.array_split(stack_images(views), max(1, len(views) // _BATCH))
+            for batch in batches:
+                backbone(view.normalize(torch.from_numpy(batch).to(device)))
+            for layer, momentum in zip(layers, momenta, strict=True):
+                layer.eval().momentum = momentum
+    return [tensor.to('cpu', copy=True) for tensor in statistics_of(backbone)]

@@ -1,0 +1,21 @@
+"""The ways to score an encoder. Each protocol's fields are its recipe."""
+
+from selfsup.evaluation.protocols.analyses import Masking, Saliency
+from selfsup.evaluation.protocols.base import Protocol, Task
+from selfsup.evaluation.protocols.finetune import FineTune
+from selfsup.evaluation.protocols.knn import NearestNeighbours
+from selfsup.evaluation.protocols.linear import Linear
+from selfsup.evaluation.protocols.logistic import Logistic
+from selfsup.evaluation.protocols.lowshot import LowShot
+
+PROTOCOLS: dict[str, type[Protocol]] = {
+    'knn': NearestNeighbours,
+    'linear': Linear,
+    'logistic': Logistic,
+    'lowshot': LowShot,
+    'finetune': FineTune,
+    'saliency': Saliency,
+    'masking': Masking,
+}
+
+__all__ = ['PROTOCOLS', 'Protocol', 'Task']

@@ -1,0 +1,148 @@
+"""`eval lowshot`: MSN's protocol for a few labels."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from selfsup.datasets import ImageSource
+from selfsup.datasets.sources.subset import Subset
+from selfsup.datasets.splits import Amount, SplitFiles, count_of, draw, draw_labelled
+from selfsup.distributed.host_group import on_rank0_with_all_cores
+from selfsup.errors import UserError, check_count, check_range
+from selfsup.evaluation.protocols.base import Protocol, Result, Task, as_list, labels_of
+from selfsup.evaluation.protocols.logistic import Labelled, Regression
+from selfsup.evaluation.protocols.supervised import check_can_choose
+from selfsup.metrics.classification import SINGLE_LABEL_METRICS
+from selfsup.metrics.logistic import Fit
+
+_Splits = dict[str, list[np.ndarray]]
+
+
+@dataclass
+class LowShot(Regression, Protocol):
+    """Logistic regression on a few images of each class, over several draws of them.
+
+    Attributes:
+        shots: Images per class, or shares such as '1%'. By default 1, 2 and 5, and 1%
+            if that is more.
+        split_files: Files that name each split's images, in place of `shots`. Those of
+            one size count as draws of one amount.
+        max_holdout: The training images that choose `l2`, less each split's own.
+        mask_ratio: The share of patches that the labelled images lose.
+    """
+
+    l2: float | Sequence[float] = (0.00025, 0.0025, 0.025, 0.075, 0.25, 2.5)
+    before_norm: bool = True
+    normalize: bool = True
+    intercept: bool = False
+    max_iter: int = 300
+    shots: Amount | Sequence[Amount] | None = None
+    splits: int = 3
+    split_files: str | Sequence[str] = ()
+    max_holdout: int = 5000
+    mask_ratio: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count('splits', self.splits)
+        check_count('max_holdout', self.max_holdout)
+        check_range('mask_ratio', self.mask_ratio, 0, 0.99)
+        if not as_list(self.shots):
+            raise UserError('shots needs at least one value.')
+
+    def draw(self, train: ImageSource, amount: Amount, seed: object) -> np.ndarray:
+        return draw_labelled(train, amount, seed)
+
+    def choose_splits(self, task: Task) -> _Splits:
+        """Return each amount's draws, from the smallest amount to the largest."""
+        train = task.train
+        splits: _Splits = {}
+        if self.split_files:
+            files = SplitFiles(train)
+            for file in as_list(self.split_files):
+                name = files.size_of(file)
+                splits[name] = [*splits.get(name, []), files.read(file)]
+        else:
+            amounts = as_list([1, 2, 5] if self.shots is None else self.shots)
+            if self.shots is None and count_of(train, '1%') > count_of(train, 5):
+                amounts.append('1%')
+            for amount in amounts:
+                seeds = ([task.seed, split] for split in range(self.splits))
+                splits[str(amount)] = [self.draw(train, amount, s) for s in seeds]
+        return dict(sorted(splits.items(), key=lambda item: len(item[1][0])))
+
+    def _pool(self, task: Task) -> np.ndarray:
+        """Return the images that choose `l2`."""
+        count = self.max_holdout if len(self.strengths) > 1 else 0
+        return draw(task.train, count, task.seed)
+
+    def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
+        task = replace(task, train=train)
+        return _union(self._pool(task), self.choose_splits(task))
+
+    def run(self, task: Task) -> Result:
+        splits, pool = self.choose_splits(task), self._pool(task)
+        for indices in chain(*splits.values()) if len(pool) else ():
+            spare = Subset(task.train, np.setdiff1d(pool, indices))
+            check_can_choose(spare, self.max_holdout)
+        needed = Subset(task.train, _union(pool, splits))
+        extract = self.features_of(task)
+        whole = labelled = self.prepared(extract(needed, self.before_norm))
+        if self.mask_ratio:
+            masked = extract.masked(
+                needed, self.mask_ratio, task.seed, self.before_norm
+            )
+            labelled = self.prepared(masked)
+        scored = self.prepared(extract(task.test, self.before_norm))
+
+        def part(features: Tensor, indices: np.ndarray) -> Labelled:
+            rows: Any = needed.indices.searchsorted(indices)
+            return features[rows], labels_of(needed)[rows]
+
+        def score(indices: np.ndarray) -> Result:
+            known = part(labelled, indices)
+            choice = self.tune(known, part(whole, np.setdiff1d(pool, indices)), task)
+            fit = self.fit(known, choice, task)
+            return dict(
+                self.judge(fit, scored, labels_of(task.test)),
+                **choice['chosen'],
+                held_out=choice.get('held_out', 0),
+                learned_from=len(indices),
+                converged=fit.converged,
+            )
+
+        shots = on_rank0_with_all_cores(
+            lambda: {n: _over_splits(list(map(score, d))) for n, d in splits.items()}
+        )
+        largest = list(shots.values())[-1]
+        return dict({key: largest[key] for key in SINGLE_LABEL_METRICS}, shots=shots)
+
+    def judge(self, fit: Fit, features: Tensor, labels: Tensor) -> Result:
+        """Return what a split's result says of the scored images."""
+        return fit.score(features, labels)
+
+    def summary(self, result: Result) -> str:
+        lines = ['top1, as mean ± standard deviation over splits']
+        for name, level in result['shots'].items():
+            spread = '' if level['top1_std'] is None else f' ± {level["top1_std"]:.2f}'
+            amount = f'{name} per class' if name.isdigit() else name
+            lines.append(f'  {amount:>14}  {level["top1"]:.2f}{spread}')
+        return '\n'.join(lines)
+
+
+def _union(pool: np.ndarray, splits: _Splits) -> np.ndarray:
+    return np.unique(np.concatenate([pool, *chain(*splits.values())]))
+
+
+def _over_splits(splits: list[Result]) -> Result:
+    level: Result = {}
+    for key in SINGLE_LABEL_METRICS:
+        values = [split[key] for split in splits]
+        level[key] = statistics.fmean(values)
+        level[f'{key}_std'] = statistics.stdev(values) if len(values) > 1 else None
+    return dict(level, splits=splits)

@@ -1,0 +1,181 @@
+"""What `linear` and `finetune` share: training a `Classifier` on our runner."""
+
+import gc
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from selfsup.checkpoints.resume import checkpoint_to_resume, job_dir
+from selfsup.config.load import with_defaults
+from selfsup.datasets import ImageSource
+from selfsup.datasets.sources.subset import Subset
+from selfsup.distributed.host_group import on_rank0
+from selfsup.engine import SelfSupRunner
+from selfsup.engine.features import FeatureExtractor
+from selfsup.engine.plan import limit_batch_size
+from selfsup.errors import UserError, check_flag
+from selfsup.evaluation.protocols.base import Task, labels_of
+from selfsup.evaluation.protocols.supervised import Supervised, TrainValSplit
+from selfsup.fileio import make_work_dir
+from selfsup.metrics.classification import Scores, predict, score
+from selfsup.models.algorithms import Classifier
+
+# How a run is carried out, as opposed to what it computes.
+_FREE_SETTINGS = (
+    'cache_gb',
+    'compile',
+    'max_unreadable',
+    'micro_batch',
+    'num_workers',
+    'only_scored_classes',
+)
+
+
+def default(value: Any) -> Any:
+    """Declare a field whose default is a dict or a list."""
+    return field(default_factory=lambda: json.loads(json.dumps(value)))
+
+
+@dataclass
+class Training(Supervised):
+    """Settings with the meanings that they have in a pretraining config.
+
+    Attributes:
+        batch_size: The global batch. A smaller training set cuts it down.
+        lr: One rate at `auto_scale_lr.base_batch_size`, or several to choose from.
+        schedule: Factors on `lr`.
+        transforms: A crop without a `size` gets that of the test view.
+        refit: After a sweep, train again with the held-out images put back. By default
+            only if those are the data set's validation split.
+        only_scored_classes: Choose only among the classes of the scored set, as on
+            ImageNet-A and ImageNet-R.
+    """
+
+    batch_size: int = 96  # which 1, 2, 3, 4, 6 or 8 ranks divide
+    lr: float | Sequence[float] = 0.1
+    optimizer: Mapping[str, Any] = default(
+        dict(type='SGD', momentum=0.9, nesterov=True)
+    )
+    auto_scale_lr: Mapping[str, Any] = default(dict(rule='linear', base_batch_size=256))
+    schedule: Mapping[str, Any] = default(dict(end=0))
+    param_rules: Sequence[Mapping[str, Any]] = default([])
+    # No flip, since that changes some labels: left and right, b and d.
+    transforms: Sequence[Mapping[str, Any]] = default(
+        [dict(type='RandomResizedCrop', scale=(0.3, 1.0))]
+    )
+    head: Mapping[str, Any] = default(dict(type='LinearHead'))
+    refit: bool | None = None
+    only_scored_classes: bool = False
+    micro_batch: int | str | None = 'auto'
+    compile: bool | str = 'auto'
+    cache_gb: float = 4.0
+
+    def __post_init__(self) -> None:
+        for key in {'lr', 'weight_decay'} & set(self.optimizer):
+            raise UserError(
+                f'Set `{key}` in place of optimizer.{key}: it can be swept.'
+            )
+        if self.refit is not None:
+            check_flag('refit', self.refit)
+
+    def refits(self, task: Task, division: TrainValSplit) -> bool:
+        wanted = task.tuning is not None if self.refit is None else self.refit
+        return wanted and len(division.fitted) < len(division.labelled)
+
+    def open_work_dir(self, task: Task) -> Path:
+        """Return the task's work dir; by default a new one, named after the job."""
+        if task.work_dir:
+            on_rank0(partial(make_work_dir, task.work_dir))  # A sweep only nests.
+            return task.work_dir
+        settings = {k: v for k, v in asdict(self).items() if k not in _FREE_SETTINGS}
+        job = [
+            settings,
+            task.encoder.fingerprint(),
+            task.train.identity(),
+            task.seed,
+        ]
+        return job_dir(type(self).__name__.lower(), job, task.resume)
+
+    def train(
+        self,
+        task: Task,
+        indices: np.ndarray,
+        work_dir: Path,
+        resume: bool,
+        options: Mapping[str, Any],
+    ) -> Classifier:
+        """Train on some of the images, with `options` on the config of the settings."""
+        encoder, view = task.encoder, self.test_view(task.encoder)
+        sized = {'RandomResizedCrop': dict(size=view.crop)}
+        transforms = [
+            {**sized.get(t.get('type', ''), {}), **t} for t in self.transforms
+        ]
+        values = dict(
+            init=f'weights {encoder.fingerprint()}, for images {task.train.identity()}',
+            custom_imports=dict(imports=list(encoder.imports)),
+            model=dict(
+                type='Classifier',
+                backbone=dict(encoder.config),
+                head=dict(self.head, num_classes=len(task.train.classes)),
+            ),
+            views=dict(image=dict(transforms=transforms)),
+            preprocess=asdict(view),
+            train_dataloader=dict(
+                batch_size=limit_batch_size(self.batch_size, len(indices)),
+                num_workers=self.num_workers,
+                cache_gb=self.cache_gb,
+            ),
+            optim_wrapper=dict(optimizer=self.optimizer, param_rules=self.param_rules),
+            auto_scale_lr=self.auto_scale_lr,
+            param_scheduler=dict(lr=self.schedule),
+            micro_batch=self.micro_batch,
+            compile=self.compile,
+            precision=task.precision,
+            randomness=dict(seed=task.seed),
+            default_hooks=dict(
+                checkpoint=dict(type='CheckpointHook', interval=None, max_keep_ckpts=1),
+                monitor=None,
+                collapse=None,
+            ),
+            work_dir=str(work_dir),
+        )
+        gc.collect()  # An earlier run's cache and optimizer hang in reference cycles.
+        last = checkpoint_to_resume(work_dir, resume)
+        cfg, images = with_defaults(values, options), Subset(task.train, indices)
+        runner = SelfSupRunner(cfg, task.device, last, encoder, images)
+        classifier = runner.train()
+        assert isinstance(classifier, Classifier)
+        classifier.eval()
+        return classifier
+
+    def score(
+        self, task: Task, classifier: Classifier, images: ImageSource, copies: slice
+    ) -> list[Scores]:
+        """Score some of the classifier's heads on `images`, in one pass."""
+        labels = labels_of(images)
+        extract = FeatureExtractor(
+            classifier.online.backbone,
+            self.test_view(task.encoder),
+            task.device,
+            task.precision,
+            num_workers=self.num_workers,
+        )
+        extract.batch_size = min(
+            extract.batch_size, classifier.online.micro_batch or self.batch_size
+        )
+        barred = torch.zeros(len(images.classes), device=task.device)
+        if self.only_scored_classes and images is task.test and labels.ndim == 1:
+            barred.fill_(-torch.inf)[labels.unique()] = 0
+
+        def decide(features: torch.Tensor) -> torch.Tensor:
+            logits = classifier.logits(features)[:, copies] + barred
+            return predict(logits, multi_label=labels.ndim == 2)
+
+        predictions = extract(images, then=decide)
+        return on_rank0(lambda: [score(p, labels) for p in predictions.unbind(1)])

@@ -1,0 +1,57 @@
+"""From measurements to one HTML file, which needs no other file and runs no script."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from selfsup.evaluation.report.run import Run
+from selfsup.visualization import charts
+
+_CURVES = {
+    'loss': 'loss',
+    'knn_top1': 'kNN top-1 (%)',
+    'probe_top1': 'online probe top-1 (%)',
+    'spread': 'spread of embeddings',
+    'embedding_rank': 'directions of embeddings',
+    'prototypes_used': 'prototypes used in a batch',
+    'feature_spread': 'spread of features',
+    'feature_rank': 'effective rank of features',
+    'images_per_s': 'images per second',
+}
+
+
+def colour(number: int) -> str:
+    return charts.COLOURS[number % len(charts.COLOURS)]
+
+
+def draw_curves(runs: Sequence[Run]) -> dict[str, bytes]:
+    """Draw a chart of each scalar that any of the runs logged."""
+    drawn = {}
+    for key, title in _CURVES.items():
+        lines = [
+            (colour(number), (list(curve), list(curve.values())))
+            for number, run in enumerate(runs)
+            if (curve := run.curves.get(key))
+        ]
+        if lines:
+            drawn[title] = charts.curves(lines, title)
+    return drawn
+
+
+def _data_uri(contents: bytes, kind: str) -> str:
+    return f'data:image/{kind};base64,{base64.b64encode(contents).decode()}'
+
+
+def render(**values: Any) -> bytes:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader('selfsup.evaluation.report', '.'),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters['uri'] = _data_uri
+    page = environment.get_template('page.html').render(colour=colour, **values)
+    return page.encode(errors='replace')  # A file's name need not be valid text.

@@ -1,0 +1,256 @@
+"""Faster and Mask R-CNN, from torchvision's parts."""
+
+import inspect
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
+from torchvision.models.detection.transform import resize_boxes
+from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops.poolers import LevelMapper
+
+from selfsup.errors import UserError, check_choice
+from selfsup.evaluation.transfer.models.base import DenseTask, Size, padded
+from selfsup.evaluation.transfer.models.pyramid import Pyramid
+from selfsup.models.backbones import ResNet
+from selfsup.ops.precision import at_least_fp32
+from selfsup.registry import MODELS
+from selfsup.structures import Batch
+
+_RATIOS = (0.5, 1.0, 2.0)
+_CROWDED = 75  # objects in an image, past which 100 detections are too few
+_SETTINGS = [
+    name
+    for name, option in inspect.signature(FasterRCNN).parameters.items()
+    if name.startswith(('rpn_', 'box_')) and option.default is not None
+]
+
+
+class Detector(DenseTask):
+    """Boxes and losses are computed in fp32, and the networks in the run's precision.
+
+    Args:
+        masks: Predict each object's mask too.
+    """
+
+    annotations = 'boxes'
+    multiple = 32  # of the padded images' sides, so that anchors lie on the maps' cells
+
+    def __init__(self, backbone: Any, frozen: bool, masks: bool) -> None:
+        super().__init__(backbone, frozen)
+        self.masks = masks
+
+    def assemble(
+        self,
+        width: int,
+        anchors: Sequence[tuple],
+        settings: Mapping[str, Any],
+        **box: Any,
+    ) -> None:
+        """Build `rpn` and `roi_heads` for maps of `width`, with the given box parts."""
+        for key in settings:
+            check_choice('rcnn option', key, _SETTINGS)
+        stand_in: Any = nn.Identity()
+        stand_in.out_channels = width
+        generator = AnchorGenerator(tuple(anchors), (_RATIOS,) * len(anchors))
+        whole = FasterRCNN(stand_in, rpn_anchor_generator=generator, **box, **settings)
+        self.rpn, self.roi_heads = whole.rpn, whole.roi_heads
+        self.rpn.head = self.in_reduced(self.rpn.head)
+        # detectron2's start, without which the first steps' box losses are large.
+        predictor = self.roi_heads.box_predictor
+        nn.init.normal_(predictor.cls_score.weight, std=0.01)
+        nn.init.normal_(predictor.bbox_pred.weight, std=0.001)
+
+    def in_reduced(self, module: nn.Module) -> nn.Module:
+        return _Reduced(module, self.reduced)
+
+    @abstractmethod
+    def levels(self, images: Tensor) -> list[Tensor]:
+        """Return the maps that proposals are made on, finest first."""
+
+    def _run(self, images: Tensor, sizes: list[Any], targets: Any) -> tuple[Any, dict]:
+        images = padded(images, self.multiple)
+        with self.reduced():
+            levels = self.levels(images)
+        named = {str(number): at_least_fp32(x) for number, x in enumerate(levels)}
+        proposals, rpn_losses = self.rpn(ImageList(images, sizes), named, targets)
+        found, losses = self.roi_heads(named, proposals, sizes, targets)
+        return found, rpn_losses | losses
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        # torchvision keeps class 0 for the background.
+        targets = [dict(each, labels=each['labels'] + 1) for each in batch['targets']]
+        sizes = [each.pop('size') for each in targets]
+        losses = self._run(self.images_of(batch), sizes, targets)[1]
+        parts = {name.removeprefix('loss_'): value for name, value in losses.items()}
+        return {'loss': torch.stack(list(parts.values())).sum(), **parts}
+
+    def expect_objects(self, count: int) -> None:
+        if count > _CROWDED:
+            heads = self.roi_heads
+            heads.detections_per_img = max(heads.detections_per_img, 2 * count)
+            for limits in (self.rpn._pre_nms_top_n, self.rpn._post_nms_top_n):
+                limits['testing'] = max(limits['testing'], 10 * count)
+
+    def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
+        (found,), _ = self._run(image, [tuple(image.shape[2:])], None)
+        found['boxes'] = resize_boxes(found['boxes'], list(image.shape[2:]), list(size))
+        found['labels'] -= 1
+        if 'masks' in found:
+            found['mask_patches'] = found.pop('masks')  # At full size they take GBs.
+        return found
+
+
+class _Reduced(nn.Module):
+    """Runs a network under autocast, and gives fp32."""
+
+    def __init__(self, network: nn.Module, context: Callable[[], Any]) -> None:
+        super().__init__()
+        self.network, self._context = network, context
+
+    def forward(self, inputs: Any) -> Any:
+        with self._context():
+            outputs = self.network(inputs)
+        if isinstance(outputs, Tensor):
+            return at_least_fp32(outputs)
+        return tuple([at_least_fp32(x) for x in levels] for levels in outputs)
+
+
+def _pooler(strides: Sequence[int], size: int, samples: int) -> MultiScaleRoIAlign:
+    pooler = MultiScaleRoIAlign([str(n) for n in range(len(strides))], size, samples)
+    # It would guess these from its first image's size, and wrongly for a small one.
+    pooler.scales = [1 / stride for stride in strides]
+    pooler.map_levels = LevelMapper(*(int(math.log2(strides[end])) for end in (0, -1)))
+    return pooler
+
+
+@MODELS.register_module()
+class PyramidDetector(Detector):
+    """R-CNN on a feature pyramid: an FPN, or for a ViT the simple one.
+
+    Args:
+        anchor_scale: A level's anchors are this many of its cells wide.
+        hidden: The width of the box head's two layers.
+        rcnn: The `rpn_*` and `box_*` settings of torchvision's `FasterRCNN`.
+    """
+
+    def __init__(
+        self,
+        backbone: Any,
+        num_classes: int,
+        frozen: bool = False,
+        masks: bool = False,
+        strides: Sequence[int] = (4, 8, 16, 32),
+        channels: int = 256,
+        anchor_scale: float = 8,
+        hidden: int = 1024,
+        rcnn: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(backbone, frozen, masks)
+        self.pyramid = Pyramid(self.map_widths(), strides, channels)
+        self.multiple = 2 * strides[-1]
+        self.assemble(
+            channels,
+            [(anchor_scale * stride,) for stride in (*strides, self.multiple)],
+            rcnn or {},
+            box_roi_pool=_pooler(strides, 7, 2),
+            box_head=self.in_reduced(TwoMLPHead(channels * 7**2, hidden)),
+            box_predictor=FastRCNNPredictor(hidden, num_classes + 1),
+        )
+        if masks:
+            heads = self.roi_heads
+            heads.mask_roi_pool = _pooler(strides, 14, 2)
+            heads.mask_head = self.in_reduced(
+                MaskRCNNHeads(channels, [channels] * 4, 1)
+            )
+            heads.mask_predictor = self.in_reduced(
+                _mask_predictor(channels, channels, num_classes)
+            )
+
+    def levels(self, images: Tensor) -> list[Tensor]:
+        levels = self.pyramid(self.maps(images))
+        return [*levels, levels[-1][..., ::2, ::2]]  # one more, for proposals alone
+
+
+def _mask_predictor(before: int, channels: int, num_classes: int) -> nn.Module:
+    predictor = MaskRCNNPredictor(before, channels, num_classes + 1)
+    nn.init.normal_(predictor[-1].weight, std=0.001)
+    return predictor
+
+
+@MODELS.register_module()
+class C4Detector(Detector):
+    """R-CNN on a ResNet's third stage. Its last stage is the head, with a BN after it.
+
+    Args:
+        rcnn: The `rpn_*` and `box_*` settings of torchvision's `FasterRCNN`.
+    """
+
+    def __init__(
+        self,
+        backbone: Any,
+        num_classes: int,
+        frozen: bool = False,
+        masks: bool = False,
+        anchors: Sequence[float] = (32, 64, 128, 256, 512),
+        rcnn: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(backbone, frozen, masks)
+        resnet = self.online.backbone
+        if not isinstance(resnet, ResNet):
+            raise UserError(
+                'C4 needs a plain ResNet. Use a config with PyramidDetector.'
+            )
+        width = resnet.out_channels
+        self.norm = nn.BatchNorm2d(width)
+        self.assemble(
+            width // 2,
+            [tuple(anchors)],
+            rcnn or {},
+            box_roi_pool=_pooler([4 * resnet.stem_stride], 14, 0),
+            box_head=self._pooled,
+            box_predictor=FastRCNNPredictor(width, num_classes + 1),
+        )
+        if masks:
+            heads = self.roi_heads
+            self._sample = heads.select_training_samples
+            heads.select_training_samples = self._noted_sample
+            heads.mask_roi_pool, heads.mask_head = self._mask_maps, nn.Identity()
+            heads.mask_predictor = self.in_reduced(
+                _mask_predictor(width, 256, num_classes)
+            )
+
+    def levels(self, images: Tensor) -> list[Tensor]:
+        resnet: Any = self.online.backbone
+        return [max(resnet.feature_maps(images, stages=3).items())[1]]
+
+    def _last_stage(self, regions: Tensor) -> Tensor:
+        resnet: Any = self.online.backbone
+        with self.reduced():
+            regions = regions.contiguous(memory_format=torch.channels_last)
+            return self.norm(resnet.layer4(regions))
+
+    def _pooled(self, regions: Tensor) -> Tensor:
+        maps = self._last_stage(regions)
+        if self.training and self.masks:
+            self._object_maps = maps[self._on_objects]
+        return at_least_fp32(maps.mean((2, 3)))
+
+    def _noted_sample(self, *inputs: Any) -> Any:
+        sampled = self._sample(*inputs)
+        self._on_objects = torch.cat(sampled[2]) > 0  # their labels
+        return sampled
+
+    def _mask_maps(self, *inputs: Any) -> Tensor:
+        """In training, reuse the boxes' pass: a second would give BN only objects."""
+        if self.training:
+            return self.__dict__.pop('_object_maps')
+        return self._last_stage(self.roi_heads.box_roi_pool(*inputs))

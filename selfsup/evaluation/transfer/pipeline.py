@@ -1,0 +1,172 @@
+"""Augmenting an image together with its target, and the view that is scored."""
+
+import inspect
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from selfsup.errors import (
+    UserError,
+    check_choice,
+    check_count,
+    check_positive,
+    construct,
+)
+from selfsup.evaluation.transfer.data.base import VOID, Target
+from selfsup.registry import TRANSFORMS
+from selfsup.transforms import ImageTransform, Preprocess, RandomFlip
+from selfsup.transforms.geometry import resize
+
+_Sample = dict[str, Any]
+
+
+class RandomScale:
+    """Resizes by a factor, or to a long side, drawn from the given range."""
+
+    def __init__(
+        self,
+        factor: tuple[float, float] = (1, 1),
+        long_side: tuple[int, int] | None = None,
+    ) -> None:
+        for value in (*factor, *(long_side or ())):
+            check_positive('A scale', value)
+        self.factor, self.long_side = factor, long_side
+
+    def __call__(self, sample: _Sample) -> _Sample:
+        size, factor = sample['image'].shape[1:], random.uniform(*self.factor)
+        if self.long_side:
+            factor *= random.randint(*self.long_side) / max(size)
+        return v2.Resize([max(1, round(side * factor)) for side in size])(sample)
+
+
+class Pipeline:
+    """Applies 'RandomScale', 'torchvision.NAME' (its v2), and our colour transforms.
+
+    Attributes:
+        mean_colour: What images are padded with. It is about 0 once normalised.
+    """
+
+    def __init__(
+        self, transforms: Sequence[Mapping[str, Any]], view: Preprocess, masks: bool
+    ) -> None:
+        self.value_range = view.view_range
+        self.mean_colour = [round(255 * m) if view.is_rgb8 else m for m in view.mean]
+        self._fill = {
+            tv_tensors.Image: self.mean_colour,
+            'others': 0 if masks else VOID,
+        }
+        self._steps = [self._build(dict(cfg)) for cfg in transforms]
+
+    def _build(self, cfg: dict[str, Any]) -> Callable[[_Sample], _Sample]:
+        name = str(cfg.get('type'))
+        options = {key: value for key, value in cfg.items() if key != 'type'}
+        if name == 'RandomScale':
+            return construct(RandomScale, options)
+        if name.startswith('torchvision.'):
+            check_choice(
+                'transform',
+                name,
+                [f'torchvision.{n}' for n in dir(v2) if n[0].isupper()],
+            )
+            kind = getattr(v2, name.removeprefix('torchvision.'))
+            if 'fill' in inspect.signature(kind).parameters:
+                options.setdefault('fill', self._fill)
+            if kind is v2.CenterCrop:
+                return self._centre_crop(construct(kind, options, name))
+            return construct(kind, options, name)
+        ours = TRANSFORMS.build(cfg)
+        if not isinstance(ours, ImageTransform) or isinstance(ours, RandomFlip):
+            raise UserError(
+                f"{name} would leave the annotation behind. Use torchvision's, as in "
+                'torchvision.RandomHorizontalFlip.'
+            )
+
+        def recolour(sample: _Sample) -> _Sample:
+            results = dict(img=_to_array(sample['image']), value_range=self.value_range)
+            return dict(sample, image=_to_image(ours(results)['img']))
+
+        return recolour
+
+    def _centre_crop(self, crop: Any) -> Callable[[_Sample], _Sample]:
+        """Never pad: torchvision's would fill a class map with class 0."""
+        return lambda sample: v2.CenterCrop(
+            list(map(min, crop.size, sample['image'].shape[1:]))
+        )(sample)
+
+    def __call__(self, image: np.ndarray, target: Target) -> tuple[np.ndarray, Target]:
+        sample: _Sample = {'image': _to_image(image)}
+        if 'map' in target:
+            sample['map'] = tv_tensors.Mask(target['map'])
+        if 'masks' in target:
+            sample['masks'] = tv_tensors.Mask(target['masks'].regions)
+        if 'boxes' in target:
+            boxes = torch.tensor(target['boxes'], dtype=torch.get_default_dtype())
+            sample['boxes'] = tv_tensors.BoundingBoxes(
+                boxes, format='XYXY', canvas_size=image.shape[:2]
+            )
+        for step in self._steps:
+            sample = step(sample)
+        image = _to_array(sample.pop('image'))
+        result = {key: value.numpy() for key, value in sample.items()}
+        if 'masks' in target:
+            result['masks'] = replace(target['masks'], regions=result['masks'])
+        if 'boxes' in target:
+            boxes = result['boxes'] = (
+                result['boxes']
+                .clip(0, image.shape[1::-1] * 2)
+                .astype(result['boxes'].dtype)
+            )
+            kept = (boxes[:, 2:] - boxes[:, :2] >= 1).all(1)
+            result = {
+                k: v[kept] for k, v in dict(result, labels=target['labels']).items()
+            }
+        return image, dict(result, size=image.shape[:2])
+
+
+def _to_image(array: np.ndarray) -> tv_tensors.Image:
+    return tv_tensors.Image(torch.from_numpy(array.copy()).permute(2, 0, 1))
+
+
+def _to_array(image: torch.Tensor) -> np.ndarray:
+    return np.ascontiguousarray(image.numpy().transpose(1, 2, 0))
+
+
+@dataclass(frozen=True)
+class ScoredView:
+    """A config's `test_view`. Predictions are resized back, and scored at full size.
+
+    Attributes:
+        crop: Score only a centre window of at most this height and width.
+        scale: A factor on the size that the network is given.
+        short_side: Resize to this, or less if the long side would pass `max_side`.
+    """
+
+    crop: Sequence[int] | None = None
+    scale: float = 1.0
+    short_side: int | None = None
+    max_side: int = 1333
+
+    def __post_init__(self) -> None:
+        check_positive('scale', self.scale)
+        if self.crop is not None and len(self.crop) != 2:
+            raise UserError('crop is (height, width).')
+        for side in (*(self.crop or ()), self.short_side or 1, self.max_side):
+            check_count('A side', side)
+
+    def window(self, image: np.ndarray) -> tuple[slice, slice]:
+        sides = zip(image.shape[:2], self.crop or image.shape[:2], strict=True)
+        rows, columns = (slice(max(0, (a - b) // 2), (a + b) // 2) for a, b in sides)
+        return rows, columns
+
+    def resized(self, image: np.ndarray) -> np.ndarray:
+        size, factor = image.shape[:2], self.scale
+        if self.short_side:
+            factor *= min(self.short_side / min(size), self.max_side / max(size))
+        height, width = (max(1, round(side * factor)) for side in size)
+        return resize(image, height, width, 'bilinear')

@@ -1,0 +1,47 @@
+"""Our runner, fed with annotated images."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.config import Config
+
+from selfsup.datasets.loader.stream import TrainStream
+from selfsup.datasets.sources.skip_unreadable import read_as
+from selfsup.engine import SelfSupRunner
+from selfsup.evaluation.transfer.data.base import VOID
+from selfsup.evaluation.transfer.pipeline import Pipeline
+
+
+class AnnotatedStream(TrainStream):
+    """Gives one view, 'image', padded to a rank's largest image, and `targets`."""
+
+    make_views: Pipeline
+    dataset: Any
+    # Tuning cuDNN anew for each shape would cost more than it gains.
+    fixed_size = False
+
+    def sample(self, index: int) -> Any:
+        image = read_as(self.reader, index, self.preprocess.conform, None)
+        return self.make_views(image, self.dataset.target(index, image.shape[:2]))
+
+    def collate(self, samples: Sequence[Any]) -> dict[str, Any]:
+        images, targets = zip(*samples, strict=True)
+        height, width, channels = np.max([image.shape for image in images], 0)
+        stacked = np.empty((1, len(images), height, width, channels), images[0].dtype)
+        stacked[0, :, :] = np.tile(self.make_views.mean_colour, (width, 1))
+        for slot, image, target in zip(stacked[0], images, targets, strict=True):
+            rows, columns = image.shape[:2]
+            slot[:rows, :columns] = image
+            if 'map' in target:
+                margins = ((0, height - rows), (0, width - columns))
+                target['map'] = np.pad(target['map'], margins, constant_values=VOID)
+        return dict(images={'image': torch.from_numpy(stacked)}, targets=list(targets))
+
+
+class TransferRunner(SelfSupRunner):
+    def stream_factory(self, cfg: Config) -> Any:
+        masks = bool(cfg.model.get('masks'))
+        return partial(AnnotatedStream, Pipeline(cfg.pipeline, self.preprocess, masks))

@@ -1,0 +1,1 @@
+"""Turning features or predictions into scores."""

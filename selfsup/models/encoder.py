@@ -1,0 +1,109 @@
+"""The part of a checkpoint that goes downstream: a backbone and its preprocessing."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from selfsup.datasets import ImageSource
+from selfsup.datasets.io.bands import as_image
+from selfsup.datasets.io.decode import from_pillow, has_alpha_band, read_image
+from selfsup.errors import InvalidPixels, UserError
+from selfsup.models.backbones import Backbone
+from selfsup.transforms import Preprocess
+
+
+class Encoder(nn.Module):
+    """Maps normalised (N, C, H, W) images to (N, D) features, after the final norm.
+
+    Attributes:
+        config: What builds the backbone again.
+        preprocessing: The sizes and statistics that `preprocess` applies.
+        source: The file or the name that the weights came from.
+        branch: Which of the method's networks this is.
+        imports: The modules that register the backbone, if it is a user's own.
+        picked_on: For a run's best checkpoint, the images whose score picked it.
+        trained_on: The folder of its run's images, if that is known.
+        collapse: The signs of a collapse that its run showed when it was saved.
+    """
+
+    trained_on: str | None = None
+    collapse: Sequence[str] = ()
+    _fingerprint: str | None = None
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        config: dict[str, Any],
+        preprocessing: Preprocess,
+        source: str,
+        branch: str,
+        imports: Sequence[str] = (),
+        picked_on: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.config = backbone, config
+        self.preprocessing = preprocessing
+        self.source, self.branch = source, branch
+        self.imports, self.picked_on = imports, picked_on
+        self.out_channels = backbone.out_channels
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not images.is_floating_point() or images.ndim != 4:
+            raise UserError(
+                f'The encoder takes normalised (N, C, H, W) floats, not {images.dtype} '
+                f'{tuple(images.shape)}. Stack the results of encoder.preprocess().'
+            )
+        return self.backbone(images)
+
+    def preprocess(self, image: Any) -> Tensor:
+        """Turn a path, a PIL image or an H×W×C array into (C, H, W) input."""
+        view, name = self.preprocessing, 'The image'
+        keep_alpha = has_alpha_band(len(view.mean))
+        try:
+            if isinstance(image, str | Path):
+                image = read_image(name := str(image), view.max_downscale, keep_alpha)
+            elif isinstance(image, Image.Image):
+                image = from_pillow(image, keep_alpha)
+            elif isinstance(image, np.ndarray) and image.ndim in (2, 3):
+                image = as_image(image, band_axis=2)
+            else:
+                raise UserError('Pass a path, a PIL image or an H×W×C array.')
+            return view.normalize(torch.from_numpy(view.test_view(image).copy()))
+        except InvalidPixels as reason:
+            raise UserError(f'{name} {reason}') from reason
+
+    def config_with(self, drop_path_rate: float | None) -> dict[str, Any]:
+        """Return `config` for more training, whose recipe sets the drop path anew."""
+        config = {k: v for k, v in self.config.items() if k != 'drop_path_rate'}
+        return dict(config, drop_path_rate=drop_path_rate) if drop_path_rate else config
+
+    def was_picked_on(self, images: ImageSource) -> bool:
+        """Tell whether a score on `images` made these weights their run's best."""
+        return (self.picked_on or {}).get('identity') == images.identity()
+
+    def was_trained_on(self, path: str | Path | None) -> bool:
+        """Tell whether `path` lies in the folder of its run's images."""
+        if not (path and self.trained_on):
+            return False
+        folder = Path(self.trained_on).resolve()
+        return Path(path).expanduser().resolve().is_relative_to(folder)
+
+    def keep_fingerprint(self) -> None:
+        """Let `fingerprint` go on naming the weights as they are now."""
+        self._fingerprint = self.fingerprint()
+
+    def fingerprint(self) -> str:
+        """Identify the weights, whatever file they came from."""
+        if self._fingerprint:
+            return self._fingerprint
+        digest = hashlib.sha256()
+        for value in self.backbone.state_dict().values():
+            digest.update(value.cpu().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:16]
