@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from selfsup.errors import UserError
+from selfsup.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from selfsup.apis.check import check
@@ -14,10 +15,10 @@ if TYPE_CHECKING:
     from selfsup.apis.load import load
     from selfsup.apis.pack import pack
     from selfsup.apis.report import report
+    from selfsup.apis.test import test
     from selfsup.apis.train import train
     from selfsup.apis.transfer import transfer
 
-__version__ = '0.1.1'
 __all__ = [
     'UserError',
     'check',
@@ -27,10 +28,15 @@ __all__ = [
     'load',
     'pack',
     'report',
+    'test',
     'train',
     'transfer',
     'write_config',
 ]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, '__version__']
 
 
 def __getattr__(name: str) -> Any:

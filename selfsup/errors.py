@@ -116,6 +116,18 @@ def check_flag(name: str, value: object) -> None:
         raise UserError(f'{name} must be True or False, not {value!r}.')
 
 
+def check_subclass(kind: object, base: type, module: str) -> None:
+    """Refuse a class that is not derived from `base`, which `module` exports."""
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        name = getattr(kind, '__name__', kind)
+        raise UserError(f'{name} must be a subclass of {module}.{base.__name__}.')
+
+
+def check_instance(value: object, base: type, module: str) -> None:
+    """Refuse an object whose class is not derived from `base`."""
+    check_subclass(type(value), base, module)
+
+
 def construct(
     factory: Callable[..., T], options: Mapping[str, Any], name: str | None = None
 ) -> T:

@@ -50,9 +50,14 @@ def prepare_output(path: str | Path, suffix: str, inputs: Iterable[Any] = ()) ->
     return path
 
 
+def _paths_among(inputs: Iterable[Any]) -> list[Path]:
+    paths = (each for each in inputs if isinstance(each, str | Path) and each)
+    return [Path(each).expanduser() for each in paths]
+
+
 def _input_holding(path: Path, inputs: Iterable[Any]) -> Path | None:
     path = path.resolve()
-    for source in (Path(each).expanduser() for each in inputs if each):
+    for source in _paths_among(inputs):
         if path.is_relative_to(root := source.resolve()):
             between = (folder for folder in path.parents if root in folder.parents)
             if not any(map(is_work_dir, between)):
@@ -81,7 +86,7 @@ def is_work_dir(folder: Path) -> bool:
 
 def check_work_dir(work_dir: Path, inputs: Iterable[Any]) -> None:
     """Refuse a work dir that is, or would hide, a folder of the data."""
-    for source in (Path(each).expanduser() for each in inputs if each):
+    for source in _paths_among(inputs):
         in_use = work_dir.is_dir() and any(work_dir.iterdir())
         if work_dir.resolve() == source.resolve() or (
             in_use and not is_work_dir(work_dir) and _input_holding(work_dir, [source])

@@ -1,6 +1,7 @@
-"""The registries of scope `selfsup`. MMEngine finds a scope by this file's name."""
+"""The registries of the scope `selfsup`. MMEngine finds a scope by this file's name."""
 
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any
 
 from mmengine import registry as root
@@ -10,21 +11,90 @@ from selfsup.environment import prepare_mmpretrain
 from selfsup.errors import UserError, construct, suggest
 
 
+class LazyRegistry(Registry):
+    """A registry that imports its locations one by one, until it finds a name.
+
+    MMEngine's imports all of them at once, so every command would wait for the
+    libraries that only transfer needs. Listing the registry still imports them all.
+    """
+
+    def __init__(self, parent: Registry | str, *locations: str) -> None:
+        if isinstance(parent, str):  # a kind of component that MMEngine does not have
+            super().__init__(parent, _build, scope='selfsup')
+        else:
+            super().__init__(parent.name, _build, parent, scope='selfsup')
+        self._lazy_locations = locations
+
+    def get(self, key: str) -> Any:
+        scope, name = self.split_scope_key(key)
+        if scope in (None, self.scope):
+            self.find_registered(name)
+        return super().get(key)
+
+    @property
+    def module_dict(self) -> dict[str, Any]:
+        for location in self._lazy_locations:
+            import_module(location)
+        return self._module_dict
+
+    def __len__(self) -> int:
+        return len(self.module_dict)
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.module_dict else f'Registry of {self.name}'
+
+    def name_of(self, kind: type) -> str | None:
+        """Return the name that gives the class `kind` here, if it is registered."""
+        inherited = {} if self.parent is None else self.parent.module_dict
+        for name, known in [*self._module_dict.items(), *inherited.items()]:
+            if known is kind:
+                return (
+                    name if self.find_registered(name) is kind else f'mmengine.{name}'
+                )
+        return None
+
+    def find_registered(self, name: str) -> Any:
+        """Look `name` up here and in MMEngine, and never import what it names.
+
+        Use it for names from a checkpoint: `get` imports any dotted name.
+        """
+        name = name.removeprefix('selfsup.')
+        if not name.isidentifier():
+            return None
+        for location in self._lazy_locations:
+            if name not in self._module_dict:
+                import_module(location)
+        inherited = {} if self.parent is None else self.parent.module_dict
+        return self._module_dict.get(name) or inherited.get(name)
+
+
+def qualified_type(cfg: Mapping[str, Any]) -> Any:
+    """Return a config's `type`, with any `_scope_` as its prefix."""
+    name, scope = cfg.get('type'), cfg.get('_scope_')
+    if not isinstance(name, str):
+        return name
+    if scope and '.' not in name:
+        name = f'{scope}.{name}'
+    return name.removeprefix('selfsup.') if name.count('.') == 1 else name
+
+
 def find_component(registry: Registry, name: object) -> Callable[..., Any]:
-    """Return what `name` stands for in `registry`, or say what is on offer."""
+    """Return the class that `name` stands for in `registry`, or list the known ones."""
+    if isinstance(name, type):
+        return name
     if str(name).startswith('mmpretrain.'):
         prepare_mmpretrain()
     try:
         component = registry.get(name)
-    except (ImportError, RuntimeError, TypeError):
+    except (AttributeError, ImportError, RuntimeError, TypeError):
         component = None
     if not callable(component):
-        known = {**registry.parent.module_dict, **registry.module_dict}
-        offer = suggest(name, known, usual=registry.module_dict)
+        inherited = {} if registry.parent is None else registry.parent.module_dict
+        own = registry.module_dict
         raise UserError(
-            f'No {registry.name} is registered as {name!r}. {offer} '
-            'For a component of your own, name its module in custom_imports or '
-            'pass --import MODULE.'
+            f'No {registry.name} is registered as {name!r}. '
+            f'{suggest(name, inherited | own, usual=own)} For a component of your own, '
+            'name its module in custom_imports or pass --import MODULE.'
         )
     return component
 
@@ -32,39 +102,41 @@ def find_component(registry: Registry, name: object) -> Callable[..., Any]:
 def _build(
     cfg: Any, registry: Registry, default_args: Mapping[str, Any] | None = None
 ) -> Any:
-    """Build a config dict. A component that is already built passes through."""
-    if cfg is None or isinstance(cfg, str | int | float | list | tuple):
-        raise UserError(f'A {registry.name} is a dict(type=...), not {cfg!r}.')
+    """Build a config dict. A component that is already built is returned as it is."""
+    if cfg is None or isinstance(cfg, str | int | float | list | tuple | type):
+        raise UserError(f'A {registry.name} must be a dict(type=...), not {cfg!r}.')
     if not isinstance(cfg, Mapping):
         return cfg
     options = {**(default_args or {}), **cfg}
     if 'type' not in options:
         raise UserError(f"The {registry.name} {dict(cfg)} needs a 'type'.")
-    name = options.pop('type')
-    component = find_component(registry, name)
+    component = find_component(registry, name := qualified_type(options))
+    options = {key: options[key] for key in options if key not in ('type', '_scope_')}
     # mmpretrain's components look their own parts up in the default scope.
-    scope = 'mmpretrain' if name.startswith('mmpretrain.') else None
+    scope = 'mmpretrain' if component.__module__.startswith('mmpretrain.') else None
     with DefaultScope.overwrite_default_scope(scope):
-        return construct(component, options, name)
+        return construct(component, options, getattr(name, '__name__', name))
 
 
-def _child(parent: Registry, *locations: str) -> Registry:
-    return Registry(
-        parent.name, _build, parent, scope='selfsup', locations=list(locations)
-    )
-
-
-MODELS = _child(
+MODELS = LazyRegistry(
     root.MODELS,
-    'selfsup.models.backbones',
-    'selfsup.models.necks',
-    'selfsup.models.heads',
-    'selfsup.models.algorithms',
+    'selfsup.models',
+    'selfsup.checkpoints.frozen_encoder',
+    'selfsup.evaluation.transfer.models',
 )
-DATASETS = _child(root.DATASETS, 'selfsup.datasets')
-DATA_SAMPLERS = _child(root.DATA_SAMPLERS, 'selfsup.datasets')
-TRANSFORMS = _child(root.TRANSFORMS, 'selfsup.transforms')
-OPTIMIZERS = _child(root.OPTIMIZERS, 'selfsup.engine.optim')
-HOOKS = _child(root.HOOKS, 'selfsup.engine.hooks')
-VISUALIZERS = _child(root.VISUALIZERS, 'mmengine.visualization')
-VISBACKENDS = _child(root.VISBACKENDS, 'mmengine.visualization')
+DATASETS = LazyRegistry(root.DATASETS, 'selfsup.datasets')
+DATA_SAMPLERS = LazyRegistry(root.DATA_SAMPLERS, 'selfsup.datasets')
+TRANSFORMS = LazyRegistry(root.TRANSFORMS, 'selfsup.transforms')
+MASK_GENERATORS = LazyRegistry('mask generator', 'selfsup.transforms')
+OPTIMIZERS = LazyRegistry(root.OPTIMIZERS, 'selfsup.engine.optim')
+PARAM_SCHEDULERS = LazyRegistry(root.PARAM_SCHEDULERS)
+HOOKS = LazyRegistry(root.HOOKS, 'selfsup.engine.hooks')
+RUNNERS = LazyRegistry(root.RUNNERS, 'selfsup.engine.runner')
+METRICS = LazyRegistry(root.METRICS)
+PROTOCOLS = LazyRegistry('protocol', 'selfsup.evaluation.protocols')
+VISUALIZERS = LazyRegistry(root.VISUALIZERS, 'mmengine.visualization')
+VISBACKENDS = LazyRegistry(root.VISBACKENDS, 'mmengine.visualization')
+
+# These two kinds of config have rules of their own, which MMEngine's builders know.
+PARAM_SCHEDULERS.build_func = root.PARAM_SCHEDULERS.build_func
+RUNNERS.build_func = root.RUNNERS.build_func

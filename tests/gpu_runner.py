@@ -3,16 +3,14 @@
 import os
 import time
 from dataclasses import dataclass
-from importlib import import_module
 
 import pytest
 import torch
-from helpers import ROOT, free_port
+from helpers import ROOT, free_port, import_before_forking
 
 from selfsup.distributed.process_group import distributed_context
 
 SECONDS = 300  # after which a test counts as hung
-_SLOW_IMPORTS = ('selfsup.apis.train', 'timm', 'torch._dynamo')  # once, before forking
 
 
 @dataclass
@@ -36,8 +34,8 @@ class Gpus:
     def run(self, function, ranks=1, **card):
         """Call `function` on each rank. `card` describes a simulated GPU."""
         self.need(ranks)
-        for module in _SLOW_IMPORTS if self.simulated else ():
-            import_module(module)
+        if self.simulated:
+            import_before_forking()
         job = (ranks, free_port(), function, card)
         started = torch.multiprocessing.start_processes(
             self._as_rank, job, ranks, join=False, start_method='fork'

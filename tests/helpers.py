@@ -1,9 +1,11 @@
 """Small data, small runs and comparisons that many tests share."""
 
+import math
 import os
 import socket
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import cv2
@@ -14,10 +16,15 @@ from mmengine.hooks import Hook
 import selfsup
 from selfsup.checkpoints.formats.selfsup import read_checkpoint
 from selfsup.checkpoints.work_dir import list_checkpoints
-from selfsup.config.load import load_config
+from selfsup.config import load_config
+from selfsup.datasets.loader.samples import SampleMaker
+from selfsup.datasets.loader.stream import TrainStream
+from selfsup.datasets.sources.build import open_dataset
 from selfsup.models.algorithms.base import build_algorithm
+from selfsup.ops.schedules import RunLength
 from selfsup.registry import HOOKS
-from selfsup.structures import View, ViewShape
+from selfsup.structures import Mask, View, ViewShape
+from selfsup.transforms import MultiView, Preprocess
 
 METHODS = ['byol', 'simsiam', 'pic', 'msn', 'simclr', 'moco', 'dino']
 ROOT = Path(__file__).parents[1]
@@ -82,6 +89,19 @@ def save(path, image):
     return path
 
 
+def stream_of(views, root, seed=0, epochs=1, **options):
+    """A `TrainStream` over a folder, for a config's `views`."""
+    samples = SampleMaker(open_dataset(root), MultiView(views), Preprocess())
+    return TrainStream(samples, seed, RunLength(epochs), **options)
+
+
+def pooled_from(backbone, images, kept):
+    """A backbone's pooled feature when it sees only the (N, K) `kept` patches."""
+    hidden = torch.ones(len(images), math.prod(backbone.patch_grid(*images.shape[2:])))
+    mask = Mask(hidden.scatter(1, kept, 0).bool(), kept)
+    return backbone.extract(images, ['pooled'], mask)['pooled']
+
+
 def write_classes(root, per_class, seed=0, names=('blue', 'green', 'red'), lean=40):
     """Class folders whose images lean to the colour that names them."""
     for name in names:
@@ -124,7 +144,7 @@ def with_hook(**methods):
 
 
 def log_of(work_dir):
-    return ''.join(path.read_text() for path in work_dir.glob('*/*[0-9].log'))
+    return ''.join(path.read_text() for path in Path(work_dir).glob('*/*[0-9].log'))
 
 
 def last_checkpoint(work_dir):
@@ -163,8 +183,20 @@ def _as_rank(rank, ranks, rendezvous, function, arguments):
     torch.distributed.barrier()
 
 
+def import_before_forking():
+    """Import once what each forked rank would otherwise import for itself."""
+    for module in (
+        'selfsup.apis.train',
+        'selfsup.apis.evaluate',
+        'timm',
+        'torch._dynamo',
+    ):
+        import_module(module)
+
+
 def on_ranks(ranks, folder, function, *arguments):
     """Call `function` on forked ranks, which saves importing torch in each."""
+    import_before_forking()
     rendezvous = folder / 'rendezvous'
     rendezvous.unlink(missing_ok=True)
     job = (ranks, f'file://{rendezvous}', function, arguments)

@@ -1,7 +1,7 @@
 """Transfer runs of a few steps."""
 
 import selfsup
-from selfsup.config.load import load_transfer_config
+from selfsup.config import load_transfer_config
 
 FEW_BOXES = dict(
     box_batch_size_per_image=16,

@@ -124,7 +124,7 @@ def weights_after(images, tmp_path_factory):
 
     def run(config, options):
         if (config, options) not in runs:
-            views = selfsup.config.load.load_config(config).views
+            views = selfsup.config.load_config(config).views
             changes = {f'views.{name}.transforms.0.size': 32 for name in views}
             changes['auto_scale_lr.rule'] = 'none'
             smaller = re.sub(r'=(\d+)\b', lambda m: f'={TOY.get(m[1], m[1])}', options)

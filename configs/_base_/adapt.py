@@ -1,5 +1,5 @@
 # What the `adapt` recipes share. They name no backbone: --init brings it.
-_base_ = ['./imagenet.py', './moco_views.py']
+_base_ = ['./imagenet.py', './moco_views.py', './runtime.py']
 
 # Statistics measured anew on augmented views would undo much of what the weights know.
 norm_eval = True

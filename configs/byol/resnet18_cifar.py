@@ -1,6 +1,10 @@
 # BYOL on CIFAR-10. The paper has no such recipe: this is its own for a batch of 512,
 # with SimSiam's CIFAR network, views and length.
-_base_ = ['../_base_/small_images.py', '../_base_/cifar_views.py']
+_base_ = [
+    '../_base_/small_images.py',
+    '../_base_/cifar_views.py',
+    '../_base_/runtime.py',
+]
 
 _mlp = dict(type='MLPNeck', hidden_channels=[4096], out_bias=False, init='fan_in')
 model = dict(

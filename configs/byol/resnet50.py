@@ -1,5 +1,5 @@
 # BYOL with ResNet-50 on ImageNet for 1000 epochs (Grill et al., 2020).
-_base_ = ['../_base_/imagenet.py']
+_base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
 _mlp = dict(type='MLPNeck', hidden_channels=[4096], out_bias=False, init='fan_in')
 model = dict(

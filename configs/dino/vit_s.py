@@ -1,5 +1,5 @@
 # DINO with ViT-S/16 on ImageNet, by the defaults of facebookresearch/dino on 8 GPUs.
-_base_ = ['../_base_/imagenet.py']
+_base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
 model = dict(
     type='DINO',

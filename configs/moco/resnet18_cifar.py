@@ -1,6 +1,10 @@
 # MoCo v2 on CIFAR-10. The paper has no such recipe: this has SimSiam's CIFAR network,
 # views and optimizer, with a queue and a teacher that suit 50,000 images.
-_base_ = ['../_base_/small_images.py', '../_base_/cifar_views.py']
+_base_ = [
+    '../_base_/small_images.py',
+    '../_base_/cifar_views.py',
+    '../_base_/runtime.py',
+]
 
 model = dict(
     type='MoCo',

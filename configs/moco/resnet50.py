@@ -1,5 +1,5 @@
 # MoCo v2 with ResNet-50 on ImageNet, by the defaults of facebookresearch/moco.
-_base_ = ['../_base_/imagenet.py', '../_base_/moco_views.py']
+_base_ = ['../_base_/imagenet.py', '../_base_/moco_views.py', '../_base_/runtime.py']
 
 model = dict(
     type='MoCo',

@@ -1,5 +1,5 @@
 # MSN with a small ViT at 32 px, with both kinds of mask. It learns in minutes on a CPU.
-_base_ = ['../_base_/small_images.py']
+_base_ = ['../_base_/small_images.py', '../_base_/runtime.py']
 
 model = dict(
     type='MSN',

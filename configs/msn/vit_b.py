@@ -1,5 +1,5 @@
 # MSN with ViT-B/16 on ImageNet (Assran et al., 2022). The other sizes derive from it.
-_base_ = ['../_base_/imagenet.py']
+_base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
 # The released code ends its schedules at 1.25 times the run; the paper omits this.
 _stretch = 1.25

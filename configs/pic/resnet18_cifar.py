@@ -1,6 +1,10 @@
 # PIC on CIFAR-10. The paper has no such recipe: this is its single-crop one, with
 # SimSiam's CIFAR network, view and weight decay. The window shrinks to suit the data.
-_base_ = ['../_base_/small_images.py', '../_base_/cifar_views.py']
+_base_ = [
+    '../_base_/small_images.py',
+    '../_base_/cifar_views.py',
+    '../_base_/runtime.py',
+]
 
 _sgd = dict(momentum=0.9, weight_decay=5e-4)
 model = dict(

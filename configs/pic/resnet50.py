@@ -1,5 +1,5 @@
 # PIC with ResNet-50 and multi-crop on ImageNet (Cao et al., 2020).
-_base_ = ['../_base_/imagenet.py']
+_base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
 _sgd = dict(momentum=0.9, weight_decay=1e-4)
 model = dict(

@@ -1,5 +1,9 @@
 # SimCLR on CIFAR-10, by the command in google-research/simclr, with SimSiam's views.
-_base_ = ['../_base_/small_images.py', '../_base_/cifar_views.py']
+_base_ = [
+    '../_base_/small_images.py',
+    '../_base_/cifar_views.py',
+    '../_base_/runtime.py',
+]
 
 model = dict(
     type='SimCLR',

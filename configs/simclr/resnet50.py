@@ -1,5 +1,5 @@
 # SimCLR with ResNet-50 on ImageNet, by the defaults of google-research/simclr.
-_base_ = ['../_base_/imagenet.py']
+_base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
 model = dict(
     type='SimCLR',

@@ -1,5 +1,5 @@
 # SimCLR for 32 px images. It learns in minutes on a CPU.
-_base_ = ['../_base_/small_images.py', '../_base_/tiny.py']
+_base_ = ['../_base_/small_images.py', '../_base_/tiny.py', '../_base_/runtime.py']
 
 model = dict(
     type='SimCLR',

@@ -1,5 +1,9 @@
 # SimSiam's recipe for CIFAR-10.
-_base_ = ['../_base_/small_images.py', '../_base_/cifar_views.py']
+_base_ = [
+    '../_base_/small_images.py',
+    '../_base_/cifar_views.py',
+    '../_base_/runtime.py',
+]
 
 model = dict(
     type='SimSiam',

@@ -1,5 +1,5 @@
 # SimSiam with ResNet-50 on ImageNet (Chen and He, 2020).
-_base_ = ['../_base_/imagenet.py', '../_base_/moco_views.py']
+_base_ = ['../_base_/imagenet.py', '../_base_/moco_views.py', '../_base_/runtime.py']
 
 model = dict(
     type='SimSiam',

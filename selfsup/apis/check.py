@@ -1,25 +1,26 @@
 """`selfsup check`."""
 
-import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mmengine.dist import get_rank, get_world_size
 
-from selfsup.apis.setup import Setup
+from selfsup.apis.setup import build_runner
+from selfsup.config import ConfigLike
 from selfsup.datasets.file_scan import FileScan, scan_files
 from selfsup.distributed.console import printable
 from selfsup.distributed.devices import explain_out_of_memory
 from selfsup.distributed.host_group import on_rank0
-from selfsup.distributed.process_group import distributed_context
+from selfsup.distributed.process_group import process_group_scope
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.batches import make_batch
 from selfsup.engine.forecast import Forecast, forecast
-from selfsup.engine.hooks import MonitorHook
 from selfsup.engine.hooks.sample_views import view_sheet
+from selfsup.engine.locations import data_roots
 from selfsup.engine.summary import describe_run
 from selfsup.errors import check_positive
 from selfsup.fileio import prepare_output, write_atomic
@@ -28,13 +29,16 @@ _NAMED = 20
 _FOR_A_REHEARSAL: dict[str, Any] = {
     'visualizer.vis_backends': [],
     'default_hooks.logger': None,
+    'log_processor': None,
+    'log_level': 'WARNING',
+    'resume': False,
 }
 _COMPARED_IMAGES = 5000  # of --data and of --val-data, to find copies
 _MONITORED_IMAGES = 32  # enough to run the monitor's code
 
 
 def check(
-    config: str | Path,
+    config: ConfigLike,
     *,
     out: str | Path = 'work_dirs/views.jpg',
     seconds: float = 40,
@@ -53,18 +57,17 @@ def check(
             `init`, as for `train`.
     """
     check_positive('seconds', seconds)
-    with distributed_context() as device, tempfile.TemporaryDirectory() as scratch:
+    with process_group_scope(), tempfile.TemporaryDirectory() as scratch:
         options = {**(cfg_options or {}), **_FOR_A_REHEARSAL}
-        setup = Setup(config, options, imports, work_dir=scratch, **arguments)
-        target = prepare_output(out, '.jpg', setup.inputs)
-        runner = setup.runner(device, None)
-        stream, batch_size = runner.stream, runner.stream.batch_size
-        runner.logger.setLevel(logging.WARNING)
-        monitors = [hook for hook in runner.hooks if isinstance(hook, MonitorHook)]
-        for hook in monitors:
-            hook.max_images = min(hook.max_images, _COMPARED_IMAGES)
-            hook.max_measured = _MONITORED_IMAGES
-        _say(line.partition('; work dir')[0] for line in describe_run(runner))
+        runner = build_runner(config, options, imports, work_dir=scratch, **arguments)
+        target = prepare_output(out, '.jpg', data_roots(runner.cfg))
+        setup, device = runner.prepare_training(), runner.device
+        stream, batch_size = setup.stream, setup.stream.batch_size
+        if validation := runner.val_loop:
+            most = min(validation.options.max_images, _COMPARED_IMAGES)
+            validation.options = replace(validation.options, max_images=most)
+            validation.max_measured = _MONITORED_IMAGES
+        _say(describe_run(setup, runner.initial_encoder))
         how = (runner.preprocess.conform, stream.workers, 0.4 * seconds)
         census = on_rank0(lambda: scan_files(stream.dataset, *how))
         _say(_describe_files(census, runner))
@@ -72,7 +75,7 @@ def check(
         if get_rank() == 0:
             write_atomic(target, view_sheet(runner, batch))
         _say([f'Views: {target}'])
-        with explain_out_of_memory(runner.less_memory()):
+        with explain_out_of_memory(runner.setup.memory_advice()):
             ahead = forecast(runner, 0.6 * seconds)
         _say(_describe_forecast(ahead, runner, batch_size))
         problems = list(_problems(census, ahead, runner))
@@ -83,10 +86,10 @@ def check(
         images_read=census.count,
         kinds=dict(census.kinds),
         unreadable=[stream.dataset.path(index) for index in sorted(census.faults)],
-        val_images_in_data=[path for hook in monitors for path in hook.pretrained_on],
+        val_images_in_data=validation.pretrained_on if validation else [],
         batch_size=batch_size,
-        lr=runner.optim_wrapper.base['lr'],
-        steps=runner.plan.steps,
+        lr=setup.optim_wrapper.base['lr'],
+        steps=runner.setup.plan.steps,
         limit=_limit(ahead),
         hours=_hours(ahead, runner),
         needed_gb=(ahead.gpu or ahead.host).needed / 1e9,
@@ -103,7 +106,7 @@ def _say(lines: Any) -> None:
 
 
 def _describe_files(census: FileScan, runner: SelfSupRunner) -> Iterator[str]:
-    images = runner.stream.dataset
+    images = runner.samples.dataset
     read = 'all' if census.count == len(images) else 'a random'
     kinds = ', '.join(f'{n:,} with {kind}' for kind, n in census.kinds.most_common())
     yield f'Read {read} {census.count:,} of the images: {kinds}'
@@ -123,7 +126,7 @@ def _describe_files(census: FileScan, runner: SelfSupRunner) -> Iterator[str]:
 
 
 def _hours(ahead: Forecast, runner: SelfSupRunner) -> float:
-    return ahead.step_seconds * runner.plan.steps / 3600
+    return ahead.step_seconds * runner.setup.plan.steps / 3600
 
 
 def _limit(ahead: Forecast) -> str:
@@ -145,7 +148,7 @@ def _describe_forecast(
         f'Speed: the {_limit(ahead)} is the limit. Alone, the loader makes '
         f'{batch / ahead.loader_seconds:,.0f} images/s and the model takes '
         f'{batch / ahead.model_seconds:,.1f}'
-        + (', uncompiled' if runner.plan.compile and not ahead.gpu else '')
+        + (', uncompiled' if runner.setup.plan.compile and not ahead.gpu else '')
     )
     hours = _hours(ahead, runner)
     minutes = f' ({60 * hours:.1f} minutes)' if hours < 1 else ''
@@ -155,10 +158,10 @@ def _describe_forecast(
 def _problems(
     census: FileScan, ahead: Forecast, runner: SelfSupRunner
 ) -> Iterator[str]:
-    if len(census.faults) > runner.stream.tolerance.allowed(census.count):
+    if len(census.faults) > runner.setup.stream.unreadable_limit.allowed(census.count):
         yield 'More images are unusable than train_dataloader.max_unreadable allows.'
     if ahead.host.needed > ahead.host.free:
-        fix = runner.less_memory()
+        fix = runner.setup.memory_advice()
         if ahead.gpu:
             fix = 'more memory, or a lower train_dataloader.cache_gb or .num_workers'
         yield f"The host's memory will run out. Try {fix}."

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from selfsup.config.load import (
-    NOT_FOR_TRANSFER,
+from selfsup.config import (
+    StoredConfig,
     load_config,
     load_transfer_config,
     shipped_benchmarks,
 )
+from selfsup.config.load import NOT_FOR_TRANSFER
 from selfsup.errors import UserError
 from selfsup.fileio import prepare_output
 
@@ -16,11 +17,11 @@ def write_config(config: str | Path, out: str | Path) -> Path:
     """Write a copy of `config` that needs no other file, and return its path."""
     if str(config) in shipped_benchmarks('transfer'):
         cfg = load_transfer_config(config)
-        for key in NOT_FOR_TRANSFER:
+        for key in (*NOT_FOR_TRANSFER, 'runner_type'):
             cfg.pop(key)
     else:
         cfg = load_config(config)
-    text = cfg.pretty_text
+    text = StoredConfig.of(cfg).pretty_text
     path = prepare_output(out, '.py')
     if path.exists():
         raise UserError(f'{out} exists. Delete it, or pass another --out.')

@@ -8,7 +8,8 @@ import torch
 
 from selfsup.apis.load import load
 from selfsup.checkpoints.formats.writing import WRITERS, check, to_builtin
-from selfsup.config.load import merge_config
+from selfsup.checkpoints.weights import Weights
+from selfsup.config import apply_options
 from selfsup.errors import UserError, check_choice
 from selfsup.fileio import atomic_draft
 from selfsup.models.backbones import MaskedViT
@@ -16,7 +17,7 @@ from selfsup.models.encoder import Encoder
 
 
 def convert(
-    weights: str | Path,
+    weights: Weights,
     to: str,
     out: str | Path,
     *,
@@ -41,11 +42,11 @@ def convert(
     if path.suffix not in suffixes:
         kinds = ' or '.join(f'a {s} file' if s else 'a folder' for s in suffixes)
         raise UserError(f'For {to}, --out must be {kinds}, unlike {path}.')
-    options = merge_config({'preprocess': {}}, {}, cfg_options or {})
+    options = apply_options({'preprocess': {}}, cfg_options)
     for key in options:
         check_choice('option', key, ['preprocess'])
     encoder = load(weights, branch=branch, seed=seed, imports=imports)
-    if to not in ('selfsup', 'onnx', encoder.config['type'].partition('.')[0]):
+    if to not in ('selfsup', 'onnx', encoder.library):
         encoder = to_builtin(encoder)
     encoder.preprocessing = encoder.preprocessing.changed(options['preprocess'])
     if to in ('torchvision', 'timm') or 'crop' in options['preprocess']:

@@ -8,8 +8,10 @@ import numpy as np
 from mmengine.dist import get_rank
 
 from selfsup.checkpoints.input_adaptation import load_encoder_for
-from selfsup.config.load import import_modules, merge_config
+from selfsup.checkpoints.weights import Weights
+from selfsup.config import apply_options, import_modules
 from selfsup.datasets.sources.build import open_dataset
+from selfsup.datasets.sources.in_memory import as_data
 from selfsup.datasets.sources.skip_unreadable import check_listing, print_skipped
 from selfsup.datasets.sources.subset import without
 from selfsup.distributed.console import print_notes
@@ -20,8 +22,8 @@ from selfsup.fileio import atomic_path, prepare_output
 
 
 def embed(
-    weights: str | Path,
-    path: str | Path,
+    weights: Weights,
+    path: Any,
     out: str | Path | None = None,
     *,
     branch: str | None = None,
@@ -30,22 +32,27 @@ def embed(
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
 ) -> dict[str, np.ndarray]:
-    """Return the (N, D) float32 `features` and the `paths` of the images at `path`.
+    """Compute a feature for each image, and return these arrays.
 
-    Images that cannot be used get no row, and are listed as `unreadable`.
+    - `features`: (N, D) float32.
+    - `paths`: (N,) names of the images.
+    - `labels`: (N,) indices into `classes`, or -1 if the images have no labels.
+    - `classes`: The names of the classes.
+    - `unreadable`: The images that cannot be used, and have no row.
+
     Under torchrun the ranks share the work, and only rank 0's arrays have rows.
 
     Args:
+        path: An image, a folder, a list file, shards, or a Python object: see
+            `InMemoryImages`.
         out: An .npz file that gets the same arrays.
         cfg_options: `batch_size`, `num_workers`, `preprocess.crop` and the like.
     """
     target = None if out is None else prepare_output(out, '.npz')
-    options = construct(
-        ExtractionOptions, merge_config({}, {}, cfg_options or {}), 'embed'
-    )
+    options = construct(ExtractionOptions, apply_options({}, cfg_options), 'embed')
     import_modules(imports)
     with distributed_context() as device:
-        images = open_dataset(path)
+        images = open_dataset(as_data(path, 'data'))
         print_notes(*check_listing(images, options.max_unreadable))
         encoder = load_encoder_for(
             [images], weights, branch, seed, options.preprocess, False
@@ -60,7 +67,13 @@ def embed(
     rows = range(len(features))
     longest = max((len(images.path(index)) for index in rows), default=1)
     paths = np.fromiter(map(images.path, rows), f'U{longest}', len(rows))
-    arrays: Any = dict(features=features, paths=paths, unreadable=unreadable)
+    arrays: Any = dict(
+        features=features,
+        paths=paths,
+        labels=images.labels[: len(features)],
+        classes=np.array(images.classes, str),
+        unreadable=unreadable,
+    )
     if target and writes:
         with atomic_path(target) as partial, partial.open('wb') as file:
             np.savez(file, **arrays)

@@ -1,19 +1,22 @@
 """`selfsup.load`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from selfsup.checkpoints.weights import read_weights
-from selfsup.config.load import import_modules
+from torch import nn
+
+from selfsup.checkpoints.weights import Weights, read_weights
+from selfsup.config import import_modules
+from selfsup.errors import UserError
 from selfsup.models.encoder import Encoder
 
 
 def load(
-    weights: str | Path,
+    weights: Weights,
     *,
     branch: str | None = None,
     seed: int | None = None,
     imports: Sequence[str] = (),
+    backbone: nn.Module | None = None,
 ) -> Encoder:
     """Return the encoder in `weights`, on the CPU and in eval mode.
 
@@ -24,6 +27,11 @@ def load(
         seed: For `random:`. By default the config's, which gives the weights that a
             run of it starts from.
         imports: Modules that register a backbone of your own.
+        backbone: For a run whose backbone was a Python object: a module like it, which
+            gets the weights.
     """
     import_modules(imports)
-    return read_weights(weights, branch, seed)
+    encoder = read_weights(weights, branch, seed, backbone=backbone)
+    if backbone is not None and backbone not in encoder.modules():
+        raise UserError('Only a checkpoint of selfsup can be loaded into a backbone.')
+    return encoder

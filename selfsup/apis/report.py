@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from selfsup.checkpoints.input_adaptation import load_encoder_for
-from selfsup.config.load import import_modules, merge_config
+from selfsup.checkpoints.weights import Weights
+from selfsup.config import apply_options, import_modules
 from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.datasets.screening import format_examples, read_ids
 from selfsup.datasets.sources.build import open_dataset
+from selfsup.datasets.sources.in_memory import as_data
 from selfsup.datasets.sources.skip_unreadable import check_listing
 from selfsup.datasets.splits import any_sample, sample
 from selfsup.distributed.console import printable
 from selfsup.distributed.devices import pick_device
 from selfsup.distributed.ranks import local_ranks
 from selfsup.engine.features import ExtractionOptions
-from selfsup.engine.plan import Randomness
+from selfsup.engine.settings import Randomness
 from selfsup.errors import (
     UserError,
     check_count,
@@ -39,9 +41,9 @@ def report(
     work_dirs: str | Path | Sequence[str | Path],
     out: str | Path | None = None,
     *,
-    data: str | Path | None = None,
-    val_data: str | Path | None = None,
-    compare: str | Path | Sequence[str | Path] = (),
+    data: Any = None,
+    val_data: Any = None,
+    compare: Weights | Sequence[Weights] = (),
     branch: str | None = None,
     precision: str = 'auto',
     seed: int = 0,
@@ -60,7 +62,8 @@ def report(
     if local_ranks() > 1:
         raise UserError('A report is made by one process. Run `selfsup report` alone.')
     import_modules(imports)
-    options = merge_config({}, {}, cfg_options or {})
+    data, val_data = as_data(data, 'data'), as_data(val_data, 'val_data')
+    options = apply_options({}, cfg_options)
     max_images, seed = options.pop('max_images', _MAX_SCORED), Randomness(seed).seed
     check_count('max_images', max_images, least=2)
     extraction = construct(ExtractionOptions, options, 'report')

@@ -1,54 +1,21 @@
 """`selfsup transfer`."""
 
-import json
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
-import selfsup
-from selfsup.checkpoints.formats.writing import to_builtin
-from selfsup.checkpoints.input_adaptation import load_encoder_for
-from selfsup.checkpoints.resume import checkpoint_to_resume, job_dir
-from selfsup.config.load import custom_imports, import_modules, load_transfer_config
-from selfsup.datasets.loader.workers import resolve_workers
-from selfsup.datasets.screening import (
-    Screened,
-    check_few_copies,
-    format_examples,
-    screen,
-)
-from selfsup.datasets.sources.skip_unreadable import MAX_UNREADABLE
-from selfsup.distributed.console import print_notes
-from selfsup.distributed.node_memory import build_once_per_node
-from selfsup.distributed.process_group import distributed_context
-from selfsup.engine.plan import limit_batch_size
-from selfsup.engine.recipe import recipe_of
-from selfsup.engine.untrained_statistics import fit_if_untrained
-from selfsup.errors import UserError, check_count, construct
-from selfsup.evaluation.transfer.data.base import Annotated, DataOptions
-from selfsup.evaluation.transfer.data.opening import are_same_files, open_splits
-from selfsup.evaluation.transfer.models import DenseTask
-from selfsup.evaluation.transfer.pipeline import ScoredView
-from selfsup.evaluation.transfer.runner import TransferRunner
-from selfsup.evaluation.transfer.scoring import score
-from selfsup.fileio import (
-    check_work_dir,
-    prepare_output,
-    read_result,
-    unused_name,
-    write_atomic,
-)
-from selfsup.models.encoder import Encoder
-from selfsup.registry import MODELS, find_component
-from selfsup.transforms import Preprocess
+from selfsup.checkpoints.weights import Weights
+from selfsup.config import custom_imports, import_modules, load_transfer_config
+from selfsup.errors import check_count
+from selfsup.evaluation.transfer.run import run_transfer
 
 
 def transfer(
     config: str | Path,
-    weights: str | Path,
+    weights: Weights,
     *,
     data: str | Path,
     val_data: str | Path | None = None,
@@ -89,100 +56,10 @@ def transfer(
     cfg = load_transfer_config(config, cfg_options or {}, given)
     if 'train_cfg.max_steps' not in (cfg_options or {}):
         _keep_images_seen(cfg, load_transfer_config(config))
-    options = construct(DataOptions, cfg.pop('data'), 'data')
-    view = construct(ScoredView, cfg.pop('test_view'), 'test_view')
-    kind = _annotations(cfg)
-    if view.crop and kind in ('boxes', 'instances'):
-        raise UserError('Objects are scored on whole images. Leave test_view.crop out.')
-    inputs = (data, val_data, weights)
-    target = None if out is None else prepare_output(out, '.json', inputs)
-    if cfg.get('work_dir'):
-        check_work_dir(Path(cfg.work_dir).expanduser(), (data, val_data))
-    folders = Path(data).expanduser(), Path(val_data).expanduser() if val_data else None
-
-    with distributed_context() as device:
-        train, test = build_once_per_node(lambda: open_splits(kind, *folders, options))
-        encoder = to_builtin(
-            load_encoder_for(
-                [train, test], weights, branch, seed, cfg.get('preprocess')
-            )
-        )
-        _complete(cfg, encoder, train, imports)
-        preprocess = Preprocess(**cfg.preprocess)
-        asked = bool(val_data or options.test_split) and are_same_files(train, test)
-        scored = _screen(cfg, train, test, preprocess, asked)
-        print_notes(*train.remarks, *test.remarks, *scored.remarks())
-        fit_if_untrained(encoder, train, preprocess, device)
-        cfg.labels = _meaning_of_labels(train, options)
-        name = Path(config).stem
-        folder = cfg.get('work_dir') or job_dir(name, recipe_of(cfg.to_dict()), resume)
-        cfg.work_dir = str(folder := Path(folder).expanduser())
-        last = checkpoint_to_resume(folder, resume)
-        runner = TransferRunner(cfg, device, last, encoder, train)
-        runner.train()
-        scores = score(runner, test, scored, view)
-        result = dict(
-            scores,
-            config=str(config),
-            weights=encoder.source,
-            weights_fingerprint=encoder.fingerprint(),
-            branch=encoder.branch,
-            precision=runner.plan.precision,
-            classes=train.classes,
-            data=dict(path=str(data), split=train.split, images=len(train)),
-            val_data=dict(
-                path=str(val_data or data),
-                split=test.split,
-                images=len(scored) - len(scores['unreadable']) + len(scored.faults),
-                copies=scored.paths(scored.copies),
-            ),
-            images_in_both_sets=len(scored if asked else scored.copies),
-            remarks=[*train.remarks, *test.remarks],
-            settings=dict(cfg.to_dict(), data=asdict(options), test_view=asdict(view)),
-            work_dir=str(folder),
-            selfsup=selfsup.__version__,
-        )
-        text = json.dumps(result, indent=2) + '\n'
-        if runner.rank == 0:
-            print(_summary(scores, result))
-            _keep_other_result(folder / 'result.json', json.loads(text))
-            for path in filter(None, (folder / 'result.json', target)):
-                write_atomic(path, text.encode())
-    return json.loads(text)
-
-
-def _screen(
-    cfg: Config, train: Annotated, test: Annotated, view: Preprocess, same: bool
-) -> Screened:
-    """Return the images to score: no training image, unless the sets are `same`."""
-    loader = cfg.train_dataloader
-    workers = resolve_workers(loader.get('num_workers', 'auto'))
-    how = (view.conform, workers, loader.get('max_unreadable', MAX_UNREADABLE))
-    for images in (train, test):
-        images.expect_channels(len(view.mean))
-    known = screen(train, *how)
-    train.pixel_ids = known.ids
-    if same:
-        return known
-    scored = screen(test, *how).drop_copies_of(known)
-    check_few_copies(scored, f'Take them out of {train.split} or {test.split}.')
-    return scored
-
-
-def _meaning_of_labels(train: Annotated, options: DataOptions) -> list[Any]:
-    """Return what a resume must keep, in the checkpoint's form. Scoring may change."""
-    void = 255 if options.void == 'auto' else options.void
-    # Checkpoints store millimetres as None.
-    unit = None if options.metres_per_unit == 0.001 else options.metres_per_unit
-    return [train.classes, void, unit, options.annotated_on]
-
-
-def _keep_other_result(path: Path, result: Mapping[str, Any]) -> None:
-    """Do not let a finished run's score on other images replace the one it has."""
-    if (earlier := read_result(path)) and any(
-        earlier[key] != result[key] for key in ('val_data', 'settings')
-    ):
-        print(f'The earlier result is now {path.rename(unused_name(path))}')
+    cfg.custom_imports = dict(imports=[*custom_imports(cfg), *imports])
+    return run_transfer(
+        cfg, str(config), weights, data, val_data, out, resume, branch, seed
+    )
 
 
 def _keep_images_seen(cfg: Config, written: Config) -> None:
@@ -192,58 +69,4 @@ def _keep_images_seen(cfg: Config, written: Config) -> None:
     check_count('batch_size', batch)
     if isinstance(steps, int):
         own = written.train_dataloader.get('batch_size', batch)
-        cfg.train_cfg.max_steps = -(-steps * own // batch)
-
-
-def _annotations(cfg: Config) -> str:
-    task = find_component(MODELS, cfg.model.get('type'))
-    if not (isinstance(task, type) and issubclass(task, DenseTask)):
-        raise UserError(
-            f'{cfg.model.type} is no DenseTask, so it cannot be transferred to.'
-        )
-    return 'instances' if cfg.model.get('masks') else task.annotations
-
-
-def _complete(
-    cfg: Config, encoder: Encoder, train: Annotated, imports: Sequence[str]
-) -> None:
-    """Add what the weights and the data decide."""
-    if set(changes := cfg.model.get('backbone', {})) - {'drop_path_rate'}:
-        raise UserError('The backbone is that of WEIGHTS. Set only its drop_path_rate.')
-    cfg.model.backbone = encoder.config_with(changes.get('drop_path_rate'))
-    if train.classes:
-        cfg.model.num_classes = len(train.classes)
-    cfg.preprocess = asdict(encoder.preprocessing.changed(cfg.get('preprocess', {})))
-    cfg.init = f'weights {encoder.fingerprint()}, for images {train.identity()}'
-    cfg.custom_imports = dict(imports=[*custom_imports(cfg), *imports])
-    loader = cfg.train_dataloader
-    loader.batch_size = limit_batch_size(loader.get('batch_size'), len(train))
-    if (steps := cfg.train_cfg.pop('max_steps', None)) is not None:
-        check_count('train_cfg.max_steps', steps)
-        if 'max_epochs' in cfg.train_cfg:
-            raise UserError('Pass --epochs, or set train_cfg.max_steps=None beside it.')
-        cfg.train_cfg.max_epochs = steps / (len(train) // loader.batch_size)
-
-
-def _summary(scores: Mapping[str, Any], result: Mapping[str, Any]) -> str:
-    shown = '  '.join(f'{k} {v:.4g}' for k, v in scores.items() if isinstance(v, float))
-    scored = result['val_data']
-    lines = [
-        f'{result["config"]}: {shown}',
-        f'{scored["images"]:,} images of {scored["split"]} in {scored["path"]}; '
-        f'{result["branch"]} weights of {result["weights"]}',
-    ]
-    if left := scores['unreadable']:
-        lines.append(f'{len(left):,} unreadable image(s) were left out.')
-    if unscored := scores.get('unscored_classes'):
-        lines.append(
-            f'{len(unscored):,} class(es) have no object to score: {format_examples(unscored)}'
-        )
-    if copies := scored['copies']:
-        lines.append(f'{len(copies):,} copies of training images were not scored.')
-    elif shared := result['images_in_both_sets']:
-        lines.append(
-            f'{shared:,} of them were trained on, so the score shows only the fit.'
-        )
-    lines.append(f'Pictures are in {Path(result["work_dir"], "predictions")}')
-    return '\n'.join(lines)
+        cfg.train_cfg.max_steps = math.ceil(steps * own / batch)

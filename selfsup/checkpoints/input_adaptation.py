@@ -1,17 +1,15 @@
 """Fitting configs and weights to images other than 8-bit RGB, on all ranks."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from mmengine.config import Config
 
 from selfsup.checkpoints.formats.state_dict import load_strict
-from selfsup.checkpoints.weights import read_weights
-from selfsup.config.load import load_config
+from selfsup.checkpoints.weights import Weights, read_weights
+from selfsup.config import load_config
 from selfsup.datasets import ImageSource
 from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.datasets.pixel_stats import PixelStats, measure_pixels
@@ -45,45 +43,54 @@ def _measured(found: PixelStats, value_range: Any, channels: int) -> dict[str, A
     return dict(shares, value_range=value_range)
 
 
-def options_for(cfg: Config, images: ImageSource) -> dict[str, Any]:
+def options_for(cfg: Mapping[str, Any], images: ImageSource) -> dict[str, Any]:
     """Return the options that give a config the channels and values of `images`."""
     return _options_for(cfg, _survey_all([images], _declared_channels(cfg) or 3))
 
 
-def _declared_channels(cfg: Config) -> int | None:
-    declared = None
-    if isinstance(
-        backbone := cfg.model.get('backbone'), Mapping
-    ):  # Building checks it.
-        declared = backbone.get(_channels_key(backbone))
-    mean = cfg.preprocess.get('mean')
+def _backbone_config(cfg: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """Return None if the config holds a built algorithm or backbone."""
+    backbone = (
+        cfg['model'].get('backbone', {}) if isinstance(cfg['model'], Mapping) else None
+    )
+    return backbone if isinstance(backbone, Mapping) else None
+
+
+def _declared_channels(cfg: Mapping[str, Any]) -> int | None:
+    backbone = _backbone_config(cfg) or {}
+    declared = backbone.get(_channels_key(backbone))
+    mean = cfg['preprocess'].get('mean')
     return declared or (4 if isinstance(mean, Sequence) and len(mean) == 4 else None)
 
 
-def _options_for(cfg: Config, found: PixelStats | None) -> dict[str, Any]:
+def _options_for(cfg: Mapping[str, Any], found: PixelStats | None) -> dict[str, Any]:
     if found is None:
         return {}
     channels = _declared_channels(cfg) or found.channels
     return options_from(
-        cfg, _measured(found, cfg.preprocess.get('value_range'), channels)
+        cfg, _measured(found, cfg['preprocess'].get('value_range'), channels)
     )
 
 
-def options_from(cfg: Config, measured: Mapping[str, Any]) -> dict[str, Any]:
+def options_from(cfg: Mapping[str, Any], measured: Mapping[str, Any]) -> dict[str, Any]:
     """The same from a `preprocess` that was measured. What the config sets stays."""
     if tuple(measured.get('value_range', (0, 255))) == (0, 255) and (
         len(measured.get('mean', 'RGB')) == 3
     ):
         return {}
-    own, channels = cfg.preprocess, len(measured['mean'])
+    own, channels = cfg['preprocess'], len(measured['mean'])
     keys = {'value_range'} - set(own)
     mean = tuple(own.get('mean', Preprocess.mean))
     # ImageNet's mean says nothing of these images.
     if len(mean) != channels or mean == Preprocess.mean:
         keys |= {'mean', 'std'}
     options = {f'preprocess.{key}': measured[key] for key in sorted(keys)}
-    key = _channels_key(backbone := cfg.model.get('backbone') or {})
-    if channels != 3 and key not in backbone:
+    backbone = _backbone_config(cfg)
+    if (
+        channels != 3
+        and backbone is not None
+        and (key := _channels_key(backbone)) not in backbone
+    ):
         options[f'model.backbone.{key}'] = channels
     return options
 
@@ -123,7 +130,7 @@ def adapt_to_images(
 
 def load_encoder_for(
     sets: Sequence[ImageSource],
-    weights: str | Path,
+    weights: Weights,
     branch: str | None,
     seed: int | None,
     changes: Any,
@@ -139,7 +146,7 @@ def load_encoder_for(
     """
     given = changes.get('value_range') if isinstance(changes, Mapping) else None
     kind, _, config = str(weights).partition(':')
-    if kind == 'random' and config:
+    if kind == 'random' and config and isinstance(weights, str):
         options = _untrained_options(sets, config, given, measures)
         return read_weights(weights, branch, seed, options)
     encoder = read_weights(weights, branch, seed)
@@ -172,7 +179,7 @@ def _untrained_options(
     found = _survey_all(sets, _declared_channels(cfg) or 3)
     if measures or not found:
         return own | _options_for(cfg, found)
-    if not (found.eight_bit or 'value_range' in cfg.preprocess):
+    if not (found.eight_bit or 'value_range' in cfg['preprocess']):
         own = {'preprocess.value_range': _range_of_type(found, f'random:{config}')}
     options = _options_for(load_config(config, own), found)
     for key, value in {'preprocess.mean': 0.5, 'preprocess.std': 0.25}.items():

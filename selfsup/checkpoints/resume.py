@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from selfsup.checkpoints.formats.selfsup import is_intact
-from selfsup.checkpoints.work_dir import resumable
+from selfsup.checkpoints.formats.selfsup import is_intact, read_checkpoint
+from selfsup.checkpoints.work_dir import find_checkpoint, resumable
 from selfsup.distributed.host_group import gather_objects, on_rank0
 from selfsup.distributed.job import is_restart, job_marks
 from selfsup.errors import UserError
@@ -32,19 +32,25 @@ def job_dir(name: str, job: Any, resume: bool) -> Path:
     return on_rank0(pick)
 
 
-def checkpoint_to_resume(work_dir: Path, resume: bool) -> Path | None:
-    """Return the work dir's last whole checkpoint, if its run may be continued."""
+def checkpoint_to_resume(work_dir: Path, resume: bool | str | Path) -> Path | None:
+    """Return the checkpoint that this start continues from, if there is one.
+
+    A job that torchrun or Slurm restarts continues its own work dir without `resume`.
+
+    Args:
+        resume: True or 'auto' for the work dir's last intact checkpoint, or a path.
+    """
+    if not isinstance(resume, bool | str | Path):
+        raise UserError(
+            f"resume must be True, False, 'auto' or a path, not {resume!r}."
+        )
     marks = job_marks()
 
     def pick() -> Path | None:
-        if not resumable(work_dir):
-            return None
-        if not (resume or is_restart(work_dir, marks)):
-            raise UserError(
-                f'{work_dir} already holds a run. Pass --resume to continue it, or '
-                'another --work-dir.'
-            )
-        return _last_intact(work_dir)
+        has_run = bool(resumable(work_dir))
+        if resume in (True, 'auto') or (has_run and is_restart(work_dir, marks)):
+            return _last_intact(work_dir) if has_run else None
+        return _named_checkpoint(Path(str(resume)), work_dir) if resume else None
 
     last = on_rank0(pick)
     if not all(gather_objects(last is None or last.is_file())):
@@ -53,6 +59,22 @@ def checkpoint_to_resume(work_dir: Path, resume: bool) -> Path | None:
             'share.'
         )
     return last
+
+
+def _named_checkpoint(path: Path, work_dir: Path) -> Path:
+    path = find_checkpoint(path.expanduser())
+    if not is_intact(path):
+        raise UserError(f'{path} is cut short, damaged or not a checkpoint.')
+    if 'optimizer' not in read_checkpoint(path):
+        raise UserError(f'{path} holds only a backbone. Pass it as --init.')
+    for newest in resumable(work_dir)[:1]:
+        if not newest.samefile(path):
+            raise UserError(
+                f'{work_dir} holds {newest.name}, which resuming from {path} would '
+                'replace. Pass --resume alone to continue that, or another --work-dir.'
+            )
+        return newest
+    return path
 
 
 def _last_intact(work_dir: Path) -> Path:

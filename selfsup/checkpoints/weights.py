@@ -1,10 +1,12 @@
 """From any WEIGHTS to an encoder."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from selfsup.checkpoints.formats import reading, timm
 from selfsup.checkpoints.formats.declared import split_options
@@ -15,29 +17,49 @@ from selfsup.checkpoints.formats.selfsup import (
     read_checkpoint,
     restore_encoder,
 )
-from selfsup.checkpoints.work_dir import newest_checkpoint
-from selfsup.config.load import check_backbone, custom_imports, load_config
+from selfsup.checkpoints.work_dir import find_checkpoint, newest_checkpoint
+from selfsup.config import check_backbone, custom_imports, load_config, values_of
 from selfsup.distributed.console import print_notes
 from selfsup.errors import UserError, construct
+from selfsup.models import Backbone, ModuleBackbone
 from selfsup.models.backbones import build_backbone
 from selfsup.models.encoder import Encoder
 from selfsup.transforms import Preprocess
 
+# A work dir, a file, `timm:NAME`, `hf:NAME`, `random:CONFIG`, an `Encoder` or a module.
+Weights = str | Path | nn.Module
+
 
 def read_weights(
-    weights: str | Path,
+    weights: Weights,
     branch: str | None = None,
     seed: int | None = None,
     options: Mapping[str, Any] | None = None,
+    backbone: nn.Module | None = None,
 ) -> Encoder:
-    """Return the encoder of `weights`. `seed` and `options` are for `random:`."""
+    """Return the encoder of `weights`. A module is copied, so it stays as it is.
+
+    Args:
+        branch: Which of a run's networks to take. By default the method's own choice.
+        seed, options: For `random:`, a seed and changes to its config.
+        backbone: For a checkpoint of ours, the module to load the weights into.
+    """
+    if isinstance(weights, nn.Module):
+        if branch:
+            raise UserError('A module is one network. Leave branch out.')
+        return _encoder_of_module(copy.deepcopy(weights).cpu())
+    if not isinstance(weights, str | Path):
+        raise UserError(
+            'WEIGHTS must be a path, a name such as timm:resnet50.a1_in1k, or an '
+            f'nn.Module, not {type(weights).__name__}.'
+        )
     source = str(weights)
     kind, _, name = source.partition(':')
     if branch and name and kind in ('random', 'timm', 'hf'):
         raise UserError(f'{source} is one network. Leave --branch out.')
     with torch.random.fork_rng(devices=[]):  # Building draws initial weights.
         if kind == 'random' and name:
-            cfg = load_config(name, options or {}).to_dict()
+            cfg = values_of(load_config(name, options))
             check_backbone(cfg)
             seed = cfg['randomness']['seed'] if seed is None else seed
             preprocessing = construct(Preprocess, cfg['preprocess'], 'preprocess')
@@ -64,7 +86,7 @@ def read_weights(
                 raise UserError(f'{path} describes itself. Leave the # options out.')
             if not is_intact(path):
                 raise UserError(f'{path} is damaged: its checksums do not match.')
-            encoder = restore_encoder(read_checkpoint(path), branch, path)
+            encoder = restore_encoder(read_checkpoint(path), branch, path, backbone)
             if encoder.collapse:
                 print_notes(
                     f'Warning: {path} is of a run that had collapsed: '
@@ -72,6 +94,36 @@ def read_weights(
                 )
             return encoder
         return reading.read_file(contents, path, branch, stated)
+
+
+def _encoder_of_module(module: nn.Module) -> Encoder:
+    if isinstance(module, Encoder):
+        module.run_checkpoint = None  # Its weights may have changed since.
+        return module.eval()
+    name = type(module).__name__
+    with torch.random.fork_rng(devices=[]):
+        if declared := getattr(
+            module, 'pretrained_cfg', None
+        ):  # timm's models declare their input.
+            preprocessing = timm.preprocess_of(declared, name)
+            shape = len(preprocessing.mean), preprocessing.crop
+            backbone: Backbone = ModuleBackbone(module, *shape)
+        else:
+            backbone = build_backbone(module)
+            preprocessing = _default_preprocess(backbone, name)
+    return Encoder(backbone, backbone.to_config(), preprocessing, name, 'given')
+
+
+def _default_preprocess(backbone: Backbone, name: str) -> Preprocess:
+    preprocessing, channels = Preprocess(), backbone.in_channels or 3
+    if channels != 3:
+        preprocessing = Preprocess(mean=[0.5] * channels, std=[0.25] * channels)
+    print_notes(
+        f'{name} does not declare its input. Unless cfg_options sets preprocess.*, it '
+        f'gets {preprocessing.crop} px crops with mean {preprocessing.mean} and std '
+        f'{preprocessing.std}.'
+    )
+    return preprocessing
 
 
 def untrained(
@@ -84,18 +136,5 @@ def untrained(
     """Return the weights that a run with this backbone and seed starts from."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        backbone = build_backbone(config)
+        backbone = build_backbone(copy.deepcopy(config))
     return Encoder(backbone, config, preprocessing, source, 'untrained', imports)
-
-
-def find_checkpoint(path: Path) -> Path:
-    """Return `path` if it is a file, or else its run's last checkpoint."""
-    if path.is_file():
-        return path
-    if newest := newest_checkpoint(path):
-        return newest
-    fault = 'holds no checkpoint' if path.is_dir() else 'does not exist'
-    raise UserError(
-        f'{path} {fault}. Pass a work dir, a checkpoint, timm:NAME, hf:NAME or '
-        'random:CONFIG.'
-    )

@@ -45,17 +45,22 @@ def resumable(work_dir: Path) -> list[Path]:
     return list_checkpoints(work_dir)[::-1] or best
 
 
+def holds_other_run(work_dir: Path, resumed: Path | None) -> bool:
+    """Tell whether the work dir's newest checkpoint is another than `resumed`."""
+    return any(newest != resumed for newest in resumable(work_dir)[:1])
+
+
 def lock(work_dir: Path, last: Path | None) -> IO[str]:
     """Keep other runs out until the returned file is closed, or this process dies.
 
     Args:
-        last: The newest checkpoint when this run was set up. It must still be.
+        last: The checkpoint that this run resumes. No other may be the newest.
     """
     make_work_dir(work_dir)
     file = (work_dir / '.lock').open('a')
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        taken = next(iter(resumable(work_dir)), None) != last
+        taken = holds_other_run(work_dir, last)
     except (BlockingIOError, PermissionError):
         taken = True
     if taken:
@@ -87,4 +92,17 @@ def save_initial_weights(start: Encoder, path: Path) -> None:
     raise UserError(
         f'The run would replace {path} with the weights that it starts from. Move that '
         'file, or pass another --work-dir.'
+    )
+
+
+def find_checkpoint(path: Path) -> Path:
+    """Return `path` if it is a file, or else its run's last checkpoint."""
+    if path.is_file():
+        return path
+    if newest := newest_checkpoint(path):
+        return newest
+    fault = 'holds no checkpoint' if path.is_dir() else 'does not exist'
+    raise UserError(
+        f'{path} {fault}. Pass a work dir, a checkpoint, timm:NAME, hf:NAME or '
+        'random:CONFIG.'
     )

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 import psutil
 
 from selfsup.cli.main import FINAL_STATUS
-from selfsup.cli.parser import build_parser
+from selfsup.cli.parser import parse_arguments
 from selfsup.distributed.limits import usable_cores
 from selfsup.distributed.network import route_to
 from selfsup.distributed.ranks import STOP_SIGNALS
@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.05
 
 def launch(torchrun_options: list[str], command: list[str]) -> int:
     """Run the ranks of this node, and return the exit status."""
-    build_parser().parse_args(command)  # A typo need not wait for the ranks to start.
+    parse_arguments(command)  # A typo need not wait for the ranks to start.
 
     from torch.distributed import run
 

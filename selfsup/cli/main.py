@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import selfsup
-from selfsup.cli.parser import build_parser, parse_options, without_local_rank
+from selfsup.cli.parser import parse_arguments, parse_options
 from selfsup.distributed.launchers import LAUNCHER
 from selfsup.distributed.ranks import die_with_parent, launched_ranks
 from selfsup.errors import Stopped, UserError, is_transient
@@ -22,10 +22,9 @@ FINAL_STATUS = 'SELFSUP_FINAL_STATUS'
 
 
 def _run(argv: Sequence[str] | None) -> None:
-    given = vars(build_parser().parse_args(without_local_rank(argv)))
-    if launcher := given.pop('launcher', None):
+    arguments = parse_arguments(argv)
+    if launcher := arguments.pop('launcher', None):
         os.environ[LAUNCHER] = launcher
-    arguments = {name: value for name, value in given.items() if value is not None}
     verb = getattr(selfsup, arguments.pop('function'))
     if 'cfg_options' in arguments:
         arguments['cfg_options'] = parse_options(arguments['cfg_options'])

@@ -12,7 +12,9 @@ from selfsup.errors import UserError
 _WEIGHTS = 'a work dir, a checkpoint, timm:NAME, hf:NAME or random:CONFIG'
 
 
-_PROTOCOLS = 'knn, linear, logistic, lowshot, finetune, saliency or masking'
+_PROTOCOLS = (
+    'knn, linear, logistic, lowshot, finetune, saliency, masking, or one of your own'
+)
 
 
 _FORMATS = (
@@ -28,6 +30,9 @@ _CONFIG = (
     "a config file, or a shipped config's name: msn/vit_b or byol/resnet50 for GPUs, "
     'simsiam/tiny for a CPU, simclr/adapt for --init'
 )
+
+
+_RESUME_FILE = '--checkpoint-to-resume'  # what `--resume FILE.pth` is parsed as
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,6 +69,19 @@ def _add_run(
     return add
 
 
+def _add_test(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
+    about = "score weights with a config's validation"
+    verb = verbs.add_parser('test', parents=shared, help=about)
+    verb.set_defaults(function='test')
+    add = verb.add_argument
+    add('config', metavar='CONFIG', help=_CONFIG)
+    add('weights', metavar='WEIGHTS', help=_WEIGHTS)
+    _add_path(verb, '--data', help="labelled neighbours; by default the config's")
+    _add_path(verb, '--val-data', help="labelled images; by default the config's")
+    add('--work-dir', metavar='DIR', help='where to keep the log')
+    add('--out', metavar='F.json', help='gets the metrics')
+
+
 def _add_check(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     add = _add_run(verbs, shared, 'check', "try a run's data, memory and speed first")
     add('--out', metavar='F.jpg', help='the sheet of views; by default in work_dirs')
@@ -93,7 +111,12 @@ def _add_embed(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
     add = verb.add_argument
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
     add('path', metavar='PATH', help=f'an image, or {_DATA}')
-    add('--out', required=True, metavar='F.npz', help='gets `features` and `paths`')
+    add(
+        '--out',
+        required=True,
+        metavar='F.npz',
+        help='gets `features`, `paths` and `labels`',
+    )
 
 
 def _add_eval(verbs: Any, shared: list[argparse.ArgumentParser]) -> None:
@@ -166,8 +189,15 @@ def build_parser() -> argparse.ArgumentParser:
     computing = _Parser(add_help=False, parents=[building])
     computing.add_argument(
         '--precision',
-        choices=['auto', 'fp32', 'bf16', 'fp16'],
+        choices=['auto', 'amp', 'fp32', 'bf16', 'fp16'],
         help='by default the fastest that the hardware has',
+    )
+    computing.add_argument(
+        '--amp',
+        dest='precision',
+        action='store_const',
+        const='amp',
+        help='the same as --precision amp: 16 bits, even where that is slower',
     )
     computing.add_argument(
         '--launcher',
@@ -181,7 +211,13 @@ def build_parser() -> argparse.ArgumentParser:
     training = _Parser(add_help=False, parents=[sizing])
     add = training.add_argument
     add('--work-dir', metavar='DIR', help='where checkpoints and logs go')
-    add('--resume', action='store_true', help="continue the work dir's run, if any")
+    add(
+        '--resume',
+        action='store_const',
+        const=True,
+        help="continue the work dir's run, if any. `--resume auto` means the same, and "
+        '`train` also takes `--resume FILE.pth`',
+    )
     reading = _Parser(add_help=False)
     reading.add_argument(
         '--branch', help="'online' or 'teacher'; by default the method's own choice"
@@ -190,7 +226,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog='selfsup', description=selfsup.__doc__)
     parser.add_argument('--version', action='version', version=selfsup.__version__)
     verbs = parser.add_subparsers(required=True, metavar='VERB')
-    _add_run(verbs, [computing, training], 'train', 'pretrain an encoder')
+    add = _add_run(verbs, [computing, training], 'train', 'pretrain an encoder')
+    add(_RESUME_FILE, dest='resume', help=argparse.SUPPRESS)
+    _add_test(verbs, [computing])
     _add_check(verbs, [computing, sizing])
     _add_pack(verbs)
     _add_config(verbs)
@@ -229,8 +267,27 @@ def parse_options(pairs: list[str]) -> dict[str, Any]:
     return options
 
 
-def without_local_rank(argv: Sequence[str] | None) -> list[str]:
-    """Drop the option of torch.distributed.launch, which sets LOCAL_RANK too."""
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument('--local-rank', '--local_rank', type=int)
-    return parser.parse_known_args(argv)[1]
+def parse_arguments(argv: Sequence[str] | None) -> dict[str, Any]:
+    """Return a verb's `function` and its arguments, without those that were not given."""
+    # torch.distributed.launch adds this option, and sets LOCAL_RANK too.
+    launcher = _Parser(add_help=False, allow_abbrev=False)
+    launcher.add_argument('--local-rank', '--local_rank', type=int)
+    words = _with_plain_resume(launcher.parse_known_args(argv)[1])
+    given = vars(build_parser().parse_args(words))
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _with_plain_resume(words: list[str]) -> list[str]:
+    """Remove the value of `--resume`. As an optional one, it would swallow CONFIG."""
+    words = [
+        part
+        for word in words
+        for part in (word.split('=', 1) if word.startswith('--resume=') else [word])
+    ]
+    if '--resume' in words[:-1]:
+        place = words.index('--resume')
+        if words[place + 1] == 'auto':
+            del words[place + 1]
+        elif words[0] == 'train' and words[place + 1].endswith('.pth'):
+            words[place] = _RESUME_FILE
+    return words

@@ -1,28 +1,33 @@
-"""Finding, reading and overriding configs."""
+"""Loading a run's config: its defaults, options and checks, in one place."""
 
-import copy
-import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from importlib import import_module, resources
-from itertools import chain
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from mmengine.config import Config
 
+from selfsup.config.files import (
+    SHIPPED,
+    find_benchmark,
+    find_config,
+    read_config,
+    values_of,
+)
+from selfsup.config.merge import apply_options, merge_config
+from selfsup.config.mmengine_keys import translate
+from selfsup.config.type_names import storable, with_type_names
 from selfsup.errors import UserError, check_choice, suggest
 
-SHIPPED = Path(str(resources.files('selfsup'))) / 'configs'
+# A path, a shipped config's name, or a config that is already read.
+ConfigLike: TypeAlias = str | Path | Config | Mapping[str, Any]
+Options = Mapping[str, Any] | None
 
-_REQUIRED_KEYS = (
-    'model',
-    'views',
-    'preprocess',
-    'train_dataloader',
-    'optim_wrapper',
-    'train_cfg',
-)
+DATA_ROOT = 'train_dataloader.dataset.root'
+NOT_FOR_TRANSFER = ('micro_batch', 'fsdp')  # defaults that it refuses
+
+_TRAINING_KEYS = ('model', 'train_dataloader', 'optim_wrapper', 'train_cfg')
 _OPTIONAL_KEYS = (
     'accumulate',
     'auto_scale_lr',
@@ -31,124 +36,156 @@ _OPTIONAL_KEYS = (
     'custom_imports',
     'default_hooks',
     'default_scope',
+    'env_cfg',
+    'experiment_name',
     'find_unused_parameters',
-    'fsdp',
-    'init',
-    'micro_batch',
+    'launcher',
+    'log_level',
+    'log_processor',
     'norm_eval',
     'param_scheduler',
     'precision',
+    'preprocess',
     'randomness',
+    'runner_type',
     'visualizer',
     'work_dir',
 )
-NOT_FOR_TRANSFER = ('micro_batch', 'fsdp')  # defaults that it does not take
-_TRANSFER_KEYS = ('model', 'data', 'pipeline', 'test_view', *_REQUIRED_KEYS[3:])
+_PRETRAINING_KEYS = (
+    *NOT_FOR_TRANSFER,
+    'init',
+    'load_from',
+    'resume',
+    *(
+        f'{mode}_{part}'
+        for mode in ('val', 'test')
+        for part in ('cfg', 'dataloader', 'evaluator')
+    ),
+)
 
 
-def shipped_configs() -> list[str]:
-    """List the names, such as `msn/vit_b`, that stand for a shipped config."""
-    paths = SHIPPED.glob('[!_]*/*.py')
-    return sorted(f'{path.parent.name}/{path.stem}' for path in paths)
+def load_config(config: ConfigLike, *options: Options) -> Config:
+    """Return a pretraining config, complete with the defaults and checked.
+
+    It also imports the config's `custom_imports`.
+
+    Args:
+        config: A path, a shipped config's name, an MMEngine `Config` or a dict.
+        options: Dicts of changes by dotted key. Later ones override earlier ones.
+    """
+    if isinstance(config, str | Path):
+        config = find_config(config)
+    required = ('views', 'preprocess', *_TRAINING_KEYS)
+    return _load(config, options, required, {*_OPTIONAL_KEYS, *_PRETRAINING_KEYS})
 
 
-def find_config(config: str | Path) -> Path:
-    """Turn a path or a shipped config's name into a path."""
-    if Path(config).is_file():
-        return Path(config)
-    name = str(config).removeprefix('configs/').removesuffix('.py')
-    if name not in (names := shipped_configs()):
+def load_transfer_config(config: ConfigLike, *options: Options) -> Config:
+    """Return a config of `selfsup transfer`, as `load_config` does for pretraining."""
+    if isinstance(config, str | Path):
+        config = find_benchmark('transfer', config, 'transfer config')
+    required = ('data', 'pipeline', 'test_view', *_TRAINING_KEYS)
+    return _load(config, options, required, _OPTIONAL_KEYS)
+
+
+def _load(
+    config: Path | Config | Mapping[str, Any],
+    options: Sequence[Options],
+    required: Sequence[str],
+    optional: Iterable[str],
+) -> Config:
+    if isinstance(config, Path):
+        path, written = config, read_config(config)
+    else:
+        name = config.filename if isinstance(config, Config) else None
+        path, written = name and Path(name), values_of(config)  # type: ignore[assignment]
+    known, source = [*required, *optional], path or 'The config'
+    written = _without_helper_variables(written, known, source)
+    for key in (key for each in filter(None, options) for key in each):
+        check_choice('config key', key.split('.')[0], known)
+    cfg = with_defaults(written, *options, path=path)
+    if missing := [key for key in required if key not in cfg]:
         raise UserError(
-            f'{config} is neither a file nor a shipped config. {suggest(name, names)}'
+            f'{source} lacks {", ".join(missing)}. Start from a complete config: '
+            '`selfsup config NAME --out my_config.py`.'
         )
-    return SHIPPED / f'{name}.py'
+    import_modules(custom_imports(cfg), *[path.parent] if path else [])
+    return cfg
 
 
-def load_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
-    """Read a config, apply dotted `options` in turn, and import `custom_imports`."""
-    return _load(find_config(config), options, _REQUIRED_KEYS, _OPTIONAL_KEYS)
+def _without_helper_variables(
+    written: dict[str, Any], known: Collection[str], source: object
+) -> dict[str, Any]:
+    """Drop variables such as `train_pipeline` whose value a known key holds.
+
+    Any other unknown key is a typo, or a change that would have no effect.
+    """
+    values = {key: value for key, value in written.items() if key in known}
+    unknown = {key: value for key, value in written.items() if key not in known}
+    used = list(_nested_values(storable(values))) if unknown else []
+    for key, value in unknown.items():
+        # A number could equal some setting by chance.
+        if (
+            not isinstance(value, str | dict | list | tuple)
+            or storable(value) not in used
+        ):
+            raise UserError(
+                f'{source} sets {key!r}, which nothing reads. {suggest(key, known)} '
+                'Start the name of a helper variable with an underscore.'
+            )
+    return values
+
+
+def _nested_values(value: Any) -> Iterator[Any]:
+    yield value
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _nested_values(item)
+
+
+def with_defaults(
+    values: Mapping[str, Any], *options: Options, path: Path | None = None
+) -> Config:
+    """Complete `values` with the defaults of every run, and then apply `options`.
+
+    Args:
+        path: The file that the values came from.
+    """
+    defaults = read_config(SHIPPED / '_base_' / 'runtime.py')
+    merged = translate(merge_config(defaults, with_type_names(dict(values))))
+    return changed_config(_as_config(merged, path), *options)
+
+
+def changed_config(cfg: Config, *options: Options) -> Config:
+    """Return a copy of a loaded config, with more options applied."""
+    values = values_of(cfg)
+    for each in filter(None, options):
+        values = translate(_with_options(values, with_type_names(dict(each))))
+    return _as_config(values, cfg.filename)
+
+
+def _as_config(values: dict[str, Any], path: str | Path | None) -> Config:
+    # With no text, MMEngine would read the file again, which may be gone.
+    return Config(values, filename=path and str(path), cfg_text='\n')
+
+
+def _with_options(values: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Apply `options`, which also override the other spelling of their setting."""
+    if 'train_cfg.max_epochs' in options:
+        options = {'train_cfg.max_iters': None} | options
+    values = apply_options(values, options)
+    dataset = values['train_dataloader']['dataset'] if DATA_ROOT in options else {}
+    if dataset.get('data_root'):
+        dataset['data_root'] = dataset['root']
+    return values
 
 
 def check_backbone(cfg: Mapping[str, Any]) -> None:
-    """Refuse to start an `adapt` config, or the like, from nothing."""
-    if not cfg['model'].get('backbone'):
+    """Refuse a config that leaves its backbone to `--init`, such as an `adapt` one."""
+    if isinstance(cfg['model'], Mapping) and cfg['model'].get('backbone') in (None, {}):
         raise UserError(
             'The config names no backbone. Train it with --init and the weights to '
             'start from, such as timm:resnet50.a1_in1k, or set model.backbone.'
         )
-
-
-def load_transfer_config(config: str | Path, *options: Mapping[str, Any]) -> Config:
-    """The same for a config of `selfsup transfer`."""
-    path = _find_benchmark('transfer', config, 'transfer config')
-    optional = {*_OPTIONAL_KEYS, 'preprocess'} - {'init', *NOT_FOR_TRANSFER}
-    return _load(path, options, _TRANSFER_KEYS, optional)
-
-
-def _load(
-    path: Path,
-    options: Sequence[Mapping[str, Any]],
-    required: Sequence[str],
-    optional: Iterable[str],
-) -> Config:
-    written, known = read_config(path), [*required, *optional]
-    for key in written:
-        if key not in known:
-            raise UserError(
-                f'{path} sets {key!r}, which nothing reads. {suggest(key, known)} '
-                'Start the name of a helper variable with an underscore.'
-            )
-    for key in chain(*options):
-        check_choice('config key', key.split('.')[0], known)
-    cfg = with_defaults(written, *options)
-    if missing := [key for key in required if key not in cfg]:
-        raise UserError(
-            f'{path} lacks {", ".join(missing)}. Start from a whole config: '
-            '`selfsup config NAME --out my_config.py`.'
-        )
-    try:
-        json.dumps(cfg.to_dict())
-    except TypeError as error:
-        raise UserError(
-            f'{path} may hold only numbers, text, lists and dicts, because checkpoints '
-            f'store it: {error}. Name a component by its registered name.'
-        ) from error
-    import_modules(custom_imports(cfg), path.parent)
-    return cfg
-
-
-def with_defaults(values: Mapping[str, Any], *options: Mapping[str, Any]) -> Config:
-    """Complete a run's config with the defaults that every run gets."""
-    runtime = read_config(SHIPPED / '_base_' / 'runtime.py')
-    return Config(merge_config(runtime, values, *options))
-
-
-def merge_config(
-    defaults: Mapping[str, Any], values: Mapping[str, Any], *options: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Merge `values` into `defaults`, then apply dotted `options`."""
-    merged = _merged(copy.deepcopy(defaults), values)
-    for key, value in chain(*(each.items() for each in options)):
-        _set_option(merged, key, value)
-    return merged
-
-
-def read_benchmark(folder: str, name: str | Path, what: str) -> dict[str, Any]:
-    """Read a file, or the shipped `configs/benchmarks/<folder>/<name>.py`."""
-    return read_config(_find_benchmark(folder, name, what))
-
-
-def shipped_benchmarks(folder: str) -> dict[str, Path]:
-    return {p.stem: p for p in sorted((SHIPPED / 'benchmarks' / folder).glob('*.py'))}
-
-
-def _find_benchmark(folder: str, name: str | Path, what: str) -> Path:
-    if Path(name).is_file():
-        return Path(name)
-    shipped = shipped_benchmarks(folder)
-    name = str(name).removeprefix('configs/').removeprefix(f'benchmarks/{folder}/')
-    check_choice(what, name.removesuffix('.py'), shipped)
-    return shipped[name.removesuffix('.py')]
 
 
 def custom_imports(cfg: Mapping[str, Any]) -> list[str]:
@@ -170,47 +207,3 @@ def import_modules(names: Iterable[str], *folders: Path) -> None:
                 f'Cannot import {name!r}: {error}. Give a module name, without .py, '
                 'from the current folder or PYTHONPATH.'
             ) from error
-
-
-def _merged(base: Any, new: Any) -> Any:
-    """Merge dicts key by key, unless `new` names another type or sets `_delete_`."""
-    if not isinstance(new, Mapping):
-        return copy.deepcopy(new)
-    keeps = isinstance(base, Mapping) and not new.get('_delete_')
-    if keeps and new.get('type', base.get('type')) != base.get('type'):
-        keeps = False
-    merged = dict(base) if keeps else {}
-    for key, value in new.items():
-        if key != '_delete_':
-            merged[key] = _merged(merged.get(key), value)
-    return merged
-
-
-def _set_option(values: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split('.')
-    holder: Any = values
-    try:
-        for part in parents:
-            if not isinstance(holder, dict):
-                holder = holder[int(part)]
-                continue
-            if holder.get(part) is None:
-                holder[part] = {}
-            holder = holder[part]
-        if isinstance(holder, dict):
-            holder[last] = _merged(holder.get(last), value)
-        elif int(last) == len(holder):
-            holder.append(value)
-        else:
-            holder[int(last)] = _merged(holder[int(last)], value)
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        raise UserError(f'Cannot set {key}: the config has no such place.') from error
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """Return a config file's values, without its helper variables."""
-    try:
-        cfg = Config.fromfile(path, import_custom_modules=False, lazy_import=False)
-    except Exception as error:  # A config is the user's program: anything can fail.
-        raise UserError(f'Cannot read the config {path}: {error}') from error
-    return {key: value for key, value in cfg.to_dict().items() if key[0] != '_'}

@@ -3,6 +3,7 @@
 from selfsup.datasets.loader.samplers import EpochSampler, Sampler, SlidingWindowSampler
 from selfsup.datasets.sources.base import ImageSource
 from selfsup.datasets.sources.folder import ImageFolder
+from selfsup.datasets.sources.in_memory import InMemoryImages
 from selfsup.datasets.sources.inaturalist import INaturalist
 from selfsup.datasets.sources.lists import ImageList
 from selfsup.datasets.sources.shards import ImageShards
@@ -14,6 +15,7 @@ __all__ = [
     'ImageList',
     'ImageShards',
     'ImageSource',
+    'InMemoryImages',
     'Sampler',
     'SlidingWindowSampler',
 ]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from mmengine.dist import get_rank
-from torch import Tensor
+from mmengine.dist import get_rank, get_world_size
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 
@@ -50,3 +50,13 @@ def copy_with_layout(like: Any, value: Tensor) -> Tensor:
     return distribute_tensor(
         value.to(like.device).contiguous(), like.device_mesh, like.placements
     )
+
+
+def shard(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
+    """Shard with FSDP2. A block is gathered while it runs, the rest for a whole step."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (get_world_size(),))
+    for module in (*blocks, model):
+        fully_shard(module, mesh=mesh)

@@ -26,22 +26,34 @@ _NCCL_SHARED_BYTES_PER_RANK = 64 * 10**6
 _groups_started = itertools.count()
 
 
-@contextmanager
-def distributed_context() -> Iterator[torch.device]:
-    """Yield this rank's device, in a process group if several ranks were started."""
+def init_distributed() -> torch.device:
+    """Return this rank's device, and join a process group if several ranks started."""
     if not dist.is_initialized():
         adopt_launcher()
     device = pick_device()
-    starts_group = launched_ranks() > 1 and not dist.is_initialized()
-    if starts_group:
+    if launched_ranks() > 1 and not dist.is_initialized():
         _share_cores()
         _start_group(device)
+    return device
+
+
+@contextmanager
+def process_group_scope() -> Iterator[None]:
+    """At the end of the block, leave any process group that was started inside it."""
+    was_initialized = dist.is_initialized()
     with explain_dead_workers():
-        yield device
+        yield
     # Not after an error: it would wait for ranks that are stuck in a collective.
-    if starts_group:
-        _wait_for_all(device)
+    if dist.is_initialized() and not was_initialized:
+        _wait_for_all(pick_device())
         dist.destroy_process_group()
+
+
+@contextmanager
+def distributed_context() -> Iterator[torch.device]:
+    """Yield this rank's device, in a process group that ends with the block."""
+    with process_group_scope():
+        yield init_distributed()
 
 
 def _share_cores() -> None:

@@ -1,9 +1,11 @@
-"""From what the loader gives to the batch that an algorithm takes, and its loss."""
+"""Turning a loaded batch into an algorithm's input, and computing its loss."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from selfsup.datasets.loader.stream import RawBatch
 from selfsup.errors import UserError
@@ -12,35 +14,32 @@ from selfsup.transforms import Preprocess
 
 
 def make_batch(raw: RawBatch, preprocess: Preprocess, device: torch.device) -> Batch:
-    """Move what is still on the host to `device`, and normalise the views."""
+    """Move all that is still on the host to `device`, and normalise the views."""
 
     def move(tensor: Tensor) -> Tensor:
         return tensor.to(device, non_blocking=True)
 
-    views = {
-        name: View(preprocess.normalize(move(images)), move(raw['seeds'][name]))
-        for name, images in raw['images'].items()
-    }
-    batch = Batch(views=views, index=move(raw['index']), label=move(raw['label']))
-    if 'targets' in raw:
-        batch['targets'] = [
-            {
-                k: v if k == 'size' else move(torch.from_numpy(v))
-                for k, v in each.items()
-            }
-            for each in raw['targets']
-        ]
+    views = {}
+    for name, images in raw.images.items():
+        view = View(images, raw.seeds[name], raw.extras.get(name, {})).map(move)
+        views[name] = view._replace(images=preprocess.normalize(view.images))
+    batch = Batch(views=views, index=move(raw.index), label=move(raw.label))
+    if raw.targets:
+        batch['targets'] = tree_map_only(
+            np.ndarray, lambda array: move(torch.from_numpy(array)), raw.targets
+        )
     return batch
 
 
 def batch_part(batch: Batch, images: slice) -> Batch:
+    """Return the batch of some of the images."""
     views = {name: view.part(images) for name, view in batch['views'].items()}
     rows: Any = {key: value[images] for key, value in batch.items() if key != 'views'}  # type: ignore[index]
     return Batch(views=views, **rows)  # type: ignore[typeddict-item]
 
 
 def compute_loss(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-    """Return the scalars of an algorithm or of its DDP wrapper, checked."""
+    """Call an algorithm or its DDP wrapper, and check that it returns scalars."""
     scalars = model(batch)
     if not (
         isinstance(scalars, dict)

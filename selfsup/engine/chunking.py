@@ -13,6 +13,7 @@ from functools import cache
 import torch
 from mmengine.dist import get_world_size
 from mmengine.runner import set_random_seed
+from torch.utils._pytree import tree_map
 
 from selfsup.datasets.loader.stream import RawBatch, TrainStream
 from selfsup.distributed.devices import free_gpu_memory
@@ -140,10 +141,10 @@ class MemoryPredictor:
         copies = 3 if 'betas' in self.optimizer.defaults else 2
         images = self.stream.batch_size // get_world_size()
         # This batch in float32, and the next one as it was loaded.
-        values = sum(view[:, 0].numel() for view in self._raw['images'].values())
+        values = sum(view[:, 0].numel() for view in self._raw.images.values())
         return (
             sum(tensor.nbytes for tensor in state + copies * trained)
-            + images * (4 * values + self.stream.view_bytes)
+            + images * (4 * values + self.stream.samples.view_bytes)
             + self.algorithm.untraced_bytes(images // self.plan.accumulate)
         )
 
@@ -158,10 +159,10 @@ class MemoryPredictor:
         chunk = math.ceil(size / 2) if recompute else None
         Chunking(chunk, recompute, blocks).apply(self.algorithm)
         raw = _repeated(self._raw, size * self._passes)
-        batch = make_batch(raw, self.stream.preprocess, self.device)
+        batch = make_batch(raw, self.stream.samples.preprocess, self.device)
         set_random_seed(0)  # A method may draw which operators to run.
-        self.algorithm.pending.clear()
-        self.algorithm.before_step(stack_host_tensors(raw['index']).T.flatten())
+        self.algorithm.clear_step()
+        self.algorithm.before_step(stack_host_tensors(raw.index).T.flatten())
         with MemoryTrace(self.device) as trace:
             self.optimizer.backward(compute_loss(self.algorithm, batch)['loss'])
         return trace.bytes
@@ -175,16 +176,17 @@ class MemoryPredictor:
             yield
         for name, value in before.items():
             self.algorithm.get_buffer(name).copy_(value)
-        self.algorithm.pending.clear()
+        self.algorithm.clear_step()
         self.algorithm.zero_grad()
 
 
 def _repeated(raw: RawBatch, count: int) -> RawBatch:
-    rows = torch.arange(count) % len(raw['index'])
+    rows = torch.arange(count) % len(raw.index)
     return RawBatch(
-        images={name: view[:, rows] for name, view in raw['images'].items()},
-        seeds={name: seeds[:, rows] for name, seeds in raw['seeds'].items()},
-        index=raw['index'][rows],
-        label=raw['label'][rows],
-        faults={},
+        images={name: view[:, rows] for name, view in raw.images.items()},
+        seeds={name: seeds[:, rows] for name, seeds in raw.seeds.items()},
+        index=raw.index[rows],
+        label=raw.label[rows],
+        errors={},
+        extras=tree_map(lambda value: value[:, rows], raw.extras),
     )

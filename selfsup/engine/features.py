@@ -14,7 +14,7 @@ from torch import Tensor
 from selfsup.datasets import ImageSource
 from selfsup.datasets.loader.device_copy import Pieces, joined_on_device
 from selfsup.datasets.loader.pieces import plan_loader
-from selfsup.datasets.loader.stream import stack_images
+from selfsup.datasets.loader.samples import stack_images
 from selfsup.datasets.loader.workers import (
     resolve_workers,
 )
@@ -24,7 +24,7 @@ from selfsup.datasets.sources.skip_unreadable import (
     ReadErrors,
     check_usable,
     gather_read_errors,
-    read_as,
+    read_test_view,
 )
 from selfsup.distributed.allocator import reuse_host_memory
 from selfsup.distributed.console import progress_bar
@@ -41,7 +41,7 @@ from selfsup.ops.precision import (
     full_fp32,
     resolve_precision,
 )
-from selfsup.transforms import Preprocess
+from selfsup.transforms import Preprocess, RandomMask
 
 # A default batch holds this many pixels: activations then stay in a CPU's caches.
 _BATCH_PIXELS = {'cpu': 16 * 224**2, 'cuda': 128 * 224**2}
@@ -101,30 +101,23 @@ class FeatureExtractor:
                 rows[start - gone : start - gone + len(part)] = part
         return rows[: len(images) - len(faults)], faults
 
-    def check_mask(self, ratio: float) -> int:
-        """Refuse a mask that the backbone cannot take, and count a view's patches."""
-        if not self.backbone.maskable:
-            raise UserError(
-                'This backbone cannot drop patches. Masks need a plain ViT.'
-            )
-        size = self.preprocess.crop
-        patches = self.backbone.count_patches(size, size)
-        if round(patches * (1 - ratio), 6) < 1:
-            raise UserError(
-                f'A mask ratio of {ratio} leaves none of {patches} patches.'
-            )
-        return patches
+    def check_mask(self, ratio: float) -> tuple[int, int]:
+        """Refuse a mask that the backbone cannot take, and return a view's grid."""
+        self.backbone.check_maskable()
+        grid = self.backbone.patch_grid(self.preprocess.crop, self.preprocess.crop)
+        RandomMask(ratio).count_kept(grid)
+        return grid
 
     def masked(
         self, images: ImageSource, ratio: float, seed: int, before_norm: bool = False
     ) -> Tensor:
-        """Return features of views that each lose a share `ratio` of their patches."""
-        patches = self.check_mask(ratio)
+        """Return the features of views that each lose a fraction of their patches."""
+        grid = self.check_mask(ratio)
 
         def encode(inputs: Tensor, job: range) -> Tensor:
             own = seeds.derive(torch.tensor(seed), seeds.SAMPLE, torch.tensor(job))
-            keep = seeds.kept_patches(own, patches, ratio)
-            return self.backbone.forward_kept(inputs, keep.to(self.device))
+            mask = RandomMask(ratio)(own.to(self.device), grid)
+            return self.backbone.extract(inputs, ['pooled'], mask)['pooled']
 
         with self.backbone.skip_final_norm() if before_norm else nullcontext():
             return self._map(images, encode, None)
@@ -208,9 +201,7 @@ class FeatureExtractor:
             views, faults = [], {}
             for index in job:
                 try:
-                    views.append(
-                        read_as(images, index, view.test_view, view.max_downscale)
-                    )
+                    views.append(read_test_view(images, index, view))
                 except Unreadable as fault:
                     views.append(blank)
                     faults[index] = str(fault)

@@ -71,7 +71,7 @@ def forecast(runner: SelfSupRunner, seconds: float) -> Forecast:
     A GPU runs the real batch. A CPU may be too slow for that: it times smaller batches
     for about `seconds`, and then runs one of them.
     """
-    stream, ranks = runner.stream, local_ranks()
+    stream, ranks = runner.setup.stream, local_ranks()
     images = stream.batch_size // get_world_size()
     free = min(gather_objects(free_host_memory() + ranks * own_memory('VmRSS')))
     loading = stream.loader.node_bytes + stream.cached * stream.decoded_bytes
@@ -83,7 +83,7 @@ def forecast(runner: SelfSupRunner, seconds: float) -> Forecast:
         gpu = Memory(max(gather_objects(torch.cuda.max_memory_reserved())), free_on_gpu)
         peak = max(gather_objects(own_memory('VmHWM')))
     else:
-        with full_fp32(runner.plan.precision), reuse_host_memory(runner.device):
+        with full_fp32(runner.setup.plan.precision), reuse_host_memory(runner.device):
             trials = _try_batches(runner, images, seconds, _HEADROOM * free / ranks)
         _, _, step_seconds, peak = _extrapolated(runner, trials, images)
         tried, gpu = trials[-1].images, None
@@ -113,7 +113,7 @@ def _rehearse(runner: SelfSupRunner) -> float:
     steps = _REHEARSED_STEPS[runner.device.type]
     loop.max_iters = min(loop.max_iters, steps)
     # fp16's first steps may all overflow while its loss scale comes down.
-    loop.needs_an_update = not runner.optim_wrapper.loss_scale.enabled
+    loop.needs_an_update = not runner.setup.optim_wrapper.loss_scale.enabled
     runner.register_hook(timer := _StepTimer(), 'HIGHEST')
     runner.train()
     return max(gather_objects(min(timer.seconds)))
@@ -121,13 +121,13 @@ def _rehearse(runner: SelfSupRunner) -> float:
 
 def _seconds_per_image(runner: SelfSupRunner) -> float:
     """Time the loader as in a later epoch, over the cores that a rank's may use."""
-    stream, threads = runner.stream, torch.get_num_threads()
+    stream, threads = runner.setup.stream, torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         if stream.cached:
             stream.first_images(_LOADED_IMAGES)
         start = time.perf_counter()
-        count = len(stream.first_images(_LOADED_IMAGES)['index'])
+        count = len(stream.first_images(_LOADED_IMAGES).index)
         elapsed = time.perf_counter() - start
     finally:
         torch.set_num_threads(threads)
@@ -140,8 +140,10 @@ def _try_batches(
 ) -> list[_Trial]:
     """Double the batch until it is whole, or time or memory would run out."""
     groups = (runner.algorithm.norm_groups or get_world_size()) // get_world_size()
-    chunks = 2 if runner.chunking.micro_batch else 1
-    trials = [_try(runner, min(2 * runner.plan.accumulate * groups * chunks, images))]
+    chunks = 2 if runner.setup.chunking.micro_batch else 1
+    trials = [
+        _try(runner, min(2 * runner.setup.plan.accumulate * groups * chunks, images))
+    ]
     while (size := trials[-1].images) < images:
         larger = _extrapolated(runner, trials, min(2 * size, images))
         seconds -= 2 * trials[-1].seconds
@@ -155,21 +157,24 @@ def _try_batches(
 
 def _held(runner: SelfSupRunner, images: int) -> int:
     """Chunk a trial batch too if the whole one is chunked, since that costs time."""
-    part, chunk = images // runner.plan.accumulate, runner.chunking.micro_batch
+    part, chunk = (
+        images // runner.setup.plan.accumulate,
+        runner.setup.chunking.micro_batch,
+    )
     return min(chunk, -(-part // 2)) if chunk else part
 
 
 def _shorten(runner: SelfSupRunner, images: int) -> None:
-    runner.stream.shorten_batches(images)
-    if runner.chunking.micro_batch:
+    runner.setup.stream.shorten_batches(images)
+    if runner.setup.chunking.micro_batch:
         held = _held(runner, images)
-        replace(runner.chunking, micro_batch=held).apply(runner.algorithm)
+        replace(runner.setup.chunking, micro_batch=held).apply(runner.algorithm)
 
 
 def _try(runner: SelfSupRunner, images: int) -> _Trial:
     loop = runner.train_loop
     _shorten(runner, images)
-    raw = runner.stream.first_images(images)
+    raw = runner.setup.stream.first_images(images)
     runner.model.train()
     restart_peak_memory()
     times: list[float] = []
@@ -177,7 +182,7 @@ def _try(runner: SelfSupRunner, images: int) -> _Trial:
     while len(times) < 2 or (sum(times) < 0.5 and len(times) < 8):
         start = time.perf_counter()
         batch = make_batch(raw, runner.preprocess, runner.device)
-        loop.step(batch, loop.agree(raw).images, waited=0)
+        loop.step(batch, loop.sync(raw).images, waited=0)
         times.append(max(gather_objects(time.perf_counter() - start)))
     peak = max(gather_objects(own_memory('VmHWM')))
     return _Trial(images, _held(runner, images), min(times), peak)
@@ -191,7 +196,7 @@ def _extrapolated(runner: SelfSupRunner, trials: list[_Trial], images: int) -> _
     slope = (last.seconds - first.seconds) / (last.images - first.images)
     seconds = last.seconds + more * max(slope, last.seconds / last.images / 2)
     growth = max(0, last.peak - first.peak) / max(1, last.held - first.held)
-    views = runner.stream.views.values()
+    views = runner.samples.views.values()
     inputs = 4 * len(runner.preprocess.mean) * sum(c * h * w for c, h, w in views)
     peak = last.peak + (held - last.held) * growth + more * inputs
     return _Trial(images, held, seconds, peak)

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from selfsup.errors import UserError
 from selfsup.metrics.classification import Scores, predict, score
@@ -27,26 +27,20 @@ class OnlineProbe:
             device
         )
         self.optimizer = torch.optim.Adam(self.head.parameters(), _LEARNING_RATE)
-        self._seeds: list[Tensor] = []
-        self._features: list[Tensor] = []
-        branch.register_forward_pre_hook(self._note_view)
-        branch.neck.register_forward_pre_hook(self._note_features)
+        self._algorithm = algorithm
+        algorithm.start_watching()
 
-    def _note_view(self, branch: nn.Module, inputs: tuple) -> None:
-        self._seeds.append(inputs[0].seeds.flatten())
-
-    def _note_features(self, neck: nn.Module, inputs: tuple) -> None:
-        self._features.append(inputs[0].detach())
-
-    def learn(self, batch: Batch | None) -> None:
-        """Take a step on the features seen since the last call; with no batch, none."""
-        seen = self._seeds, self._features
-        self._seeds, self._features = [], []
-        if batch is None:
-            return
+    def learn(self, batch: Batch) -> None:
+        """Make one update from the features that the algorithm's last step computed."""
+        if not (watched := self._algorithm.watched()):
+            raise UserError(
+                'The online probe saw no pooled feature of the encoder branch. Call '
+                "self.watch(...) in the algorithm's loss."
+            )
         if (count := len(batch['label'])) < 2:
             raise UserError('The online probe needs two images on each rank.')
-        seeds, features = (torch.cat(parts)[:count] for parts in seen)
+        seeds = torch.cat([each.seeds for each in watched])[:count]
+        features = torch.cat([each.features for each in watched])[:count]
         # A crop's seed tells its image, in whatever order the method passes its crops.
         table = torch.cat([view.seeds for view in batch['views'].values()])
         images = (seeds[:, None, None] == table).any(1).byte().argmax(1)

@@ -9,6 +9,7 @@ from mmengine.dist import get_world_size
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from selfsup.distributed.fsdp import shard
 from selfsup.engine.plan import Plan
 from selfsup.models.algorithms import Algorithm
 from selfsup.models.layers.sync_batch_norm import synchronize_batch_norms
@@ -29,7 +30,7 @@ def place(algorithm: Algorithm, plan: Plan, device: torch.device) -> None:
     for branch in branches:
         branch.precision = plan.precision
     if plan.fsdp:
-        _shard(
+        shard(
             algorithm, [b for each in branches for b in each.backbone.blocks()], device
         )
 
@@ -54,16 +55,6 @@ def _subsample_before_narrow_convolutions(model: nn.Module) -> None:
 
 def _subsample(stride: tuple[int, ...], layer: nn.Module, inputs: Any) -> Tensor:
     return inputs[0][..., :: stride[0], :: stride[1]]
-
-
-def _shard(algorithm: Algorithm, blocks: list[nn.Module], device: torch.device) -> None:
-    """Gather each block only while it runs, and all else for the whole step."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = init_device_mesh(device.type, (get_world_size(),))
-    for module in (*blocks, algorithm):
-        fully_shard(module, mesh=mesh)
 
 
 def with_ddp(model: nn.Module, find_unused_parameters: bool) -> nn.Module:

@@ -1,5 +1,6 @@
 """A run's settings, checked, and what follows from them."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,36 +14,12 @@ from selfsup.errors import (
     UserError,
     check_count,
     check_flag,
-    check_positive,
     construct,
 )
 from selfsup.models.algorithms import Algorithm
 from selfsup.models.layers.batch_norm import batch_norms
 from selfsup.ops.precision import resolve_precision
 from selfsup.ops.schedules import Progress
-
-
-@dataclass(frozen=True)
-class Randomness:
-    """A config's `randomness`. `deterministic` asks for repeatable GPU kernels."""
-
-    seed: int = 0
-    deterministic: bool = False
-
-    def __post_init__(self) -> None:
-        check_count('seed', self.seed, least=0)
-        if self.seed >= 2**32:
-            raise UserError(f'seed must be below 2**32, not {self.seed}.')
-
-
-@dataclass(frozen=True)
-class TrainCfg:
-    """A config's `train_cfg`. A fraction of an epoch is allowed."""
-
-    max_epochs: float
-
-    def __post_init__(self) -> None:
-        check_positive('max_epochs', self.max_epochs)
 
 
 @dataclass(frozen=True)
@@ -120,16 +97,18 @@ def make_plan(
     check_count("micro_batch, unless it is 'auto' or None,", chunk)
     if norm_group and norm_group % norm_ranks == 0 and algorithm.takes_micro_batch:
         chunk = min(chunk, norm_group // norm_ranks)
-    chunks = -(-images // chunk)
+    chunks = math.ceil(images / chunk)
     backbones = (branch.backbone for branch in algorithm.branches())
     has_norm = any(layer.training for each in backbones for layer in batch_norms(each))
     # With BN a number only fixes the group, and there are other ways to save memory.
     is_free = cfg.micro_batch == 'auto' or (has_norm and cfg.micro_batch is not None)
     return Plan(
-        epochs=cfg.train_cfg.max_epochs,
+        epochs=stream.epochs,
         steps=stream.sampler.steps,
         steps_per_epoch=stream.sampler.steps_per_epoch,
-        lr_scaling=construct(LrScaling, cfg.auto_scale_lr, 'auto_scale_lr'),
+        lr_scaling=construct(
+            LrScaling, cfg.get('auto_scale_lr') or {}, 'auto_scale_lr'
+        ),
         precision=resolve_precision(cfg.precision, device),
         compile=compile_blocks and bool(algorithm.compiled_parts()),
         fsdp=cfg.fsdp and get_world_size() > 1,
@@ -137,5 +116,5 @@ def make_plan(
         pass_size=images,
         micro_batch=chunk if chunks > 1 else None,
         fits_memory=is_free and algorithm.takes_micro_batch,
-        norm_group=-(-images // chunks) * norm_ranks if has_norm else None,
+        norm_group=math.ceil(images / chunks) * norm_ranks if has_norm else None,
     )

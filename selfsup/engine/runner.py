@@ -1,335 +1,417 @@
-"""MMEngine's Runner, with our own placement, optimizer, loop and checkpoints."""
+"""MMEngine's Runner, with our own loops, optimizer wrapper and checkpoints."""
 
-import logging
 import os
-import sys
+import random
+import re
 import time
-import uuid
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 from mmengine.config import Config
 from mmengine.dist import get_rank, get_world_size
-from mmengine.logging import MMLogger
+from mmengine.hooks import Hook
+from mmengine.logging import MessageHub, MMLogger
+from mmengine.registry import DefaultScope
 from mmengine.runner import Runner, set_random_seed
+from mmengine.visualization import Visualizer
 from torch import nn
 
 from selfsup.checkpoints.formats.selfsup import (
     describe_branches,
+    load_run_weights,
     read_checkpoint,
     write_checkpoint,
 )
 from selfsup.checkpoints.formats.state_dict import load_strict
-from selfsup.checkpoints.work_dir import START, lock, save_initial_weights
-from selfsup.config.load import custom_imports
+from selfsup.checkpoints.resume import checkpoint_to_resume
+from selfsup.checkpoints.work_dir import (
+    START,
+    holds_other_run,
+    lock,
+    save_initial_weights,
+)
+from selfsup.config import (
+    ConfigLike,
+    StoredConfig,
+    custom_imports,
+    load_config,
+    storable,
+    values_of,
+)
+from selfsup.config.load import changed_config
 from selfsup.datasets import ImageSource
-from selfsup.datasets.loader.stream import TrainStream
+from selfsup.datasets.loader.samples import SampleMaker
 from selfsup.distributed.allocator import reuse_host_memory
-from selfsup.distributed.console import printable
 from selfsup.distributed.devices import explain_out_of_memory
 from selfsup.distributed.fsdp import gather_state
 from selfsup.distributed.host_group import gather_objects, on_rank0
 from selfsup.distributed.job import claim, job_marks
-from selfsup.engine.chunking import (
-    Chunking,
-    MemoryPredictor,
-    choose_chunking,
-    usable_memory,
+from selfsup.distributed.launchers import LAUNCHER, LAUNCHERS
+from selfsup.distributed.process_group import init_distributed
+from selfsup.engine.compiling import compiled
+from selfsup.engine.hook_builder import build_hook, build_hooks, check_hook
+from selfsup.engine.initial_weights import find_initial_encoder, load_all_weights
+from selfsup.engine.locations import open_train_data, work_dir_of
+from selfsup.engine.logs import (
+    build_logger,
+    build_visualizer,
+    check_log_settings,
+    unique_name,
 )
-from selfsup.engine.compiling import compiled, why_compiling_fails
-from selfsup.engine.optim import ScheduledOptimWrapper
-from selfsup.engine.placement import place, with_ddp
-from selfsup.engine.plan import Randomness, TrainCfg, make_plan
-from selfsup.engine.recipe import check_same_recipe, describe_data
+from selfsup.engine.placement import with_ddp
+from selfsup.engine.settings import EnvCfg, Randomness
 from selfsup.engine.summary import describe_run, warnings_of
 from selfsup.engine.train_loop import TrainLoop
-from selfsup.errors import check_flag, construct
+from selfsup.engine.train_setup import TrainSetup
+from selfsup.engine.val_loop import ValLoop, ValOptions
+from selfsup.errors import UserError, check_choice, construct
+from selfsup.fileio import make_work_dir
+from selfsup.models import Algorithm, Encoder
 from selfsup.models.algorithms.base import build_algorithm
-from selfsup.models.encoder import Encoder
-from selfsup.ops.precision import full_fp32
-from selfsup.registry import HOOKS, VISBACKENDS, find_component
+from selfsup.ops.precision import full_fp32, resolve_precision
+from selfsup.registry import RUNNERS
 from selfsup.transforms import MultiView, Preprocess
 
-_SHARD = 'more ranks with --cfg-options fsdp=True'
 
-
+@RUNNERS.register_module()
 class SelfSupRunner(Runner):
-    """Trains the method that `cfg` describes. All ranks construct it.
+    """Trains and scores the method that a config describes. All ranks construct it.
 
-    Everything is built and checked before the work dir is touched.
+    Constructing it opens the data and builds the algorithm. Nothing is written to the
+    work dir until all is built and checked, which is why MMEngine's `__init__` is not
+    called.
 
     Args:
-        resume_from: A checkpoint of the same recipe and data, to continue from.
-        init: Weights for all of the method's backbones to start from.
-        dataset: Images to use in place of those that the config names.
+        cfg: A config from `load_config`. `from_cfg` takes any other.
+        overrides: The user's options by dotted key, which are already in `cfg`. They
+            also override what the initial weights and the images would set.
+        start: Initial weights whose backbone and preprocessing `cfg` already has.
+        task: With `start`, hashes of the weights and the data, which a resumed run
+            must match.
 
     Attributes:
-        algorithm: The method itself; `model` may be its DDP wrapper.
-        chunking: How the backbone runs, so that a step fits in memory.
-        compile_error: Why the run is eager although the config would compile it.
+        algorithm: The method itself. `model` may be its DDP wrapper.
+        samples: Makes the views of the training images.
+        setup: The loader, the plan and the optimizer, from `prepare_training` on.
+        mode: 'train', 'val' or 'test': which of those methods is running.
+        resume_from: The checkpoint that the run continues from, if any.
+        initial_encoder: The weights that a new run starts from, if any.
     """
 
-    optim_wrapper: ScheduledOptimWrapper
+    setup: TrainSetup
+    model: nn.Module
+    optim_wrapper: Any
+    _train_loop: TrainLoop | None
+    _val_loop: ValLoop | None
+    _test_loop: ValLoop | None
 
     def __init__(
         self,
         cfg: Config,
-        device: torch.device,
-        resume_from: Path | None = None,
-        init: Encoder | None = None,
-        dataset: ImageSource | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        start: Encoder | None = None,
+        task: Mapping[str, Any] | None = None,
     ) -> None:
-        self.device = device
-        self._config = cfg.to_dict()
+        self._init_environment(cfg)
+        self._work_dir = str(work_dir_of(cfg).absolute())
+        self.resume_from = checkpoint_to_resume(
+            work_dir_of(cfg), cfg.get('resume') or False
+        )
+        images = open_train_data(cfg)
+        options: dict[str, Any] = {}
+        if start is None:
+            start, options = find_initial_encoder(cfg, images, self.resume_from)
+        options['work_dir'] = str(work_dir_of(cfg))
+        if cfg.randomness.get('seed', 0) is None:
+            options['randomness.seed'] = self._draw_seed()
+        self.cfg = cfg = changed_config(cfg, options, _about_inputs(overrides or {}))
         randomness = construct(Randomness, cfg.randomness, 'randomness')
-        if randomness.deterministic:  # cuBLAS reads this before its first product
+        self._seed, self._deterministic = randomness.seed, randomness.deterministic
+        if self._deterministic:  # cuBLAS reads this before its first product.
             os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')
-        self.preprocess = construct(Preprocess, cfg.preprocess, 'preprocess')
-        epochs = construct(TrainCfg, cfg.train_cfg, 'train_cfg').max_epochs
-        given: Any = {} if dataset is None else {'dataset': dataset}
-        self.stream = construct(
-            partial(self.stream_factory(cfg), self.preprocess, randomness.seed, epochs),
-            {**cfg.train_dataloader, **given},
-            'train_dataloader',
+        self.precision = resolve_precision(cfg.precision, self.device)
+        self.preprocess = construct(
+            Preprocess, values_of(cfg)['preprocess'], 'preprocess'
         )
-        set_random_seed(randomness.seed)
-        self.algorithm = build_algorithm(cfg.to_dict()['model'])
-        if init is not None:
-            for backbone in self.algorithm.backbones().values():
-                load_strict(backbone, init.backbone.state_dict(), init.source)
-        self._prepare_backbone(cfg.get('norm_eval', False))
-        self.algorithm.prepare(self.stream.views, len(self.stream.dataset))
-        saved = read_checkpoint(resume_from) if resume_from else {}
-        self.plan = make_plan(
-            cfg, self.stream, self.algorithm, device, saved.get('norm_group')
-        )
-        self._data = on_rank0(lambda: describe_data(self.stream.dataset, saved))
-        self._changed_image = None
-        if resume_from:
-            self._changed_image = check_same_recipe(saved, self._run(), resume_from)
-            # Before any sharding, since the checkpoint's tensors are whole.
-            load_strict(self.algorithm, saved['state_dict'], resume_from)
-        with explain_out_of_memory(_SHARD):
-            place(self.algorithm, self.plan, device)
-        optim_wrapper = construct(
-            partial(
-                ScheduledOptimWrapper,
-                self.algorithm,
-                cfg.param_scheduler or {},
-                self.plan.lr_scaling,
-                self.stream.batch_size,
-                self.plan.precision,
-            ),
-            cfg.optim_wrapper,
-            'optim_wrapper',
-        )
-        hooks = [*cfg.default_hooks.values(), *cfg.custom_hooks]
-        hooks = [_build_hook(hook) for hook in hooks if hook is not None]
-        for backend in cfg.visualizer.get('vis_backends') or []:
-            find_component(VISBACKENDS, backend.get('type'))
-        self.chunking = self._choose_chunking(optim_wrapper, randomness.deterministic)
-        self.chunking.apply(self.algorithm)
-        self.compile_error = why_compiling_fails(device) if self.plan.compile else None
-        if self.compile_error:
-            self.plan = replace(self.plan, compile=False)
-        # Before MMEngine seeds the generators, since it draws views.
-        self._warnings = list(warnings_of(self, optim_wrapper.optimizer))
-        self.resume_from = resume_from
-        self.init_source = init.source if init and not resume_from else None
-        self._lock: IO[str] | None = None
-        # A frozen backbone is its own start.
-        start = None if resume_from or self.algorithm.frozen else init
-        on_rank0(partial(self._take, Path(cfg.work_dir), job_marks(), start))
+        self.samples = self.build_sample_maker(images)
+        self.initial_encoder = None if self.resume_from else start
+        self._task = task
+        self.algorithm = self._build_algorithm()
+        self.model = self.algorithm
+        self._init_mmengine_state()
 
-        super().__init__(
-            model=self.algorithm,
-            work_dir=cfg.work_dir,
-            train_dataloader=self.stream,
-            train_cfg=cfg.train_cfg,
-            optim_wrapper=optim_wrapper,
-            custom_hooks=hooks,
-            launcher='pytorch' if get_world_size() > 1 else 'none',
-            env_cfg=dict(
-                cudnn_benchmark=device.type == 'cuda' and self.stream.fixed_size
-            ),
-            visualizer=cfg.to_dict()['visualizer'],
-            default_scope='selfsup',
-            randomness=asdict(randomness),
-            # Loggers and visualizers are global by name, so two runs need two names.
-            experiment_name=f'selfsup_{uuid.uuid4().hex[:8]}',
-            cfg=cfg,
-        )
-        self._train_loop = TrainLoop(self, self.stream)
-        self.logger.setLevel(logging.INFO)
+    @classmethod
+    def from_cfg(cls, cfg: ConfigLike) -> 'SelfSupRunner':
+        """Build a runner from a `Config`, a dict, a path or a shipped config's name."""
+        return cls(load_config(cfg))
 
-    def _choose_chunking(
-        self, optim_wrapper: ScheduledOptimWrapper, repeatable: bool
-    ) -> Chunking:
-        plan, algorithm = self.plan, self.algorithm
-        if not plan.fits_memory:
-            return Chunking(plan.micro_batch, recompute=bool(plan.micro_batch))
-        torch.backends.cudnn.benchmark = False  # These shapes do not come again.
-        predict = MemoryPredictor(
-            algorithm, optim_wrapper, self.stream, plan, self.device
-        )
-        usable = usable_memory(self.device, repeatable)
-        by_blocks = algorithm.online.backbone.can_recompute_blocks
-        with explain_out_of_memory(_SHARD):
-            return choose_chunking(plan, predict, usable, by_blocks)
-
-    def _take(self, work_dir: Path, marks: list[str], start: Encoder | None) -> None:
-        self._lock = lock(work_dir, self.resume_from)
-        if start:
-            save_initial_weights(start, work_dir / START)
-        claim(work_dir, marks)
-
-    def stream_factory(self, cfg: Config) -> Callable[..., TrainStream]:
-        return partial(TrainStream, MultiView(cfg.views))
-
-    def _prepare_backbone(self, norm_eval: bool) -> None:
-        check_flag('norm_eval', norm_eval)
-        for backbone in self.algorithm.backbones().values() if norm_eval else ():
-            backbone.norm_eval = True
-            backbone.train(backbone.training)
-        backbone = self.algorithm.online.backbone
-        backbone.check_channels(len(self.preprocess.mean))
-        # The test view too, or the run would end in an encoder that cannot embed.
-        backbone.check_size(self.preprocess.crop, self.preprocess.crop)
-        backbone.prepare({view[1:] for view in self.stream.views.values()})
-
-    def setup_env(self, env_cfg: dict) -> None:
-        """Leave out MMEngine's changes to threads and to the process start method."""
-        torch.backends.cudnn.benchmark = env_cfg['cudnn_benchmark']
+    def _init_environment(self, cfg: Config) -> None:
+        self._env = construct(EnvCfg, cfg.get('env_cfg') or {}, 'env_cfg')
+        self._env.apply()
+        if launcher := cfg.get('launcher'):
+            check_choice('launcher', launcher, LAUNCHERS)
+            os.environ.setdefault(LAUNCHER, launcher)  # --launcher has set it first.
+        self.device = init_distributed()
         self._rank, self._world_size = get_rank(), get_world_size()
+        self._distributed = self._world_size > 1
+        self._launcher = os.environ.get(
+            LAUNCHER, 'pytorch' if self._distributed else 'none'
+        )
         self._timestamp = gather_objects(time.strftime('%Y%m%d_%H%M%S'))[0]
+        self._experiment_name = cfg.get('experiment_name') or 'selfsup'
+        self.default_scope = DefaultScope.get_instance(
+            unique_name('selfsup'), scope_name='selfsup'
+        )
+        self.message_hub = MessageHub.get_instance(unique_name(self._experiment_name))
 
-    def wrap_model(self, model_wrapper_cfg: Any, model: nn.Module) -> nn.Module:
-        if not self.distributed or self.plan.fsdp:
-            return model
-        return with_ddp(model, self.cfg.find_unused_parameters)
+    def _draw_seed(self) -> int:
+        if self.resume_from:
+            return read_checkpoint(self.resume_from)['config']['randomness']['seed']
+        return gather_objects(random.SystemRandom().randrange(2**31))[0]
 
-    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
-        """Stay quiet until `__init__` ends, so that the log opens with our summary."""
-        logger = super().build_logger(*args, **kwargs)
-        logger.setLevel(logging.WARNING)
-        logger.addFilter(_escape_file_names)
-        console = logger.handlers[0]
-        console.setFormatter(logging.Formatter('%(asctime)s %(message)s', '%H:%M:%S'))
-        console.setStream(_CurrentStdout())
-        return logger
+    def build_sample_maker(self, images: ImageSource) -> SampleMaker:
+        """Return what turns an image into the algorithm's input."""
+        views = MultiView(values_of(self.cfg)['views'])
+        return SampleMaker(images, views, self.preprocess)
 
-    def _log_env(self, env_cfg: dict) -> None:
-        """Skip MMEngine's survey, which runs compilers."""
+    def _build_algorithm(self) -> Algorithm:
+        set_random_seed(self._seed)
+        algorithm = build_algorithm(values_of(self.cfg)['model'])
+        if self.initial_encoder:
+            for backbone in algorithm.backbones_to_init():
+                load_strict(
+                    backbone,
+                    self.initial_encoder.backbone.state_dict(),
+                    self.initial_encoder.source,
+                )
+        algorithm.prepare_networks(
+            self.preprocess, self.samples.views, self.cfg.get('norm_eval', False)
+        )
+        algorithm.prepare(self.samples.views, len(self.samples.dataset))
+        if self.initial_encoder and self.cfg.get('load_from'):
+            load_all_weights(algorithm, self.initial_encoder)
+        return algorithm
 
-    def register_default_hooks(self, hooks: Any = None) -> None:
-        """Register none of MMEngine's: they read the device for every scalar."""
+    def _init_mmengine_state(self) -> None:
+        """Set the attributes that MMEngine's methods and hooks read."""
+        self.mode = 'train'
+        self._model_name = type(self.algorithm).__name__
+        self._resume = self.resume_from is not None
+        self._load_from = self.resume_from or self.cfg.get('load_from')
+        self._has_loaded = not self._resume
+        self._train_loop = self._val_loop = self._test_loop = None
+        self.optim_wrapper = self.param_schedulers = None
+        check_log_settings(self.cfg)
+        self.log_processor = self.build_log_processor(
+            self.cfg.get('log_processor') or {}
+        )
+        self._hooks: list[Hook] = []
+        for hook in build_hooks(values_of(self.cfg)):
+            self.register_hook(hook)
 
-    def dump_config(self) -> None:
-        """Write into this start's folder: the work dir may hold the user's config."""
-        if self.rank == 0:
-            self.cfg.dump(Path(self.log_dir) / 'config.py')
+    def register_hook(self, hook: Any, priority: Any = None) -> None:
+        """Add a hook or its config, unless it is one that cannot work here."""
+        if isinstance(hook, Mapping):
+            hook = build_hook(hook)
+        if hook is not None:
+            check_hook(hook)
+            super().register_hook(hook, priority)
 
-    def train(self) -> nn.Module:
-        try:
-            for line in describe_run(self):
+    @cached_property
+    def _log_dir(self) -> str:
+        """Make the folder of this start on first use, and write the config into it."""
+        make_work_dir(Path(self.work_dir))
+        (folder := Path(self.work_dir, self.timestamp)).mkdir(exist_ok=True)
+        if self.rank == 0:  # Not in the work dir itself, which may hold the user's.
+            StoredConfig.of(self.cfg).dump(folder / 'config.py')
+        return str(folder)
+
+    @cached_property
+    def logger(self) -> MMLogger:  # type: ignore[override]
+        file = Path(self.log_dir, f'{self.timestamp}.log')
+        return build_logger(
+            self.experiment_name, file, self.cfg.get('log_level', 'INFO')
+        )
+
+    @cached_property
+    def visualizer(self) -> Visualizer:  # type: ignore[override]
+        return build_visualizer(self.experiment_name, self.log_dir, self.cfg)
+
+    @property
+    def val_loop(self) -> ValLoop | None:
+        """The loop of `val`. The `MonitorHook` has its options, and runs it in training."""
+        if self._val_loop is None and (options := self._val_options()):
+            self._val_loop = ValLoop(self, options, 'val')
+        return self._val_loop
+
+    def _val_options(self) -> ValOptions | None:
+        found = (getattr(hook, 'options', None) for hook in self.hooks)
+        return next((each for each in found if isinstance(each, ValOptions)), None)
+
+    @property
+    def test_loop(self) -> ValLoop:
+        """The loop of `test`: that of `val`, changed by any `test_dataloader`."""
+        if self._test_loop is None:
+            base = self._val_options() or ValOptions()
+            changes = values_of(self.cfg).get('test_cfg', {})
+            options = construct(ValOptions, vars(base) | changes, 'test_cfg')
+            self._test_loop = ValLoop(self, replace(options, probe=False), 'test')
+        return self._test_loop
+
+    @property
+    def train_loop(self) -> TrainLoop:
+        """The training loop. It is None until `prepare_training` has run."""
+        return self._train_loop  # type: ignore[return-value]
+
+    def prepare_training(self) -> TrainSetup:
+        """Build the loader, the optimizer and the loop. `train` calls it if nobody has."""
+        if self._train_loop is not None:
+            return self.setup
+        work_dir = work_dir_of(self.cfg)
+        if on_rank0(lambda: holds_other_run(work_dir, self.resume_from)):
+            raise UserError(
+                f'{work_dir} already holds a run. Pass --resume to continue it, or '
+                'another --work-dir.'
+            )
+        self.setup = setup = TrainSetup(
+            self.cfg,
+            self.algorithm,
+            self.samples,
+            self.device,
+            self.resume_from,
+            self._task,
+        )
+        self.optim_wrapper = setup.optim_wrapper
+        self._val_loop = self.val_loop  # This checks --val-data.
+        self._warnings = list(warnings_of(setup))
+        tunes = self._env.cudnn_benchmark
+        if tunes is None:
+            tunes = self.device.type == 'cuda' and self.samples.fixed_size
+        torch.backends.cudnn.benchmark = tunes and not self._deterministic
+        set_random_seed(self._seed, self._deterministic)
+        if self.distributed and not setup.plan.fsdp:
+            self.model = with_ddp(self.algorithm, self.cfg.find_unused_parameters)
+        self._train_loop = TrainLoop(self, setup)
+        return setup
+
+    def train(self) -> Algorithm:
+        """Train to the end of the run, or until a hook stops it."""
+        setup = self.prepare_training()
+        with self._work_dir_locked():
+            for line in describe_run(setup, self.initial_encoder):
                 self.logger.info(line)
+            self.logger.info(f'Work dir: {self.work_dir}')
             for line in self._warnings if self.rank == 0 else ():
                 self.logger.warning(line)
-            self.call_hook('before_run')
-            if self.resume_from:
-                self.resume(self.resume_from)
             with (
-                full_fp32(self.plan.precision),
+                self._running('train'),
+                full_fp32(self.precision),
                 reuse_host_memory(self.device),
-                explain_out_of_memory(self.less_memory()),
-                compiled(self.algorithm) if self.plan.compile else nullcontext(),
+                explain_out_of_memory(setup.memory_advice()),
+                compiled(self.algorithm) if setup.plan.compile else nullcontext(),
             ):
                 self.train_loop.run()
-        finally:
-            if self._lock:
-                self._lock.close()
-            self.call_hook('after_run')
-            self.visualizer.close()
         return self.algorithm
 
-    def less_memory(self) -> str:
-        """Return the option that about halves a step's memory."""
-        if not self.algorithm.takes_micro_batch:
-            return f'--cfg-options accumulate={2 * self.plan.accumulate}'
-        size = self.chunking.micro_batch or self.plan.pass_size
-        shards = ', or fsdp=True' * (self.distributed and not self.plan.fsdp)
-        if not self.plan.norm_group and (size == 1 or not self.chunking.fits):
-            return f'more GPUs or a smaller --batch-size{shards}'
-        advice = f'--cfg-options micro_batch={max(1, size // 2)}{shards}'
-        if self.plan.norm_group:
-            return f'{advice}, and keep the batch. Batch norm then sees fewer images'
-        return f'{advice}, and keep the batch'
+    def val(self) -> dict[str, Any]:
+        """Score the encoder on the validation images, and return the metrics."""
+        return self._score(self.val_loop, 'val')
 
-    def _run(self) -> dict[str, Any]:
-        """Describe the run, as `check_same_recipe` compares it."""
-        data = dict(images=len(self.stream.dataset), file_names=self.stream.fingerprint)
-        return dict(
-            config=self._config,
-            data=data,
-            **self._data,
-            norm_group=self.plan.norm_group,
-        )
+    def test(self) -> dict[str, Any]:
+        """Score the encoder on the test images, or else on the validation images."""
+        return self._score(self.test_loop, 'test')
 
-    def save_checkpoint(self, path: Path, step: int, **extra: Any) -> None:
-        """Write the state after `step` batches, and `extra` keys. All ranks call it."""
+    def _score(self, loop: ValLoop | None, mode: str) -> dict[str, Any]:
+        if loop is None or loop.images is None:
+            raise UserError(
+                f'There are no images to score. Pass --val-data, or set {mode}_dataloader.'
+            )
+        with self._running(mode):
+            return loop.run()
+
+    @contextmanager
+    def _work_dir_locked(self) -> Iterator[None]:
+        work_dir, marks = work_dir_of(self.cfg), job_marks()
+        locks: list[IO[str]] = []
+
+        def take() -> None:
+            locks.append(lock(work_dir, self.resume_from))
+            if (
+                self.initial_encoder and not self.algorithm.frozen
+            ):  # That is its own start.
+                save_initial_weights(self.initial_encoder, work_dir / START)
+            claim(work_dir, marks)
+
+        try:
+            on_rank0(take)
+            yield
+        finally:
+            for file in locks:
+                file.close()
+
+    @contextmanager
+    def _running(self, mode: str) -> Iterator[None]:
+        self.mode, visualizer = mode, self.visualizer
+        try:
+            self.call_hook('before_run')
+            self.load_or_resume()
+            yield
+        finally:
+            self.call_hook('after_run')
+            visualizer.close()
+            del self.visualizer  # A closed back end takes nothing more.
+
+    def load_or_resume(self) -> None:
+        """Restore the state in `resume_from`. Initial weights are loaded already."""
+        if self._has_loaded or self.resume_from is None:
+            return
+        checkpoint = read_checkpoint(self.resume_from)
+        if self._train_loop is None:
+            load_run_weights(self.algorithm, checkpoint, self.resume_from)
+        else:  # `TrainSetup` has loaded the weights.
+            self.train_loop.load_state(checkpoint)
+            self._has_loaded = True
+        self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
+
+    def resume(self, *args: Any, **kwargs: Any) -> None:
+        """Refuse, because the checkpoint decides how the run is built."""
+        raise UserError('Set cfg.resume or cfg.load_from before the runner is built.')
+
+    load_checkpoint = resume  # type: ignore[assignment]
+
+    def save_checkpoint(  # type: ignore[override]
+        self, path: str | Path, filename: str = '', **extra: Any
+    ) -> None:
+        """Write the run's state. All ranks call it.
+
+        Args:
+            path, filename: The file, or as in MMEngine its folder and its name.
+            extra: More keys for the checkpoint, with tensors and plain data.
+        """
+        setup, algorithm = self.prepare_training(), self.algorithm
         checkpoint = dict(
-            self._run(),
+            setup.identity,
             **extra,
             encoder=dict(
-                backbone=self._config['model']['backbone'],
-                branches=describe_branches(self.algorithm, self.algorithm.backbones()),
-                default_branch=self.algorithm.encoder_branch,
+                backbone=storable(algorithm.encoder().backbone.to_config()),
+                branches=describe_branches(algorithm, algorithm.backbones()),
+                default_branch=algorithm.encoder_branch,
                 preprocess=asdict(self.preprocess),
-                imports=custom_imports(self._config),
+                imports=custom_imports(self.cfg),
             ),
-            state_dict=gather_state(self.algorithm.state_dict()),
-            optimizer=gather_state(self.optim_wrapper.state_dict()),
-            step=step,
-            updates=self.train_loop.updates,
+            state_dict=gather_state(algorithm.state_dict()),
+            **self.train_loop.state(),
         )
         self.call_hook('before_save_checkpoint', checkpoint=checkpoint)
-        on_rank0(lambda: write_checkpoint(checkpoint, path))
-
-    def resume(self, path: Path) -> None:
-        """Restore all but the algorithm, which was loaded as it was built."""
-        checkpoint = read_checkpoint(path)
-        self.optim_wrapper.load_state_dict(checkpoint['optimizer'])
-        self.train_loop.iter = checkpoint['step']
-        self.train_loop.updates = checkpoint['updates']
-        self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
-        self.logger.info(f'Resumed at step {self.iter:,} of {self.max_iters:,}')
-        if self._changed_image is not None:
-            images = self.stream.dataset
-            spaced = images.evenly_spaced(len(self._data['some_images']))
-            name = images.path(spaced[self._changed_image])
-            self.logger.warning(f'{name} has changed since the checkpoint.')
+        on_rank0(lambda: write_checkpoint(checkpoint, Path(path, filename)))
 
 
-def _build_hook(cfg: Any) -> Any:
-    if not isinstance(cfg, dict) or 'priority' not in cfg:
-        return HOOKS.build(cfg)
-    hook = HOOKS.build({key: cfg[key] for key in cfg if key != 'priority'})
-    hook.priority = cfg['priority']
-    return hook
-
-
-def _escape_file_names(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
-    return True
-
-
-class _CurrentStdout:
-    """Follows `sys.stdout`, which the progress bar redirects to print above itself."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stdout, name)
+def _about_inputs(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Select the options that initial weights or the images might otherwise replace."""
+    pattern = r'(model\.backbone|preprocess)(\..*)?'
+    return {key: options[key] for key in options if re.fullmatch(pattern, key)}

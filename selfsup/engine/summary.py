@@ -1,108 +1,124 @@
 """The log's first lines: what was derived from the config, data and hardware."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
+from mmengine.dist import get_world_size
 
+from selfsup.engine.optim.schedulers import MMEngineSchedulers
+from selfsup.engine.train_setup import TrainSetup
 from selfsup.engine.view_check import views_too_alike
+from selfsup.models import Encoder
 from selfsup.models.layers.batch_norm import batch_norms
 
-if TYPE_CHECKING:
-    from selfsup.engine.runner import SelfSupRunner
 
-
-def describe_run(runner: 'SelfSupRunner') -> Iterator[str]:
-    plan, stream, optimizer = runner.plan, runner.stream, runner.optim_wrapper
-    start, chunking = plan.progress(0), runner.chunking
-    backbone = runner.algorithm.online.backbone
-    weights = sum(p.numel() for p in backbone.parameters())
+def describe_run(setup: TrainSetup, start: Encoder | None = None) -> Iterator[str]:
+    """Yield the lines, for a run that begins with the weights of `start`."""
+    algorithm, plan, stream = setup.algorithm, setup.plan, setup.stream
+    weights = sum(p.numel() for p in algorithm.online.backbone.parameters())
     yield (
-        f'{runner.model_name}, backbone of {weights / 1e6:.1f} M parameters, seed '
-        f'{runner.seed}, torch {torch.__version__}; work dir {runner.work_dir}'
+        f'{type(algorithm).__name__}, backbone of {weights / 1e6:.1f} M parameters, '
+        f'seed {stream.seed}, torch {torch.__version__}'
     )
-    yield (
-        f'Hardware: {runner.world_size} × {runner.device.type}, {plan.precision}, '
-        f'{stream.loader.workers} loader worker(s) per rank'
-        + ', blocks compiled' * plan.compile
-        + ', sharded by FSDP2' * plan.fsdp
-    )
-    if runner.compile_error:
+    hardware = [
+        f'Hardware: {get_world_size()} × {setup.device.type}',
+        plan.precision,
+        f'{stream.loader.workers} loader worker(s) per rank',
+        'blocks compiled' if plan.compile else '',
+        'sharded by FSDP2' if plan.fsdp else '',
+    ]
+    yield ', '.join(filter(None, hardware))
+    if setup.compile_error:
         yield (
             'Running without torch.compile, which is slower. It needs a C compiler, '
-            f"Python's headers and, on a GPU, Triton. Here: {runner.compile_error}"
+            f"Python's headers and, on a GPU, Triton. The error: {setup.compile_error}"
         )
-    if runner.init_source:
-        yield f'Start: the backbone and normalisation of {runner.init_source}'
+    if start:
+        yield f'Start: the weights and normalisation of {start.source}'
+    yield from _describe_data(setup)
+    yield from _describe_batch(setup)
+    yield from _describe_schedules(setup)
+
+
+def _describe_data(setup: TrainSetup) -> Iterator[str]:
+    stream, samples = setup.stream, setup.samples
     place = 'kept in memory' if stream.cached else 'read from disk'
     views = ', '.join(
-        f'{name} {view.crops}×{view.height} px' for name, view in stream.views.items()
+        f'{name} {view.crops}×{view.height} px' for name, view in samples.views.items()
     )
-    if not stream.fixed_size:
-        views = 'sizes vary'
     yield (
         f'Data: {len(stream.dataset):,} images, about {stream.decoded_bytes / 1e9:.2f} '
-        f'GB decoded, {place}; {views}'
+        f'GB decoded, {place}; {views if samples.fixed_size else "sizes vary"}'
     )
     if classes := stream.dataset.classes:
-        more = f' and {len(classes) - 5:,} more' * (len(classes) > 5)
+        more = f' and {len(classes) - 5:,} more' if len(classes) > 5 else ''
         yield f'Classes in the data: {", ".join(classes[:5])}{more}'
     yield from stream.skipped
-    if not runner.preprocess.is_rgb8:
-        view = runner.preprocess
-        yield (
-            f'Pixels: {len(view.mean)} channel(s), from {view.value_range[0]} to '
-            f'{view.value_range[1]}; in shares, mean {view.mean}, std {view.std}'
-        )
-    batch = (
-        f'Batch: {stream.batch_size}, {stream.batch_size // runner.world_size} per rank'
-    )
+    if not samples.preprocess.is_rgb8:
+        yield f'Pixels: {samples.preprocess.describe_pixels()}'
+
+
+def _describe_batch(setup: TrainSetup) -> Iterator[str]:
+    plan, chunking, size = setup.plan, setup.chunking, setup.stream.batch_size
+    backbone = setup.algorithm.online.backbone
+    line = f'Batch: {size}, {size // get_world_size()} per rank'
     if plan.accumulate > 1:
-        batch += f', accumulated in {plan.accumulate} parts that the loss sees apart'
+        line += (
+            f', accumulated in {plan.accumulate} parts that each have their own loss'
+        )
     if chunking.micro_batch:
-        batch += f', backbone in chunks of up to {chunking.micro_batch}'
+        line += f', backbone in chunks of up to {chunking.micro_batch}'
     elif chunking.recompute:
-        batch += ', backbone recomputed view by view'
+        line += ', backbone recomputed view by view'
     if chunking.recompute_blocks:
-        batch += ' and block by block'
+        line += ' and block by block'
     if plan.norm_group:
-        batch += f"; the backbone's batch norm sees {plan.norm_group} images at a time"
+        line += f"; the backbone's batch norm sees {plan.norm_group} images at a time"
     elif backbone.norm_eval and batch_norms(backbone):
-        batch += "; the backbone's batch norm keeps its statistics"
-    yield batch
-    if chunking.needed_bytes and (chunking.recompute or runner.device.type == 'cuda'):
+        line += "; the backbone's batch norm keeps its statistics"
+    yield line
+    if chunking.needed_bytes and (chunking.recompute or setup.device.type == 'cuda'):
         line = (
             f'Step memory: about {chunking.needed_bytes / 1e9:.1f} GB per rank, of '
             f'{chunking.usable_bytes / 1e9:.1f} GB that a step may use'
         )
         if not chunking.fits:
-            line += f'. It may run out; if so, try {runner.less_memory()}.'
+            line += f'. It may run out; if so, try {setup.memory_advice()}.'
         yield line
-    schedule = optimizer.schedules['lr']
-    warmup = start.opening(schedule.warmup(start))
-    capped = warmup < round(schedule.warmup(start) * plan.steps_per_epoch)
+
+
+def _describe_schedules(setup: TrainSetup) -> Iterator[str]:
+    plan, optimizer, start = setup.plan, setup.optim_wrapper, setup.plan.progress(0)
+    line = f'Length: {plan.epochs:g} epoch(s), {plan.steps:,} steps'
+    if isinstance(optimizer.schedules, MMEngineSchedulers):
+        names = [type(each).__name__ for each in optimizer.schedules.schedulers]
+        yield f'{line}, scheduled by {", ".join(names) or "nothing"}'
+    else:
+        epochs = optimizer.schedules.warmup_epochs(start)
+        line += f', {start.opening(epochs):,} of them warm-up'
+        capped = start.opening(epochs) < round(epochs * plan.steps_per_epoch)
+        yield f'{line} (capped at a tenth of the run)' if capped else line
     yield (
-        f'Length: {plan.epochs:g} epoch(s), {plan.steps:,} steps, {warmup:,} of them '
-        f'warm-up{" (capped at a tenth of the run)" if capped else ""}'
-    )
-    yield (
-        f'Learning rate: {optimizer.base["lr"]:.3g} at its peak, from '
+        f'Learning rate: {optimizer.base["lr"]:.3g} before its schedule, from '
         f'{optimizer.defaults["lr"]:g} at batch {plan.lr_scaling.base_batch_size} by '
         f'rule {plan.lr_scaling.rule!r}'
     )
-    yield from stream.sampler.describe()
-    yield from runner.algorithm.describe()
-    for name, teacher in runner.algorithm.teachers().items():
+    yield from setup.stream.sampler.describe()
+    yield from setup.algorithm.describe()
+    for name, teacher in setup.algorithm.teachers().items():
         momentum = teacher.momentum(start)
         line = f'Momentum of {name}: starts at {momentum:.5g}'
         if momentum < teacher.schedule(start) - 1e-12:
-            line += f' ({teacher.schedule.start:g} capped: horizon a tenth of the run)'
+            line += (
+                f', lowered from {teacher.schedule.start:g} because the run is short'
+            )
         yield line
 
 
-def warnings_of(runner: 'SelfSupRunner', optimizer: object) -> Iterator[str]:
-    """Yield what is known to waste a run like this one."""
-    algorithm, stream = runner.algorithm, runner.stream
-    if algorithm.needs_augmentation and (warning := views_too_alike(stream)):
+def warnings_of(setup: TrainSetup) -> Iterator[str]:
+    """Yield warnings about settings that are known to waste a run."""
+    algorithm = setup.algorithm
+    if algorithm.needs_augmentation and (warning := views_too_alike(setup.samples)):
         yield warning
-    yield from algorithm.warnings(stream.batch_size, type(optimizer).__name__)
+    optimizer = type(setup.optim_wrapper.optimizer).__name__
+    yield from algorithm.warnings(setup.stream.batch_size, optimizer)

@@ -7,28 +7,27 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from mmengine.dist import get_rank
-from mmengine.runner import BaseLoop
+from mmengine.runner import BaseLoop, Runner
 from torch import Tensor
 
-from selfsup.datasets.loader.stream import RawBatch, TrainStream
+from selfsup.datasets.loader.stream import RawBatch
 from selfsup.datasets.sources.skip_unreadable import gather_read_errors
+from selfsup.distributed.fsdp import gather_state
 from selfsup.distributed.host_group import gather_objects, stack_host_tensors
 from selfsup.distributed.signals import StopRequest
 from selfsup.engine.batches import batch_part, compute_loss, make_batch
+from selfsup.engine.train_setup import TrainSetup
 from selfsup.errors import Diverged, Stopped
 from selfsup.models.algorithms import Update
 from selfsup.models.layers.batch_norm import StatisticsBackup
 from selfsup.ops import seeds
 from selfsup.ops.collectives import mean_over_ranks
 from selfsup.structures import Batch
-
-if TYPE_CHECKING:
-    from selfsup.engine.runner import SelfSupRunner
 
 # Enough for fp16's loss scale to come down from its start.
 MAX_SKIPS_IN_A_ROW = 25
@@ -39,105 +38,144 @@ class StepSync(NamedTuple):
     """What all ranks know before a step.
 
     Attributes:
-        images: The global batch's indices.
-        replaced: Whether any of them stands in for an unusable one.
-        signal: The number of one that any rank has been sent, or 0.
+        images: The indices of the global batch.
+        replaced: Whether any of them replaces an unusable image.
+        signal: The number of a signal that any rank has received, or 0.
+        stop: Whether a hook on any rank has set `stop_training`.
     """
 
     images: Tensor
     replaced: bool
     signal: int
+    stop: bool
 
 
 class TrainLoop(BaseLoop):
-    """Runs the plan's steps. Hooks get each step's scalars, averaged over ranks.
+    """Runs the plan's steps. Hooks get each step's scalars, averaged over the ranks.
 
-    Two hook points are ours: `between_steps`, once all of a step's hooks have run, and
-    `before_stop`, when the run is to end early with its state sound.
+    Two hook points are ours. `between_steps` follows all other hooks of a step, once
+    `iter` counts it. `before_stop` comes when the run ends early with a valid state.
 
     Attributes:
-        iter: Batches drawn, which is the position in the data.
-        updates: Optimizer steps made, which schedules and teachers follow. A step
+        iter: The batches drawn, which is the position in the data.
+        updates: The optimizer steps made, which schedules and teachers follow. A step
             whose loss or gradient is not finite makes none.
-        needs_an_update: Whether a run that ends with no update is an error.
-        seconds: The time from this start to this step, the same on all ranks.
+        stop_training: A hook sets it to end the run before the next step.
+        needs_an_update: Whether a run that ends without any update is an error.
+        seconds: The time from this start to this step, equal on all ranks.
     """
 
-    runner: 'SelfSupRunner'
-
-    def __init__(self, runner: 'SelfSupRunner', dataloader: TrainStream) -> None:
-        super().__init__(runner, dataloader)
-        self.plan = runner.plan
+    def __init__(self, runner: Runner, setup: TrainSetup) -> None:
+        super().__init__(runner, setup.stream)
+        self.setup, self.plan = setup, setup.plan
         self.max_epochs = math.ceil(self.plan.epochs)
         self.max_iters = self.plan.steps
         self.iter = 0
         self.updates = 0
+        self.stop_training = False
         self.needs_an_update = True
         self.skips_in_a_row = 0
         self.seconds, self._started = 0.0, time.monotonic()
         self._stop = StopRequest()
-        self._teachers = runner.algorithm.teachers()
-        self._statistics = StatisticsBackup(runner.algorithm)
+        self._teachers = setup.algorithm.teachers()
+        self._statistics = StatisticsBackup(setup.algorithm)
+        self._in_step = False
 
     @property
     def epoch(self) -> int:
         return self.iter // self.plan.steps_per_epoch
 
+    @property
+    def finished_steps(self) -> int:
+        """Like `iter`, but it counts a step from `after_train_iter` on."""
+        return self.iter + self._in_step
+
+    def state(self) -> dict[str, Any]:
+        """Return the loop's part of a checkpoint. All ranks call it."""
+        optimizer = gather_state(self.setup.optim_wrapper.state_dict())
+        return dict(optimizer=optimizer, step=self.finished_steps, updates=self.updates)
+
+    def load_state(self, checkpoint: dict[str, Any]) -> None:
+        """Continue from a checkpoint."""
+        self.setup.optim_wrapper.load_state_dict(checkpoint['optimizer'])
+        self.iter, self.updates = checkpoint['step'], checkpoint['updates']
+        logger = self.runner.logger
+        logger.info(f'Resumed at step {self.iter:,} of {self.max_iters:,}')
+        if self.setup.changed_image:
+            logger.warning(
+                f'{self.setup.changed_image} has changed since the checkpoint.'
+            )
+
     def run(self) -> None:
         self._started = time.monotonic()
         with self._stop.listening():
+            self.runner.call_hook('before_train')
             self._run_steps()
-            # One that came during the last step would be lost to a longer job.
+            if self.needs_an_update and not self.updates and not self.stop_training:
+                self._give_up()
+            self.runner.call_hook('after_train')
+            # A signal during the last step must still end a longer job.
             if number := max(gather_objects(self._stop.number)):
                 self._stop_for(number)
 
     def _run_steps(self) -> None:
-        runner, per_epoch = self.runner, self.plan.steps_per_epoch
-        first = self.iter
-        runner.call_hook('before_train')
-        batches = self.dataloader.batches(range(first, self.max_iters), runner.device)
+        runner, per_epoch, first = self.runner, self.plan.steps_per_epoch, self.iter
+        batches = self.dataloader.batches(
+            range(first, self.max_iters), self.setup.device
+        )
         for step in range(first, self.max_iters):
-            place = step % per_epoch
-            if place == 0 or step == first:
-                runner.call_hook('before_train_epoch')
-                runner.model.train()
-            self._run_iter(batches, place, step - first + 1)
-            if place + 1 == per_epoch or step + 1 == self.max_iters:
+            batch_idx = step % per_epoch
+            if not self._run_iter(batches, batch_idx, step - first):
+                runner.logger.info(f'Stopped by a hook after step {self.iter:,}.')
+                runner.call_hook('before_stop')
+                return
+            if batch_idx + 1 == per_epoch or step + 1 == self.max_iters:
                 # As in MMEngine, `epoch` is still that of the epoch that has ended.
                 runner.call_hook('after_train_epoch')
-            self.iter += 1
+            self.iter, self._in_step = step + 1, False
             runner.call_hook('between_steps')
             if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
                 self._give_up()
-        if self.needs_an_update and not self.updates:
-            self._give_up()
-        runner.call_hook('after_train')
 
-    def _run_iter(self, batches: Iterator[RawBatch], place: int, drawn: int) -> None:
-        """Make a step on the next batch, whose memory is free again afterwards."""
+    def _run_iter(self, batches: Iterator[RawBatch], batch_idx: int, done: int) -> bool:
+        """Make a step on the next batch, or return False if a hook has stopped the run.
+
+        Args:
+            done: The steps that this start has made.
+        """
         asked = time.perf_counter()
         raw = next(batches)
         waited = time.perf_counter() - asked
-        batch = make_batch(raw, self.runner.preprocess, self.runner.device)
-        agreed = self.agree(raw)
-        if agreed.signal:
-            self._stop_for(agreed.signal)
-        if agreed.replaced:
-            self._name_faults(raw, drawn)
-        del raw
-        about = dict(batch_idx=place, data_batch=batch)
+        batch = make_batch(raw, self.setup.samples.preprocess, self.setup.device)
+        sync = self.sync(raw)
+        if sync.signal:
+            self._stop_for(sync.signal)
+        if sync.stop:
+            self.stop_training = True
+            return False
+        if sync.replaced:
+            self._report_replaced(raw, done + 1)
+        del raw  # so that its memory is free during the step
+        if batch_idx == 0 or done == 0:
+            self.runner.call_hook('before_train_epoch')
+            self.runner.model.train()
+        about = dict(batch_idx=batch_idx, data_batch=batch)
         self.runner.call_hook('before_train_iter', **about)
-        scalars = self.step(batch, agreed.images, waited)
+        scalars = self.step(batch, sync.images, waited)
+        self._in_step = True
         self.runner.call_hook('after_train_iter', **about, outputs=scalars)
+        return True
 
-    def agree(self, raw: RawBatch) -> StepSync:
-        """Make the hosts' one exchange of a step."""
+    def sync(self, raw: RawBatch) -> StepSync:
+        """All-gather the batch indices and the stop signals, without using the device."""
         clock = round(1000 * (time.monotonic() - self._started))
-        news = torch.tensor([len(raw['faults']), self._stop.number, clock])
-        shares = stack_host_tensors(torch.cat([raw['index'], news]))
-        faults, signal, clock = shares[:, -3:].numpy().max(0).tolist()
+        flags = [len(raw.errors), self._stop.number, self.stop_training, clock]
+        rows = stack_host_tensors(torch.cat([raw.index, torch.tensor(flags)]))
+        errors, signal, stop, clock = rows[:, -len(flags) :].numpy().max(0).tolist()
         self.seconds = clock / 1000
-        return StepSync(shares[:, :-3].T.flatten(), bool(faults), signal)
+        return StepSync(
+            rows[:, : -len(flags)].T.flatten(), errors > 0, signal, stop > 0
+        )
 
     def _stop_for(self, number: int) -> NoReturn:
         self.runner.call_hook('before_stop')
@@ -148,22 +186,22 @@ class TrainLoop(BaseLoop):
         gather_objects(None)  # A rank that left now would have the others killed.
         raise Stopped(number)
 
-    def _name_faults(self, raw: RawBatch, steps: int) -> None:
-        stream, faults = self.runner.stream, gather_read_errors(raw['faults'])
-        for fault in stream.tolerance.note(faults, steps * stream.batch_size):
-            self.runner.logger.warning(f'Replaced by other images: {fault}')
+    def _report_replaced(self, raw: RawBatch, steps: int) -> None:
+        stream, errors = self.setup.stream, gather_read_errors(raw.errors)
+        for error in stream.unreadable_limit.note(errors, steps * stream.batch_size):
+            self.runner.logger.warning(f'Replaced by other images: {error}')
 
     def step(
         self, batch: Batch, global_index: Tensor, waited: float
     ) -> dict[str, float]:
         """Learn from one batch, and return its scalars."""
-        algorithm, optimizer = self.runner.algorithm, self.runner.optim_wrapper
+        algorithm, optimizer = self.setup.algorithm, self.setup.optim_wrapper
         progress = algorithm.progress = self.plan.progress(self.updates)
         settings = optimizer.set_progress(progress)
         self._seed_step()
         self._statistics.save()
 
-        algorithm.pending.clear()
+        algorithm.clear_step()
         algorithm.before_step(global_index)
         tensors = self._backward(batch)
         tensors['grad_norm'] = optimizer.prepare_gradients()
@@ -202,7 +240,7 @@ class TrainLoop(BaseLoop):
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        if self.runner.device.type == 'cuda':
+        if self.setup.device.type == 'cuda':
             torch.cuda.manual_seed(seed)
 
     def _backward(self, batch: Batch) -> dict[str, Tensor]:
@@ -216,7 +254,7 @@ class TrainLoop(BaseLoop):
             with model.no_sync() if defer else nullcontext():
                 images = slice(part * size, (part + 1) * size)
                 scalars = compute_loss(model, batch_part(batch, images))
-                self.runner.optim_wrapper.backward(scalars['loss'] / parts)
+                self.setup.optim_wrapper.backward(scalars['loss'] / parts)
             for key, value in scalars.items():
                 totals[key] = totals.get(key, 0) + value.detach().float() / parts
         return totals
@@ -224,7 +262,7 @@ class TrainLoop(BaseLoop):
     def _skip(self, batch: Batch, global_index: Tensor, loss: float) -> None:
         self.skips_in_a_row += 1
         logger, step = self.runner.logger, self.iter + 1
-        if self.runner.optim_wrapper.loss_scale.value > 1 and math.isfinite(loss):
+        if self.setup.optim_wrapper.loss_scale.value > 1 and math.isfinite(loss):
             logger.info(f"Step {step} was skipped, and fp16's loss scale is halved.")
             return
         views = (view.images.transpose(0, 1) for view in batch['views'].values())
@@ -232,7 +270,7 @@ class TrainLoop(BaseLoop):
         broken = list(chain(*gather_objects(batch['index'][~sound].tolist())))
         if get_rank() != 0:
             return
-        path, images = self.runner.stream.dataset.path, global_index.tolist()
+        path, images = self.setup.stream.dataset.path, global_index.tolist()
         listed = Path(self.runner.log_dir, 'skipped_steps.txt')
         with listed.open('a', errors='surrogateescape') as file:
             file.writelines(f'{step}\t{path(index)}\n' for index in images)

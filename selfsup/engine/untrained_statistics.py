@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from selfsup.datasets import ImageSource
-from selfsup.datasets.loader.stream import stack_images
-from selfsup.datasets.sources.skip_unreadable import read_as
+from selfsup.datasets.loader.samples import stack_images
+from selfsup.datasets.sources.skip_unreadable import read_test_view
 from selfsup.distributed.host_group import on_rank0
 from selfsup.errors import Unreadable
 from selfsup.models.backbones import Backbone
@@ -65,7 +65,7 @@ def _measure(
     rng = np.random.default_rng(0)
     for index in rng.choice(len(images), min(_IMAGES, len(images)), False).tolist():
         with suppress(Unreadable):
-            views.append(read_as(images, index, view.test_view, view.max_downscale))
+            views.append(read_test_view(images, index, view))
     layers = batch_norms(backbone)
     momenta = [layer.momentum for layer in layers]
     if len(views) > 1:

@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from selfsup.datasets.loader.stream import TrainStream
+from selfsup.datasets.loader.samples import SampleMaker
 
 _IMAGES = 12
 # The shipped recipes give under 0.2 on photographs; flips or colour jitter alone, 1.
 _TOO_ALIKE = 0.9
 
 
-def views_too_alike(stream: TrainStream) -> str | None:
+def views_too_alike(samples: SampleMaker) -> str | None:
     """Return a warning if two views of an image show the same detail in each place."""
     similarities, identical = [], True
-    for index in stream.dataset.evenly_spaced(_IMAGES):
+    for index in samples.dataset.evenly_spaced(_IMAGES):
         first, second = (
             [
-                crop
-                for crops in stream.sample_again(index, seed).values()
+                crop['img']
+                for crops in samples.seeded_sample(index, seed, {})[1].values()
                 for crop in crops
             ]
             for seed in (2 * index, 2 * index + 1)

@@ -58,6 +58,24 @@ class KNN:
         check_count('k', self.k)
         check_positive('temperature', self.temperature)
 
+    def votes(
+        self,
+        bank: Tensor,
+        bank_labels: Tensor,
+        queries: Tensor | None = None,
+        classes: int | None = None,
+    ) -> Iterator[Tensor]:
+        """Yield the (n, classes) weighted votes for each run of queries.
+
+        With no `queries`, each row of the bank is one, and does not vote for itself.
+        """
+        classes = classes or int(bank_labels.max()) + 1
+        for cosines, rows in nearest(bank, queries, self.k, self.device):
+            # Relative to the nearest, or a low temperature overflows.
+            weights = ((cosines - cosines[:, :1]) / self.temperature).exp()
+            votes = weights.new_zeros(len(rows), classes)
+            yield votes.scatter_add_(1, bank_labels[rows], weights)
+
     def score(
         self,
         bank: Tensor,
@@ -65,15 +83,7 @@ class KNN:
         queries: Tensor | None = None,
         query_labels: Tensor | None = None,
     ) -> Scores:
-        """Score the queries; with none, the bank by leave-one-out."""
-        classes = int(bank_labels.max()) + 1
-        predictions = []
-        for cosines, rows in nearest(bank, queries, self.k, self.device):
-            # Relative to the nearest, or a low temperature overflows.
-            weights = ((cosines - cosines[:, :1]) / self.temperature).exp()
-            votes = weights.new_zeros(len(rows), classes)
-            predictions.append(
-                predict(votes.scatter_add_(1, bank_labels[rows], weights))
-            )
+        """Score the queries; with none, score the bank by leave-one-out."""
+        predictions = [*map(predict, self.votes(bank, bank_labels, queries))]
         truth = bank_labels if query_labels is None else query_labels
         return score(torch.cat(predictions), truth)

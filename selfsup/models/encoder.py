@@ -1,5 +1,6 @@
 """The part of a checkpoint that goes downstream: a backbone and its preprocessing."""
 
+import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,10 +30,12 @@ class Encoder(nn.Module):
         imports: The modules that register the backbone, if it is a user's own.
         picked_on: For a run's best checkpoint, the images whose score picked it.
         trained_on: The folder of its run's images, if that is known.
+        run_checkpoint: Its file, if that holds a whole run and not only a backbone.
         collapse: The signs of a collapse that its run showed when it was saved.
     """
 
     trained_on: str | None = None
+    run_checkpoint: Path | None = None
     collapse: Sequence[str] = ()
     _fingerprint: str | None = None
 
@@ -80,17 +83,23 @@ class Encoder(nn.Module):
             raise UserError(f'{name} {reason}') from reason
 
     def config_with(self, drop_path_rate: float | None) -> dict[str, Any]:
-        """Return `config` for more training, whose recipe sets the drop path anew."""
-        config = {k: v for k, v in self.config.items() if k != 'drop_path_rate'}
+        """Return a copy of `config` for more training, with the recipe's drop path."""
+        config = copy.deepcopy(self.config)  # A `ModuleBackbone`'s holds its module.
+        config.pop('drop_path_rate', None)
         return dict(config, drop_path_rate=drop_path_rate) if drop_path_rate else config
+
+    @property
+    def library(self) -> str | None:
+        """'timm' or 'mmpretrain', if the backbone is one of theirs."""
+        return getattr(self.backbone, 'library', None)
 
     def was_picked_on(self, images: ImageSource) -> bool:
         """Tell whether a score on `images` made these weights their run's best."""
         return (self.picked_on or {}).get('identity') == images.identity()
 
-    def was_trained_on(self, path: str | Path | None) -> bool:
+    def was_trained_on(self, path: object) -> bool:
         """Tell whether `path` lies in the folder of its run's images."""
-        if not (path and self.trained_on):
+        if not (isinstance(path, str | Path) and self.trained_on):
             return False
         folder = Path(self.trained_on).resolve()
         return Path(path).expanduser().resolve().is_relative_to(folder)

@@ -12,14 +12,15 @@ DTYPES = {'fp32': torch.float32, 'bf16': torch.bfloat16, 'fp16': torch.float16}
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
-    """Turn 'auto' into the fastest type that the hardware has natively."""
-    check_choice('precision', precision, ['auto', *DTYPES])
-    if precision != 'auto':
+    """Turn 'auto' into the fastest type of the hardware, and 'amp' into a 16-bit one."""
+    check_choice('precision', precision, ['auto', 'amp', *DTYPES])
+    if precision in DTYPES:
         return precision
     if device.type == 'cuda':
         return 'bf16' if torch.cuda.get_device_capability(device) >= (8, 0) else 'fp16'
     # Emulated bf16 is slower than fp32. torch has no public form of this question.
-    return 'bf16' if torch.cpu._is_avx512_bf16_supported() else 'fp32'
+    is_fast = torch.cpu._is_avx512_bf16_supported()
+    return 'bf16' if is_fast or precision == 'amp' else 'fp32'
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

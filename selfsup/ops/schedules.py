@@ -5,7 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from selfsup.errors import check_choice, check_range, construct
+from selfsup.errors import (
+    check_choice,
+    check_count,
+    check_positive,
+    check_range,
+    construct,
+)
 
 # Warm-up and a teacher's horizon take at most this share of a run.
 MAX_FRACTION_OF_RUN = 0.1
@@ -14,6 +20,32 @@ _REMAINING = {
     'cosine': lambda done: (1 + math.cos(math.pi * done)) / 2,
     'linear': lambda done: 1 - done,
 }
+
+
+@dataclass(frozen=True)
+class RunLength:
+    """A config's `train_cfg`.
+
+    Attributes:
+        max_epochs: Passes over the data. A fraction is allowed.
+        max_iters: Global batches. If it is set, `max_epochs` is ignored.
+    """
+
+    max_epochs: float | None = None
+    max_iters: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_iters is None:
+            check_positive('max_epochs', self.max_epochs)
+        else:
+            check_count('max_iters', self.max_iters)
+
+    def in_epochs(self, steps_per_epoch: int) -> float:
+        """Return the length in epochs."""
+        if self.max_iters:
+            return self.max_iters / steps_per_epoch
+        assert self.max_epochs is not None
+        return self.max_epochs
 
 
 @dataclass(frozen=True)

@@ -35,10 +35,3 @@ def random_bits(seeds: Tensor, purpose: int, count: int) -> Tensor:
 def uniform(seeds: Tensor, purpose: int, count: int) -> Tensor:
     """Return (..., count) float32 in [0, 1) for seeds of shape (...)."""
     return (random_bits(seeds, purpose, count) & (2**24 - 1)) / 2**24
-
-
-def kept_patches(seeds: Tensor, patches: int, mask_ratio: float) -> Tensor:
-    """Return (..., ⌊patches·(1 − mask_ratio)⌋) patch numbers, drawn per seed."""
-    # Rounding first, because 100 · (1 − 0.9) is 9.999… in binary.
-    kept = int(round(patches * (1 - mask_ratio), 6))
-    return random_bits(seeds, MASK, patches).topk(kept).indices

@@ -1,6 +1,6 @@
-"""Turning images into views, in the loader's workers."""
+"""Transforms that turn an image into views, and mask generators."""
 
-from selfsup.transforms.base import ImageTransform
+from selfsup.transforms.base import ColorTransform, ImageTransform
 from selfsup.transforms.blur import BYOLBlur, GaussianBlur
 from selfsup.transforms.color import (
     BYOLColorJitter,
@@ -8,20 +8,26 @@ from selfsup.transforms.color import (
     RandomGrayscale,
     Solarize,
 )
-from selfsup.transforms.geometry import RandomFlip, RandomResizedCrop
+from selfsup.transforms.geometry import RandomFlip, RandomResizedCrop, RandomRotate90
+from selfsup.transforms.masks import BlockMask, MaskGenerator, RandomMask
 from selfsup.transforms.preprocess import Preprocess
 from selfsup.transforms.views import MultiView
 
 __all__ = [
     'BYOLBlur',
     'BYOLColorJitter',
+    'BlockMask',
     'ColorJitter',
+    'ColorTransform',
     'GaussianBlur',
     'ImageTransform',
+    'MaskGenerator',
     'MultiView',
     'Preprocess',
     'RandomFlip',
     'RandomGrayscale',
+    'RandomMask',
     'RandomResizedCrop',
+    'RandomRotate90',
     'Solarize',
 ]

@@ -1,4 +1,8 @@
-"""The base of transforms that change `results['img']`."""
+"""The base classes of transforms that change `results['img']`.
+
+An image is H×W×C, and has one of two forms: uint8 RGB, which is the fast case, or
+float32 in [0, 1] with any number of channels. `Preprocess.conform` makes these forms.
+"""
 
 import random
 from abc import abstractmethod
@@ -11,28 +15,16 @@ from mmcv.transforms import BaseTransform
 from selfsup.errors import check_range
 
 Results = dict[str, Any]
-ValueRange = tuple[float, float]
 
 
 def map_pixels(
-    function: Callable[[np.ndarray], np.ndarray],
-    image: np.ndarray,
-    value_range: ValueRange,
+    function: Callable[[np.ndarray], np.ndarray], image: np.ndarray
 ) -> np.ndarray:
-    """Apply `function` to an H×W×C image of any type, and keep the type.
-
-    `function` sees one of two forms: uint8 RGB as it is, which is the fast case, or
-    else float32 with `value_range` mapped to [0, 1].
-    """
-    if image.dtype == np.uint8 and image.shape[2] == 3 and value_range == (0, 255):
+    """Apply `function` to an image, and keep a float result H×W×C and in [0, 1]."""
+    if image.dtype == np.uint8:
         return function(image)
-    if image.dtype == np.float32 and value_range == (0, 1):
-        return np.atleast_3d(function(image)).clip(0, 1)
-    low, high = value_range
-    unit = function((image.astype(np.float32) - low) / (high - low))
     # OpenCV drops the channel axis of a grey image.
-    values = np.atleast_3d(unit).clip(0, 1) * (high - low) + low
-    return (values if image.dtype.kind == 'f' else values.round()).astype(image.dtype)
+    return np.atleast_3d(function(image)).clip(0, 1)
 
 
 class ImageTransform(BaseTransform):
@@ -40,7 +32,13 @@ class ImageTransform(BaseTransform):
 
     Draw random numbers from the global generators of `random`, NumPy or torch: the
     loader seeds them for each image.
+
+    Attributes:
+        tracks_placement: Whether `View.box` and `View.flip` are still right after this
+            transform. Set it in one that moves no pixels.
     """
+
+    tracks_placement = False
 
     def __init__(self, prob: float = 1.0) -> None:
         check_range('prob', prob, 0, 1)
@@ -48,10 +46,15 @@ class ImageTransform(BaseTransform):
 
     @abstractmethod
     def apply(self, image: np.ndarray) -> np.ndarray:
-        """Return a new H×W×C image: uint8 RGB, or float32 in [0, 1], as it came."""
+        """Return a new H×W×C image of the same type: uint8, or float32 in [0, 1]."""
 
     def transform(self, results: Results) -> Results:
         if random.random() < self.prob:
-            image = results['img']
-            results['img'] = map_pixels(self.apply, image, results['value_range'])
+            results['img'] = map_pixels(self.apply, results['img'])
         return results
+
+
+class ColorTransform(ImageTransform):
+    """An `ImageTransform` that changes the pixels' values, and moves none of them."""
+
+    tracks_placement = True

@@ -8,11 +8,11 @@ import numpy as np
 
 from selfsup.errors import UserError
 from selfsup.registry import TRANSFORMS
-from selfsup.transforms.base import ImageTransform
+from selfsup.transforms.base import ColorTransform
 
 
 @TRANSFORMS.register_module()
-class GaussianBlur(ImageTransform):
+class GaussianBlur(ColorTransform):
     """PIL's Gaussian blur, with its deviation in pixels drawn from U[`sigma`]."""
 
     border = cv2.BORDER_REFLECT

@@ -8,13 +8,13 @@ import numpy as np
 from selfsup.errors import check_range
 from selfsup.registry import TRANSFORMS
 from selfsup.transforms import pixels
-from selfsup.transforms.base import ImageTransform
+from selfsup.transforms.base import ColorTransform
 
 Adjustment = Callable[[np.ndarray, float], np.ndarray]
 
 
 @TRANSFORMS.register_module()
-class ColorJitter(ImageTransform):
+class ColorJitter(ColorTransform):
     """torchvision's jitter: four adjustments in a random order.
 
     Each strength s gives an amount drawn from U[−s, s]. Brightness, contrast and
@@ -86,7 +86,7 @@ class BYOLColorJitter(ColorJitter):
 
 
 @TRANSFORMS.register_module()
-class RandomGrayscale(ImageTransform):
+class RandomGrayscale(ColorTransform):
     """Set every channel to the pixel's grey."""
 
     def __init__(self, prob: float = 0.2) -> None:
@@ -97,7 +97,7 @@ class RandomGrayscale(ImageTransform):
 
 
 @TRANSFORMS.register_module()
-class Solarize(ImageTransform):
+class Solarize(ColorTransform):
     """Invert the values at or above half of white."""
 
     def apply(self, image: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Crops, resizing and flips."""
+"""Crops, resizing, flips and quarter turns, for images of any type."""
 
 import math
 import random
@@ -9,11 +9,16 @@ import torch
 import torch.nn.functional as F
 from mmcv.transforms import BaseTransform
 
-from selfsup.errors import UserError, check_choice, check_count
+from selfsup.errors import UserError, check_choice, check_count, check_range
 from selfsup.registry import TRANSFORMS
-from selfsup.transforms.base import ImageTransform, Results, map_pixels
+from selfsup.structures import PLACEMENT
+from selfsup.transforms.base import Results, map_pixels
+from selfsup.transforms.placement import cropped, flipped, turned
 
 INTERPOLATIONS = ('bilinear', 'bicubic')
+# The key of a box that was drawn before the image was decoded: top, left, height and
+# width, as fractions of the image's sides.
+DRAWN_BOX = 'drawn_box'
 
 
 def resize(
@@ -40,6 +45,8 @@ class RandomResizedCrop(BaseTransform):
         clamp: Cut a box that is too large down to the image, as BYOL does. Otherwise
             draw again, as torchvision does, and take the centre after ten failures.
     """
+
+    tracks_placement = True
 
     def __init__(
         self,
@@ -82,21 +89,65 @@ class RandomResizedCrop(BaseTransform):
 
     def transform(self, results: Results) -> Results:
         image = results['img']
-        if (box := results.pop('box', None)) is None:
-            top, left, height, width = self.draw_box(*image.shape[:2])
-        else:  # in shares of the sides, drawn before the image was decoded
-            top, left, height, width = (box * (image.shape[:2] * 2)).round().astype(int)
-        crop = image[top : top + height, left : left + width]
-        results['img'] = map_pixels(self._resize, crop, results['value_range'])
+        rows, columns, _ = image.shape
+        if (box := results.pop(DRAWN_BOX, None)) is None:
+            top, left, height, width = self.draw_box(rows, columns)
+        else:
+            top, left, height, width = map(round, box * (rows, columns, rows, columns))
+        bottom, right = top + height, left + width
+        results['img'] = map_pixels(self._resize, image[top:bottom, left:right])
+        if before := results.get(PLACEMENT):
+            results[PLACEMENT] = cropped(
+                before, left / columns, top / rows, right / columns, bottom / rows
+            )
         return results
 
 
 @TRANSFORMS.register_module()
-class RandomFlip(ImageTransform):
-    """Mirror left and right."""
+class RandomFlip(BaseTransform):
+    """Flip the image with probability `prob`.
 
-    def __init__(self, prob: float = 0.5) -> None:
-        super().__init__(prob)
+    Args:
+        direction: 'horizontal' swaps left and right, and 'vertical' top and bottom.
+    """
 
-    def apply(self, image: np.ndarray) -> np.ndarray:
-        return cv2.flip(image, 1)
+    tracks_placement = True
+
+    def __init__(self, prob: float = 0.5, direction: str = 'horizontal') -> None:
+        check_range('prob', prob, 0, 1)
+        check_choice('direction', direction, ['horizontal', 'vertical'])
+        self.prob, self.horizontal = prob, direction == 'horizontal'
+
+    def transform(self, results: Results) -> Results:
+        if random.random() < self.prob:
+            image, axis = results['img'], int(self.horizontal)
+            if image.shape[2] == 3:  # OpenCV is faster, but limits the channels.
+                results['img'] = cv2.flip(image, axis)
+            else:
+                results['img'] = np.flip(image, axis).copy()
+            if before := results.get(PLACEMENT):
+                results[PLACEMENT] = flipped(before, self.horizontal)
+        return results
+
+
+@TRANSFORMS.register_module()
+class RandomRotate90(BaseTransform):
+    """With probability `prob`, rotate by 0°, 90°, 180° or 270°, each equally likely.
+
+    Together with `RandomFlip` it gives all eight orientations, for aerial and
+    microscope images, which have no top.
+    """
+
+    tracks_placement = True
+
+    def __init__(self, prob: float = 1.0) -> None:
+        check_range('prob', prob, 0, 1)
+        self.prob = prob
+
+    def transform(self, results: Results) -> Results:
+        turns = random.randrange(4) if random.random() < self.prob else 0
+        results['img'] = np.ascontiguousarray(np.rot90(results['img'], turns))
+        if PLACEMENT in results:
+            for _ in range(turns):
+                results[PLACEMENT] = turned(results[PLACEMENT])
+        return results

@@ -15,7 +15,7 @@ from selfsup.errors import (
     check_count,
     construct,
 )
-from selfsup.transforms.base import ValueRange, map_pixels
+from selfsup.transforms.base import map_pixels
 from selfsup.transforms.geometry import INTERPOLATIONS, resize
 from selfsup.transforms.pixels import grey_weights
 
@@ -33,7 +33,6 @@ class Preprocess:
     Attributes:
         value_range: Black and white in files deeper than 8 bits, each a number or one
             for each channel. (0, 255) means that no such files are expected.
-        view_range: The same in what `conform` gives.
     """
 
     resize: int = 256
@@ -61,7 +60,6 @@ class Preprocess:
             raise UserError(f'value_range must be (low, high), not {self.value_range}.')
         self.eight_bit = self.value_range == (0, 255)
         self.is_rgb8 = self.eight_bit and len(self.mean) == 3
-        self.view_range: ValueRange = (0, 255) if self.is_rgb8 else (0, 1)
         # For each device and row width: making them anew would stall a GPU.
         self._affine: dict[tuple[torch.device, int], Tensor] = {}
 
@@ -70,6 +68,14 @@ class Preprocess:
         if not isinstance(options, Mapping):
             raise UserError('Name a part of preprocess, as in preprocess.crop=224.')
         return construct(Preprocess, asdict(self) | dict(options), 'preprocess')
+
+    def describe_pixels(self) -> str:
+        """Say which channels and values it expects, for a log."""
+        low, high = self.value_range
+        return (
+            f'{len(self.mean)} channel(s), from {low} to {high}; as fractions of that '
+            f'range, mean {self.mean}, std {self.std}'
+        )
 
     def in_file_units(self) -> dict[str, list[float]]:
         """Return the `mean` and `std` of the values that the files hold."""
@@ -134,7 +140,7 @@ class Preprocess:
         """Return the crop×crop×C view of a file's pixels, conformed."""
         if not self.squash:
             image = _centre(image, _MAX_ASPECT * min(image.shape[:2]))
-        return map_pixels(self._resize_and_crop, self.conform(image), self.view_range)
+        return map_pixels(self._resize_and_crop, self.conform(image))
 
     def _resize_and_crop(self, image: np.ndarray) -> np.ndarray:
         short = min(image.shape[:2])
@@ -147,16 +153,37 @@ class Preprocess:
         """Turn (..., H, W, C) views into float32 (..., C, H, W), channels last."""
         key = (images.device, images.shape[-2])
         if key not in self._affine:
-            low, high = self.view_range
             mean, std = torch.tensor([self.mean, self.std], dtype=torch.float64)
-            gain = 1 / (std * (high - low))
-            affine = torch.stack([gain, -low * gain - mean / std]).float()
+            gain = 1 / (std * (255 if self.is_rgb8 else 1))
+            affine = torch.stack([gain, -mean / std]).float()
             self._affine[key] = affine.repeat(1, images.shape[-2]).to(images.device)
         gain, offset = self._affine[key]
         # Whole rows vectorise; a last axis of 3 does not.
         rows = images.flatten(-2).to(torch.float32, copy=True)
         torch.addcmul(offset, rows, gain, out=rows)
         return rows.view(images.shape).movedim(-1, -3)
+
+    def conversion_from(self, other: 'Preprocess') -> tuple[Tensor, Tensor]:
+        """Return the (C,) gain and offset that turn `other`'s inputs into ours.
+
+        If both have a `value_range`, a value in the files keeps its meaning. Otherwise
+        black and white do. One grey channel serves for each of three.
+        """
+        if len(other.mean) != len(self.mean) and (len(other.mean), len(self.mean)) != (
+            1,
+            3,
+        ):
+            raise UserError(
+                f'The views have {len(other.mean)} channel(s), and the frozen network '
+                f'takes {len(self.mean)}.'
+            )
+        by_range = self.eight_bit or other.eight_bit
+        ours, theirs = (
+            asdict(each) if by_range else each.in_file_units() for each in (self, other)
+        )
+        mean, std = torch.tensor([ours['mean'], ours['std']])
+        their_mean, their_std = torch.tensor([theirs['mean'], theirs['std']])
+        return their_std / std, (their_mean - mean) / std
 
     def thumbnail(self, image: np.ndarray, side: int = 128) -> np.ndarray:
         """Return the test view's region as side×side×3 uint8, to look at."""

@@ -1,36 +1,20 @@
 """From one image to all of a recipe's views."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from selfsup.errors import UserError, check_choice, check_count, construct
-from selfsup.registry import TRANSFORMS
-from selfsup.transforms.base import Results, ValueRange
-from selfsup.transforms.geometry import RandomResizedCrop
+from selfsup.structures import PLACEMENT
+from selfsup.transforms.base import Results
+from selfsup.transforms.build import build_transform
+from selfsup.transforms.geometry import DRAWN_BOX, RandomResizedCrop
+from selfsup.transforms.placement import FULL_IMAGE
 
-Transform = Callable[[Results], Results]
-Boxes = dict[str, np.ndarray]  # for each view, (crops, 4) shares of the image's sides
-
-
-def build_transform(cfg: Any) -> Transform:
-    """Build a transform. mmcv's and mmpretrain's get the BGR that they assume."""
-    transform = TRANSFORMS.build(cfg)
-    if not type(transform).__module__.startswith(('mmcv.', 'mmpretrain.')):
-        return transform
-
-    def swap_channels(results: Results) -> Results:
-        if results['img'].dtype != np.uint8:
-            raise UserError(
-                f'{type(transform).__name__} assumes 8-bit colour, which these images '
-                "are not. Use selfsup's transforms."
-            )
-        results['img'] = results['img'][..., ::-1].copy()
-        return results
-
-    return lambda results: swap_channels(transform(swap_channels(results)))
+Boxes = dict[str, np.ndarray]  # for each view, a (crops, 4) array of `DRAWN_BOX` values
 
 
 class ViewRecipe:
@@ -67,8 +51,8 @@ class MultiView:
     def __init__(self, views: Mapping[str, Mapping[str, Any]]) -> None:
         self.recipes: dict[str, ViewRecipe] = {}
         built = {n: construct(ViewRecipe, views[n], f'views.{n}') for n in views}
-        # Not in the config's order, which decides who gets which random draws: writing
-        # a config to a file sorts its keys.
+        # Not in the config's order, which decides who gets which random draws: MMEngine
+        # sorts the keys when it writes a config.
         for name in sorted(built, key=lambda n: (built[n].follow is not None, n)):
             recipe = built[name]
             if recipe.follow is not None:
@@ -83,6 +67,9 @@ class MultiView:
                 self.recipes[name] = recipe
         # The intermediate images that following views start from.
         self._wanted = {(r.follow, r.shared) for r in self.recipes.values() if r.follow}
+        self._untracked = {
+            n for n, r in self.recipes.items() if not self._tracks_placement(r)
+        }
 
     def draw_boxes(self, boxes: Boxes, height: int, width: int) -> float:
         """Draw all first crops now, and tell how far the image may shrink for them."""
@@ -99,25 +86,40 @@ class MultiView:
             boxes[name] = drawn / (height, width, height, width)
         return max_downscale
 
+    def _tracks_placement(self, recipe: ViewRecipe) -> bool:
+        transforms = recipe.transforms
+        if recipe.follow:
+            shared = self.recipes[recipe.follow].transforms[: recipe.shared]
+            transforms = shared + transforms[recipe.shared :]
+        return all(getattr(each, 'tracks_placement', False) for each in transforms)
+
     def __call__(
-        self, image: np.ndarray, value_range: ValueRange, boxes: Boxes | None = None
-    ) -> dict[str, list[np.ndarray]]:
-        stages: dict[tuple[str, int], np.ndarray] = {}
-        views: dict[str, list[np.ndarray]] = {}
+        self, image: np.ndarray, boxes: Boxes | None = None
+    ) -> dict[str, list[Results]]:
+        """Return each view's crops: dicts with 'img' and any keys that were added.
+
+        Args:
+            image: H×W×C, as uint8 RGB or as float32 in [0, 1].
+            boxes: The first crop's boxes, if `draw_boxes` has drawn them already.
+        """
+        stages: dict[tuple[str, int], Results] = {}
+        views: dict[str, list[Results]] = {}
         for name, recipe in self.recipes.items():
             views[name] = []
             for number in range(recipe.count):
-                start, done = image, 0
+                results: Results = {'img': image, PLACEMENT: FULL_IMAGE}
+                done = 0
                 if recipe.follow and recipe.shared:
                     done = recipe.shared
-                    start = stages[recipe.follow, done].copy()
-                results: Results = {'img': start, 'value_range': value_range}
+                    results = copy.deepcopy(stages[recipe.follow, done])
                 if boxes and name in boxes:
-                    results['box'] = boxes[name][number]
+                    results[DRAWN_BOX] = boxes[name][number]
                 for transform in recipe.transforms[done:]:
                     results = transform(results)
                     done += 1
-                    if self._wanted and (name, done) in self._wanted:
-                        stages.setdefault((name, done), results['img'].copy())
-                views[name].append(results['img'])
+                    if self._wanted and number == 0 and (name, done) in self._wanted:
+                        stages[name, done] = copy.deepcopy(results)
+                if name in self._untracked:
+                    results.pop(PLACEMENT, None)
+                views[name].append(results)
         return views

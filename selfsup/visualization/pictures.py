@@ -1,6 +1,5 @@
 """Pictures made of images, all H×W×3 uint8 RGB."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,15 +22,11 @@ def scaled(image: np.ndarray, factor: float) -> np.ndarray:
     return cv2.resize(image, size, interpolation=kernel)
 
 
-def hide_patches(images: np.ndarray, keep: np.ndarray, patches: int) -> np.ndarray:
-    """Darken all but the (..., K) kept of the `patches` of (..., H, W, 3) images."""
-    height, width = images.shape[-3:-1]
-    rows = round(math.sqrt(patches * height / width))
-    columns = patches // rows
+def hide_patches(images: np.ndarray, hidden: np.ndarray) -> np.ndarray:
+    """Darken the (..., rows, columns) `hidden` patches of (..., H, W, 3) images."""
+    (height, width), (rows, columns) = images.shape[-3:-1], hidden.shape[-2:]
     y, x = np.arange(height) * rows // height, np.arange(width) * columns // width
-    kept = np.zeros((*keep.shape[:-1], patches), bool)
-    np.put_along_axis(kept, keep, True, -1)
-    return np.where(kept[..., y[:, None] * columns + x, None], images, images // 8)
+    return np.where(hidden[..., y[:, None], x, None], images // 8, images)
 
 
 def with_heat(image: np.ndarray, heat: np.ndarray) -> np.ndarray:

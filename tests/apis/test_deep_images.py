@@ -195,7 +195,7 @@ def test_a_stray_deep_file_is_shown_as_a_viewer_would_or_named(images):
 
 def test_colour_transforms_that_assume_8_bits_are_refused(bands, tmp_path):
     options = {'views.view1.transforms.1': dict(type='mmpretrain.Equalize')}
-    with pytest.raises(UserError, match='Equalize assumes 8-bit'):
+    with pytest.raises(UserError, match=r'Equalize.*8-bit'):
         train_small('byol/tiny', bands['data'], tmp_path, options)
 
 

@@ -10,7 +10,7 @@ from sklearn.neighbors import KNeighborsClassifier
 import selfsup
 from selfsup import UserError
 from selfsup.cli.main import main
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 from selfsup.models.algorithms.base import build_algorithm
 
 

@@ -46,7 +46,7 @@ class OwnIds(Hook):
         if self.damage and runner.iter == 1 and get_rank() == 1:
             open(self.damage, 'w').close()  # noqa: PTH123
         if not self.damage:
-            assert not any(runner.stream.dataset.path(i).endswith(BAD) for i in index)
+            assert not any(runner.samples.dataset.path(i).endswith(BAD) for i in index)
 
 
 def test_they_are_named_once_and_replaced_alike_on_any_ranks(dirty, tmp_path, float64):

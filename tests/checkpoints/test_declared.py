@@ -16,7 +16,7 @@ from PIL import Image
 
 import selfsup
 from selfsup import UserError
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 from selfsup.models.backbones import build_backbone
 
 

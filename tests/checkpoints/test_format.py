@@ -88,7 +88,7 @@ def test_nothing_that_a_checkpoint_names_is_imported(load_edited, monkeypatch, c
         contents['encoder']['backbone'].update(change)
         contents['encoder']['imports'] = ['wave']
 
-    with pytest.raises(UserError, match=r'not registered|_scope_|no backbone'):
+    with pytest.raises(UserError, match=r'not registered|_scope_|Backbone'):
         load_edited(edit)
     assert 'wave' not in sys.modules
 

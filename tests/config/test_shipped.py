@@ -5,7 +5,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import selfsup
 from selfsup import UserError
-from selfsup.config.load import load_config, shipped_configs
+from selfsup.config import load_config, shipped_configs
 from selfsup.engine.optim import ScheduledOptimWrapper
 from selfsup.engine.optim.scaling import LrScaling
 from selfsup.models.algorithms.base import build_algorithm
@@ -64,10 +64,16 @@ def test_msn_sizes_are_the_papers(name):
 def recipe(name, batch_size=None):
     """Return a shrunk method, and the optimizer that its config gives it."""
     cfg, method = load_config(name), build_small(name)
-    scaling = LrScaling(**cfg.auto_scale_lr)
+    scaling = LrScaling(**cfg.get('auto_scale_lr', {}))
     batch_size = batch_size or cfg.train_dataloader.batch_size
     return method, ScheduledOptimWrapper(
-        method, cfg.param_scheduler, scaling, batch_size, 'fp32', **cfg.optim_wrapper
+        method,
+        cfg.get('param_scheduler'),
+        Progress(0, 1, 1),
+        scaling,
+        batch_size,
+        'fp32',
+        **cfg.optim_wrapper,
     )
 
 

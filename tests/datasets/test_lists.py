@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfsup import UserError
-from selfsup.datasets import ImageList, names
+from selfsup.datasets import ImageList
 from selfsup.datasets.labels import check_labelled
+from selfsup.datasets.sources import names
 from selfsup.datasets.sources.build import open_dataset
 
 ROWS = [('a/1.jpg', '10'), ('a/my cat 2.JPG', '9'), ('b c/ü,;3.png', '10')]

@@ -8,29 +8,27 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import METHODS, QUICK, run
+from helpers import METHODS, QUICK, run, stream_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfsup.config.load import load_config, shipped_configs
-from selfsup.datasets import pieces
-from selfsup.datasets.loader.stream import TrainStream
+from selfsup.config import load_config, shipped_configs
+from selfsup.datasets.loader import pieces
 from selfsup.datasets.loader.workers import map_in_workers
 from selfsup.errors import LoaderFailed
-from selfsup.transforms import MultiView, Preprocess
 
 
-def stream_of(name, root, **options):
-    cfg = load_config(name)
-    dataset = dict(type='ImageFolder', root=root)
-    return TrainStream(MultiView(cfg.views), Preprocess(), 0, 1, dataset, **options)
+def recipe_stream(name, root, **options):
+    return stream_of(load_config(name).views, root, **options)
 
 
 @pytest.mark.parametrize('method', METHODS)
 def test_a_nodes_loaders_hold_at_most_12_gb(method, images, monkeypatch):
     monkeypatch.setattr(pieces, 'memory_limit', lambda: 2 * 10**12)
     for name in (each for each in shipped_configs() if each.startswith(f'{method}/')):
-        image_bytes = stream_of(name, images, batch_size=2, cache_gb=0).view_bytes
+        image_bytes = recipe_stream(
+            name, images, batch_size=2, cache_gb=0
+        ).samples.view_bytes
         batch_size = load_config(name).train_dataloader.batch_size
         for ranks in (1, 2, 4, 8):
             monkeypatch.setenv('LOCAL_WORLD_SIZE', str(ranks))
@@ -49,8 +47,8 @@ def test_pieces_cover_a_batch_once(batch_size, image_bytes, workers):
 
 def test_pieces_make_up_the_batches_of_one_process(images, monkeypatch):
     def batches(workers):
-        stream = stream_of('msn/tiny', images, batch_size=7, num_workers=workers)
-        return stream.loader.pieces, list(stream.batches(range(8)))
+        stream = recipe_stream('msn/tiny', images, batch_size=7, num_workers=workers)
+        return stream.loader.pieces, [*map(vars, stream.batches(range(8)))]
 
     monkeypatch.setattr(pieces, '_MAX_PIECE_BYTES', 15_000)
     (one, whole), (several, joined) = batches(0), batches(2)

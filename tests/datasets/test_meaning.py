@@ -11,7 +11,7 @@ from PIL import Image
 import selfsup
 from selfsup import UserError
 from selfsup.cli.main import main
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 from selfsup.datasets import ImageFolder, ImageList
 from selfsup.datasets.pixel_stats import measure_pixels
 

@@ -8,7 +8,8 @@ from helpers import ROOT, assert_same_weights, picture, quick_train
 import selfsup
 from selfsup import UserError
 from selfsup.cli.main import main
-from selfsup.datasets import ImageFolder, shards
+from selfsup.datasets import ImageFolder
+from selfsup.datasets.sources import shards
 from selfsup.datasets.sources.build import open_dataset
 from selfsup.errors import Unreadable
 

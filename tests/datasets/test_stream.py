@@ -4,19 +4,18 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import on_ranks, save
+from helpers import on_ranks, save, stream_of
 from hypothesis import given
 from hypothesis import strategies as st
 from mmengine.dist import get_rank
 
 from selfsup import UserError
-from selfsup.datasets import EpochSampler, ImageFolder, decode
+from selfsup.datasets import EpochSampler, ImageFolder
+from selfsup.datasets.io import decode
 from selfsup.datasets.loader.cache import DecodedCache
-from selfsup.datasets.loader.stream import TrainStream
 from selfsup.datasets.loader.workers import map_in_workers
 from selfsup.distributed.host_group import gather_objects
 from selfsup.distributed.node_memory import build_once_per_node
-from selfsup.transforms import MultiView, Preprocess
 
 
 def noise(results):
@@ -27,10 +26,9 @@ def noise(results):
 
 def stream(root, seed=0, crop=True, **options):
     steps = [dict(type='RandomResizedCrop', size=8), noise] if crop else []
-    views = MultiView(dict(a=dict(transforms=steps), b=dict(transforms=steps, count=3)))
-    dataset = dict(type='ImageFolder', root=root)
+    views = dict(a=dict(transforms=steps), b=dict(transforms=steps, count=3))
     options = dict(batch_size=6, num_workers=0) | options
-    return TrainStream(views, Preprocess(), seed, 1, dataset, **options)
+    return stream_of(views, root, seed, **options)
 
 
 def assert_equal(one, other):
@@ -48,27 +46,28 @@ def test_an_epoch_draws_no_image_twice(size, batch_size, epoch):
 
 
 def test_workers_cache_and_starting_point_do_not_change_the_stream(images):
-    whole = list(stream(images, cache_gb=0).batches(range(10)))
-    assert_equal(list(stream(images, num_workers=2).batches(range(3, 10))), whole[3:])
+    everything = [*map(vars, stream(images, cache_gb=0).batches(range(10)))]
+    rest = [*map(vars, stream(images, num_workers=2).batches(range(3, 10)))]
+    assert_equal(rest, everything[3:])
 
 
 def test_seed_and_epoch_change_order_and_augmentation(images):
     first, second = stream(images, batch_size=24).batches(range(2))
     (other,) = stream(images, seed=1, batch_size=24).batches(range(1))
     for batch in (second, other):
-        assert not torch.equal(batch['index'], first['index'])
-        crops = [b['images']['a'][0, b['index'].argsort()] for b in (first, batch)]
+        assert not torch.equal(batch.index, first.index)
+        crops = [b.images['a'][0, b.index.argsort()] for b in (first, batch)]
         assert (crops[0] != crops[1]).flatten(1).any(1).all()
-    seeds = [s.flatten() for b in (first, second, other) for s in b['seeds'].values()]
+    seeds = [s.flatten() for b in (first, second, other) for s in b.seeds.values()]
     assert len(torch.cat(seeds).unique()) == 3 * 24 * 4
 
 
 def test_crops_line_up_with_their_index_and_label(images):
     (batch,) = stream(images, crop=False).batches(range(1))
     folder = ImageFolder(images)
-    expected = torch.from_numpy(np.stack([folder.read(i) for i in batch['index']]))
-    assert_equal(batch['images']['b'], expected.expand(3, -1, -1, -1, -1))
-    assert batch['label'].tolist() == (batch['index'] // 8).tolist()
+    expected = torch.from_numpy(np.stack([folder.read(i) for i in batch.index]))
+    assert_equal(batch.images['b'], expected.expand(3, -1, -1, -1, -1))
+    assert batch.label.tolist() == (batch.index // 8).tolist()
 
 
 def test_ranks_split_the_same_global_batch(images, tmp_path):
@@ -76,9 +75,11 @@ def test_ranks_split_the_same_global_batch(images, tmp_path):
 
     def check():
         (mine,) = stream(images).batches(range(5, 6))
-        assert_equal(mine['index'], whole['index'][get_rank() :: 3])
+        assert_equal(mine.index, whole.index[get_rank() :: 3])
         for key in ('images', 'seeds'):
-            assert_equal(mine[key]['b'], whole[key]['b'][:, get_rank() :: 3])
+            assert_equal(
+                vars(mine)[key]['b'], vars(whole)[key]['b'][:, get_rank() :: 3]
+            )
 
     on_ranks(3, tmp_path, check)
 
@@ -125,11 +126,13 @@ def test_a_large_photograph_gives_the_views_that_it_would_whole(tmp_path, monkey
     grain = np.random.default_rng(0).integers(0, 255, (150, 200, 3), np.uint8)
     save(tmp_path / 'a.jpg', cv2.resize(grain, (2000, 1500)))
     crop = dict(type='RandomResizedCrop', size=128, interpolation='bicubic')
-    views, scales = MultiView(dict(a=dict(transforms=[crop], count=2))), set()
+    views, scales = dict(a=dict(transforms=[crop], count=2)), set()
 
     def batches(**options):
-        source = TrainStream(views, Preprocess(), 0, 9, tmp_path, 1, None, 0, **options)
-        return torch.cat([b['images']['a'] for b in source.batches(range(9))]).float()
+        source = stream_of(
+            views, tmp_path, epochs=9, batch_size=1, num_workers=0, **options
+        )
+        return torch.cat([b.images['a'] for b in source.batches(range(9))]).float()
 
     reduced = batches()
     assert_equal(batches(cache_gb=0), reduced)

@@ -11,7 +11,7 @@ import torch
 from helpers import QUICK, ROOT, assert_same_weights, free_port, quick_train
 
 from selfsup import UserError
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 from selfsup.distributed import process_group
 from selfsup.distributed.launchers import LAUNCHER, adopt_launcher
 from selfsup.errors import LoaderFailed, is_transient

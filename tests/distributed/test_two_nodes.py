@@ -7,7 +7,7 @@ import sys
 import pytest
 from helpers import QUICK, ROOT, assert_same_weights, quick_train, run
 
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 
 pytestmark = pytest.mark.slow
 ADDRESSES = ('192.0.2.1', '192.0.2.2')  # reserved for examples

@@ -18,8 +18,8 @@ from helpers import (
 from mmengine.dist import get_rank
 
 from selfsup import UserError
-from selfsup.config.load import load_config, shipped_configs
-from selfsup.engine import runner
+from selfsup.config import load_config, shipped_configs
+from selfsup.engine import train_setup
 
 SLOW = pytest.mark.slow
 COMPILE = {'compile': True, 'default_hooks.monitor': None}
@@ -43,7 +43,7 @@ def graphs(monkeypatch):
 
     torch.compiler.reset()
     monkeypatch.setattr(torch.nn.Module, 'compile', compile_strictly)
-    monkeypatch.setattr(runner, 'why_compiling_fails', lambda device: None)
+    monkeypatch.setattr(train_setup, 'why_compiling_fails', lambda device: None)
     return made
 
 

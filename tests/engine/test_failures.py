@@ -25,7 +25,7 @@ from torch.multiprocessing import ProcessExitedException
 
 import selfsup
 from selfsup import UserError
-from selfsup.checkpoints import format
+from selfsup.checkpoints.formats import selfsup as checkpoint_format
 from selfsup.distributed.host_group import on_rank0
 from selfsup.errors import Stopped
 
@@ -124,7 +124,9 @@ def test_a_full_disk_stops_all_ranks_and_leaves_the_last_checkpoint(images, tmp_
     def fill(self, runner, **step):
         if runner.iter == 4:
             real = torch.save
-            format.torch.save = lambda contents, path: real(contents, '/dev/full')
+            checkpoint_format.torch.save = lambda contents, path: real(
+                contents, '/dev/full'
+            )
 
     def train():
         with pytest.raises(OSError, match=r'step_6\.pth') as fault:
@@ -133,7 +135,7 @@ def test_a_full_disk_stops_all_ranks_and_leaves_the_last_checkpoint(images, tmp_
 
     on_ranks(2, tmp_path, train)
     assert [path.name for path in tmp_path.glob('*.pth*')] == ['step_3.pth']
-    assert format.is_intact(tmp_path / 'step_3.pth')
+    assert checkpoint_format.is_intact(tmp_path / 'step_3.pth')
 
 
 def test_work_on_one_rank_outlasts_the_timeout_and_a_silent_rank_does_not(
@@ -160,7 +162,7 @@ def test_one_ranks_nan_is_named_and_a_lasting_one_saves_the_good_state(
             torch.save(runner.algorithm.state_dict(), tmp_path / f'good{get_rank()}.pt')
         if runner.iter >= 4 and get_rank() == 1:
             data_batch['views']['target'].images[0, 2] = math.nan
-            path = runner.stream.dataset.path(data_batch['index'][2])
+            path = runner.samples.dataset.path(data_batch['index'][2])
             (tmp_path / f'name{runner.iter + 1}').write_text(path)
 
     def train(resume=False):

@@ -107,5 +107,6 @@ def test_two_ranks_score_the_weights_that_they_save(config, hard, tmp_path):
 def test_the_first_views_are_saved_with_their_masks(trained):
     (file,) = trained.glob('*/views.jpg')
     assert cv2.imread(str(file)).shape[1] == 4 * 132  # target, anchor and two focal
-    shown = hide_patches(np.full((1, 4, 6, 3), 80), np.array([[1, 5]]), patches=6)
+    hidden = np.array([[[1, 0, 1], [1, 1, 0]]], bool)
+    shown = hide_patches(np.full((1, 4, 6, 3), 80), hidden)
     assert shown[0, ::2, ::2, 0].tolist() == [[10, 80, 10], [10, 10, 80]]

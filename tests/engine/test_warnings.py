@@ -10,8 +10,9 @@ import pytest
 from helpers import METHODS, build_small, log_of, quick_train, train_small, with_hook
 from torch.multiprocessing import start_processes
 
-from selfsup.config.load import load_config, shipped_configs
-from selfsup.datasets.loader.stream import TrainStream
+from selfsup.config import load_config, shipped_configs
+from selfsup.datasets import ImageFolder
+from selfsup.datasets.loader.samples import SampleMaker
 from selfsup.engine.view_check import views_too_alike
 from selfsup.errors import LoaderFailed
 from selfsup.transforms import MultiView, Preprocess
@@ -34,12 +35,9 @@ def test_views_without_a_crop_are_too_easy(transforms, words, images, tmp_path):
 
 def test_no_shipped_recipes_views_are(images):
     for name in (each for each in shipped_configs() if each.split('/')[0] in METHODS):
-        views, dataset = (
-            MultiView(load_config(name).views),
-            dict(type='ImageFolder', root=images),
-        )
-        stream = TrainStream(views, Preprocess(), 0, 1, dataset, 2, cache_gb=0)
-        assert views_too_alike(stream) is None, name
+        views = MultiView(load_config(name).views)
+        samples = SampleMaker(ImageFolder(images), views, Preprocess())
+        assert views_too_alike(samples) is None, name
 
 
 def test_simsiam_warns_of_the_batch_at_which_its_paper_fails():

@@ -66,7 +66,7 @@ def test_the_prediction_is_close_to_the_real_peak(method, simulated, data, tmp_p
 
         def compare(self, runner, **step):
             if runner.iter == 1:  # The optimizer now has its state.
-                assert 0.9 < runner.chunking.needed_bytes / GPU.peak < 1.2
+                assert 0.9 < runner.setup.chunking.needed_bytes / GPU.peak < 1.2
 
         hook = with_hook(before_train_iter=start, after_train_iter=compare)
         how = dict(batch_size=24, epochs=1.5)

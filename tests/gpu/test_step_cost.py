@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import METHODS, train_small, with_hook, write_classes
 
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 
 
 def counting(counts):

@@ -21,7 +21,7 @@ from helpers import (
 from torch.multiprocessing import ProcessExitedException
 
 import selfsup
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 
 # Adam and Muon would turn the rounding noise in zero gradients into whole steps.
 SGD = {'optim_wrapper.optimizer': dict(type='SGD', lr=0.01, momentum=0.9)}

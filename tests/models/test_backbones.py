@@ -3,7 +3,14 @@ import sys
 import pytest
 import torch
 import torchvision
-from helpers import SMALL_VIT, assert_same_weights, on_ranks, run, train_small
+from helpers import (
+    SMALL_VIT,
+    assert_same_weights,
+    on_ranks,
+    pooled_from,
+    run,
+    train_small,
+)
 
 import selfsup
 from selfsup import UserError
@@ -100,15 +107,15 @@ def test_a_foreign_backbone_trains_alike_on_two_ranks_and_loads(
 @pytest.mark.parametrize('cfg', [TIMM_VIT, MMPRETRAIN_VIT], ids=lambda cfg: cfg['type'])
 def test_a_foreign_vit_sees_only_the_kept_patches(cfg):
     vit, images = build_backbone(cfg).eval(), torch.randn(1, 3, 16, 32)
-    assert vit.count_patches(16, 32) == 8
+    assert vit.patch_grid(16, 32) == (2, 4)
     torch.testing.assert_close(
-        vit.forward_kept(images, torch.randperm(8)[None]), vit(images)
+        pooled_from(vit, images, torch.randperm(8)[None]), vit(images)
     )
     changed = images.clone()
     changed[..., 8:, 8:16] += 1  # patch 5
     for keep, same in (([4, 6, 0], True), ([4, 5, 0], False)):
         features = (
-            vit.forward_kept(x, torch.tensor([keep])) for x in (images, changed)
+            pooled_from(vit, x, torch.tensor([keep])) for x in (images, changed)
         )
         assert torch.equal(*features) == same
 

@@ -7,7 +7,7 @@ import torch
 from helpers import QUICK, on_ranks, random_view
 from mmengine.dist import get_rank
 
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 from selfsup.models.algorithms.base import build_algorithm
 from selfsup.models.heads import MSNHead
 from selfsup.ops.collectives import mean_over_ranks

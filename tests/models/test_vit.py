@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import SMALL_VIT
+from helpers import SMALL_VIT, pooled_from
 from mmpretrain.models import VisionTransformer
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -53,7 +53,7 @@ def test_masking_equals_dropping_tokens_after_the_positions(pair):
     )
     expected = theirs(images)[0][:, 0]
     torch.testing.assert_close(
-        ours.forward_kept(images, keep), expected, atol=1e-5, rtol=0
+        pooled_from(ours, images, keep), expected, atol=1e-5, rtol=0
     )
 
 
@@ -61,7 +61,7 @@ def test_masking_equals_dropping_tokens_after_the_positions(pair):
 def test_keeping_every_patch_in_any_order_changes_nothing(stem):
     vit = MaskedViT(SMALL_VIT, 16, 4, stem_channels=stem)
     images, keep = torch.randn(2, 3, 18, 13), torch.rand(2, 12).argsort()
-    torch.testing.assert_close(vit.forward_kept(images, keep), vit(images))
+    torch.testing.assert_close(pooled_from(vit, images, keep), vit(images))
 
 
 def test_dropped_patches_cost_nothing():
@@ -72,7 +72,7 @@ def test_dropped_patches_cost_nothing():
             function(*inputs)
         return counter.get_total_flops()
 
-    masked = flops(vit.forward_kept, torch.randn(1, 3, 64, 64), torch.arange(16)[None])
+    masked = flops(pooled_from, vit, torch.randn(1, 3, 64, 64), torch.arange(16)[None])
     assert masked == flops(MaskedViT(SMALL_VIT, 32, 8), torch.randn(1, 3, 32, 32))
 
 

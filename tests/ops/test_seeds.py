@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from selfsup.ops import seeds
+from selfsup.transforms import RandomMask
 
 
 def splitmix(seed, counter):
@@ -30,7 +31,7 @@ def test_uniform_is_uniform_for_neighbouring_seeds():
     ('patches', 'ratio', 'kept'), [(196, 0.15, 166), (196, 0.3, 137), (100, 0.9, 10)]
 )
 def test_each_sample_keeps_its_own_evenly_drawn_patches(patches, ratio, kept):
-    keep = seeds.kept_patches(torch.arange(2000), patches, ratio)
+    keep = RandomMask(ratio)(torch.arange(2000), (1, patches)).kept
     assert keep.shape == (2000, kept)
     assert (keep.sort().values.diff() > 0).all()
     assert len(keep.sort().values.unique(dim=0)) == 2000

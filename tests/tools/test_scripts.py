@@ -5,7 +5,7 @@ import sys
 import pytest
 from helpers import QUICK, ROOT, assert_same_weights, quick_train, run
 
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 
 DIST_TRAIN = ('bash', ROOT / 'tools/dist_train.sh')
 

@@ -23,7 +23,7 @@ from helpers import (
     with_hook,
 )
 
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from selfsup.transforms import (
     BYOLColorJitter,
     ColorJitter,
     GaussianBlur,
+    Preprocess,
     RandomGrayscale,
     Solarize,
     pixels,
@@ -146,7 +147,7 @@ RANDOM = [
 @pytest.mark.parametrize('cfg', RANDOM, ids=lambda cfg: cfg['type'])
 def test_a_transform_acts_with_its_probability(cfg):
     transform = TRANSFORMS.build(dict(cfg, prob=0.3))
-    results = (transform(dict(img=IMAGE, value_range=(0, 255))) for _ in range(800))
+    results = (transform(dict(img=IMAGE)) for _ in range(800))
     changed = sum(bool((result['img'] != IMAGE).any()) for result in results)
     assert stats.binomtest(changed, 800, 0.3).pvalue > 0.001
 
@@ -159,13 +160,14 @@ def test_a_transform_acts_with_its_probability(cfg):
 )
 def test_every_type_and_range_gives_the_same_picture(cfg, channels):
     unit = np.dstack([picture(seed) for seed in range(5)])[..., :channels] / 255
-    shown = []
+    neutral, shown = dict(mean=[0] * channels, std=[1] * channels), []
     for dtype, low, high in (('f4', -1, 1), ('u2', 0, 4095), ('u1', 0, 255)):
         image = unit * (high - low) + low
         image = (image if dtype == 'f4' else image.round()).astype(dtype)
+        preprocess = Preprocess(**neutral, value_range=(low, high))
         random.seed(1)
-        result = TRANSFORMS.build(cfg)(dict(img=image, value_range=(low, high)))['img']
-        assert (result.dtype, result.shape[2]) == (dtype, channels)
-        shown.append((result.astype(float) - low) / (high - low))
+        result = TRANSFORMS.build(cfg)(dict(img=preprocess.conform(image)))['img']
+        assert result.shape[2] == channels
+        shown.append(preprocess.normalize(torch.from_numpy(result)).numpy())
     assert np.abs(shown[1] - shown[0]).mean() < 2e-4
     assert np.abs(shown[2] - shown[0]).mean() < 6e-3

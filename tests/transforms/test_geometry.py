@@ -61,13 +61,15 @@ def test_a_box_lies_inside_any_image(height, width, clamp):
 def test_the_crop_is_the_drawn_box_resized(monkeypatch):
     crop, image = RandomResizedCrop(16), picture(0)
     monkeypatch.setattr(crop, 'draw_box', lambda *size: (3, 11, 30, 41))
-    ours = crop(dict(img=image, value_range=(0, 255)))['img']
+    ours = crop(dict(img=image))['img']
     theirs = T.functional.resized_crop(Image.fromarray(image), 3, 11, 30, 41, [16, 16])
     assert np.abs(ours - np.asarray(theirs, float)).max() <= 1
 
 
 def test_flip_mirrors_left_and_right():
-    assert (RandomFlip().apply(picture(0)) == picture(0)[:, ::-1]).all()
+    assert (
+        RandomFlip(prob=1)(dict(img=picture(0)))['img'] == picture(0)[:, ::-1]
+    ).all()
 
 
 @pytest.mark.parametrize('shape', [(75, 101), (101, 75), (20, 23)])

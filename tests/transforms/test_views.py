@@ -14,7 +14,8 @@ STEPS = [
 
 
 def make(image=None, **views):
-    return MultiView(views)(picture(0) if image is None else image, (0, 255))
+    made = MultiView(views)(picture(0) if image is None else image)
+    return {name: [crop['img'] for crop in crops] for name, crops in made.items()}
 
 
 def correlation(a, b):

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import selfsup
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 from selfsup.datasets import ImageFolder
 from selfsup.datasets.splits import sample
 

@@ -16,7 +16,7 @@ import pic_scale  # noqa: F401 (it registers NoiseImages)
 import torch
 from mmengine.dist import get_rank
 
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 from selfsup.distributed.process_group import distributed_context
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.chunking import (
@@ -48,12 +48,11 @@ def choices(
             'work_dir': work_dir,
         }
         cfg = load_config(config, options)
-        runner = SelfSupRunner(
-            load_config(config, options, dict(micro_batch=None)), device
-        )
-        algorithm, stream = runner.algorithm, runner.stream
+        runner = SelfSupRunner(load_config(config, options, dict(micro_batch=None)))
+        setup = runner.prepare_training()
+        algorithm, stream = setup.algorithm, setup.stream
         predict = MemoryPredictor(
-            algorithm, runner.optim_wrapper, stream, runner.plan, device
+            algorithm, setup.optim_wrapper, stream, setup.plan, device
         )
         by_blocks = algorithm.online.backbone.can_recompute_blocks
         usable = [USABLE_FRACTION['cuda'] * (1e9 * gb - CONTEXT_BYTES) for gb in CARDS]

@@ -160,7 +160,7 @@ def write(library: str, encoder: Encoder, path: Path) -> Export:
     prepare_mmpretrain()  # for the check
     state, classifies = state_of(encoder.backbone), library == 'mmpretrain'
     expected, output = last_map(encoder.backbone), ''
-    if classifies and encoder.config['type'].startswith('mmpretrain.'):
+    if classifies and encoder.library == 'mmpretrain':
         config = dict(encoder.config_with(None))
         config['type'] = config['type'].removeprefix('mmpretrain.')
         state = with_prefix(state, 'network.')

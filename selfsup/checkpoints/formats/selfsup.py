@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import zipfile
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from selfsup.checkpoints.formats.state_dict import load_strict, with_prefix
 from selfsup.checkpoints.formats.trust import check_backbone_config
+from selfsup.config import storable
 from selfsup.errors import Diverged, UserError, check_choice, construct
 from selfsup.fileio import atomic_path
 from selfsup.models.backbones import Backbone, build_backbone
@@ -21,6 +23,8 @@ from selfsup.transforms import Preprocess
 
 FORMAT = 'selfsup'
 VERSION = 1
+EMA_PREFIX = '_ema.'  # of the averaged weights in a `state_dict`
+_TASK_IN_INIT = re.compile(r'weights (?P<weights>\w+), for images (?P<images>\w+)')
 
 
 def _on_cpu(value: Any) -> Any:
@@ -88,7 +92,32 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f'{path} has format version {contents["version"]}, and this selfsup reads '
             f'up to {VERSION}. Upgrade selfsup.'
         )
+    return _with_task(contents)
+
+
+def _with_task(contents: dict[str, Any]) -> dict[str, Any]:
+    """Migrate a run of `eval` or `transfer` that stored its `task` inside its config."""
+    config = contents.get('config', {})
+    if found := _TASK_IN_INIT.fullmatch(str(config.get('init'))):
+        del config['init']
+        contents['task'] = dict(found.groupdict(), labels=config.pop('labels', None))
     return contents
+
+
+def load_run_weights(
+    model: nn.Module, checkpoint: dict[str, Any], source: Path, averaged: bool = False
+) -> None:
+    """Load a run's whole algorithm, strictly.
+
+    Args:
+        averaged: Take the weights of the run's `EMAHook`, if it had one.
+    """
+    state = copy.copy(checkpoint['state_dict'])  # This keeps its `_metadata`.
+    averages = with_prefix(state, EMA_PREFIX)
+    for name in averages:
+        del state[EMA_PREFIX + name]
+    state.update(averages if averaged else {})
+    load_strict(model, state, source)
 
 
 def describe_branches(
@@ -100,28 +129,43 @@ def describe_branches(
 
 
 def restore_encoder(
-    checkpoint: dict[str, Any], branch: str | None, source: Path
+    checkpoint: dict[str, Any],
+    branch: str | None,
+    source: Path,
+    module: nn.Module | None = None,
 ) -> Encoder:
-    """Build and load one branch's backbone; by default the method's own choice."""
+    """Build and load the backbone of one branch.
+
+    Args:
+        branch: By default the one that the method evaluates.
+        module: The backbone to load into, in place of the one that the file describes.
+    """
     stored = checkpoint['encoder']
     branch = branch or stored['default_branch']
     check_choice('branch', branch, stored['branches'])
-    config = check_backbone_config(stored['backbone'], stored['imports'])
-    backbone, prefix = build_backbone(config), stored['branches'][branch]
+    if module is None:
+        config = check_backbone_config(stored['backbone'], stored['imports'])
+        backbone = build_backbone(config)
+    else:
+        backbone = build_backbone(module)
+        config = backbone.to_config()
+    prefix = stored['branches'][branch]
     load_strict(backbone, with_prefix(checkpoint['state_dict'], prefix), source)
     preprocessing = construct(Preprocess, stored['preprocess'], 'preprocess')
     about = (str(source), branch, stored['imports'], checkpoint.get('picked_on'))
     encoder = Encoder(backbone, config, preprocessing, *about)
+    encoder.run_checkpoint = source if 'optimizer' in checkpoint else None
     encoder.collapse = checkpoint.get('collapse', ())
     loader = checkpoint.get('config', {}).get('train_dataloader', {})
-    encoder.trained_on = loader.get('dataset', {}).get('root')
+    root = loader.get('dataset', {}).get('root')
+    encoder.trained_on = root if isinstance(root, str) else None
     return encoder
 
 
 def write_encoder(encoder: Encoder, path: Path) -> None:
     """Write a checkpoint that holds the backbone alone."""
     stored = dict(
-        backbone=encoder.config,
+        backbone=storable(encoder.config),
         branches={encoder.branch: ''},
         default_branch=encoder.branch,
         preprocess=asdict(encoder.preprocessing),

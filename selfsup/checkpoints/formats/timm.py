@@ -139,13 +139,12 @@ def twin(model: Any) -> BuiltinBackbone | None:
     return builtin_equivalent(VIT.ours(state), model.eval(), pooled)
 
 
-def _adopt(
-    model: nn.Module, config: dict[str, Any], view: Mapping[str, Any], source: str
-) -> Encoder:
+def preprocess_of(view: Mapping[str, Any], source: str) -> Preprocess:
+    """Translate a timm model's `pretrained_cfg`."""
     _, height, width = view['input_size']
     if height != width or view['crop_pct'] > 1 or view.get('crop_mode') == 'border':
         raise UserError(f'{source} needs a padded or oblong view, which we lack.')
-    preprocessing = Preprocess.from_hubs(
+    return Preprocess.from_hubs(
         view.get('value_range'),
         resize=int(height / view['crop_pct']),
         crop=height,
@@ -154,6 +153,12 @@ def _adopt(
         std=view['std'],
         squash=view.get('crop_mode') == 'squash',
     )
+
+
+def _adopt(
+    model: nn.Module, config: dict[str, Any], view: Mapping[str, Any], source: str
+) -> Encoder:
+    preprocessing = preprocess_of(view, source)
     if native := twin(model):
         return Encoder(*native, preprocessing, source, 'published')
     backbone = build_backbone(config)
@@ -167,7 +172,7 @@ def write(encoder: Encoder, path: Path) -> Export:
     """Write a state dict if `path` has a suffix, and else a folder with its config."""
     changes: list[str] = []
     state = state_of(encoder.backbone)
-    library, _, name = encoder.config['type'].partition('.')
+    library, _, name = str(encoder.config['type']).partition('.')
     if library == 'timm':
         options = {k: v for k, v in encoder.config_with(None).items() if k != 'type'}
         state = with_prefix(state, 'network.')

@@ -6,10 +6,10 @@ the registered components before it reaches one.
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from selfsup.environment import prepare_mmpretrain
-from selfsup.errors import UserError
+from selfsup.errors import UserError, check_subclass
 from selfsup.models.backbones import Backbone
 from selfsup.registry import MODELS
 
@@ -25,25 +25,40 @@ def check_backbone_config(
     Args:
         imports: The modules that the run imported. They are only named to the user.
     """
-    MODELS.import_from_location()
-    name = str(cfg.get('type'))
+    name: Any = str(cfg.get('type'))
     library, _, model = name.partition('.')
-    parts = {**MODELS.parent.module_dict, **MODELS.module_dict}
+    parts: dict[str, Any] = {}  # mmpretrain's, beside the registered ones
+    if name == 'ModuleBackbone':
+        raise UserError(
+            "The checkpoint's backbone was a Python object, which a file cannot build. "
+            'Pass one like it: selfsup.load(WEIGHTS, backbone=module).'
+        )
     if library == 'timm':
         check_timm_name(model)
     elif library == 'mmpretrain':
         theirs = _mmpretrain_parts('backbones')
-        _find(model, theirs, imports)
-        # That import has also registered mmcv's norms and activations.
-        parts |= MODELS.parent.module_dict | theirs | _mmpretrain_parts('utils')
+        if model not in theirs:
+            _refuse(name, imports)
+        parts = theirs | _mmpretrain_parts('utils')
         if 'model_name' in cfg:  # its wrapper of timm
             check_timm_name(cfg['model_name'])
     else:
-        component = _find(name, parts, imports)
-        if not (isinstance(component, type) and issubclass(component, Backbone)):
-            raise UserError(f'The checkpoint names {name!r}, which is no backbone.')
+        unregistered = _imported_backbones(Backbone).get(name)
+        check_subclass(
+            unregistered or _find(name, parts, imports), Backbone, 'selfsup.models'
+        )
+        name = unregistered or name
     options = {key: value for key, value in cfg.items() if key != 'type'}
     return dict(_vet(options, parts, imports), type=name)
+
+
+def _imported_backbones(base: Any) -> dict[str, type]:
+    """Return the subclasses that exist already, for a class that was given as `type`."""
+    found: dict[str, type] = {}
+    for kind in base.__subclasses__():
+        found |= {f'{kind.__module__}.{kind.__qualname__}': kind}
+        found |= _imported_backbones(kind)
+    return found
 
 
 def check_timm_name(name: str) -> None:
@@ -68,12 +83,15 @@ def _mmpretrain_parts(package: str) -> dict[str, Any]:
 
 
 def _find(name: Any, parts: Mapping[str, Any], imports: Sequence[str]) -> Any:
-    if component := parts.get(str(name).removeprefix('selfsup.')):
-        return component
-    mend = 'Pass --import with the module that registers it'
+    component = parts.get(str(name)) or MODELS.find_registered(str(name))
+    return component or _refuse(name, imports)
+
+
+def _refuse(name: Any, imports: Sequence[str]) -> NoReturn:
+    fix = 'Pass --import with the module that registers it'
     if imports:
-        mend += f'; the run used {", ".join(map(repr, imports))}'
-    raise UserError(f'The checkpoint needs {name!r}, which is not registered. {mend}.')
+        fix += f'; the run used {", ".join(map(repr, imports))}'
+    raise UserError(f'The checkpoint needs {name!r}, which is not registered. {fix}.')
 
 
 def _vet(value: Any, parts: Mapping[str, Any], imports: Sequence[str]) -> Any:

@@ -48,7 +48,7 @@ WRITERS: dict[str, tuple[Callable[[Encoder, Path], Export], tuple[str, ...]]] = 
 
 def to_builtin(encoder: Encoder) -> Encoder:
     """Swap a timm or mmpretrain backbone for ours that computes the same, if any."""
-    library, adapter = encoder.config['type'].partition('.')[0], encoder.backbone
+    library, adapter = encoder.library, encoder.backbone
     if library == 'timm':
         native = timm.twin(adapter.network)
     else:

@@ -22,7 +22,7 @@ def check_size(height: int, width: int, bands: int = 3) -> None:
         )
 
 
-def _band_axis(shape: Sequence[int], axes: str = '') -> int:
+def find_band_axis(shape: Sequence[int], axes: str = '') -> int:
     """Check the shape of an image, and tell which of three axes holds its bands."""
     if len(shape) not in (2, 3) or 0 in shape:
         raise InvalidPixels(
@@ -58,7 +58,7 @@ def read_npy(data: bytes) -> np.ndarray:
     file, formats = io.BytesIO(data), np.lib.format
     first = formats.read_magic(file) == (1, 0)
     read = formats.read_array_header_1_0 if first else formats.read_array_header_2_0
-    axis = _band_axis(read(file)[0])
+    axis = find_band_axis(read(file)[0])
     return as_image(np.load(io.BytesIO(data), allow_pickle=False), axis)
 
 
@@ -88,7 +88,7 @@ def read_tiff(data: bytes, keep_alpha: bool) -> tuple[np.ndarray, bool, int] | N
         shape, axes = zip(
             *((n, a) for n, a in sizes if n > 1 or a in 'YX'), strict=True
         )
-        axis = _band_axis(shape, ''.join(axes))
+        axis = find_band_axis(shape, ''.join(axes))
         image = as_image(source.asarray(maxworkers=1).reshape(shape), axis)
         # GDAL and tifffile tag any fourth band as alpha.
         measured = page.is_geotiff or page.is_shaped or page.is_ome or page.is_imagej

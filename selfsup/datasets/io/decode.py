@@ -13,7 +13,13 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
-from selfsup.datasets.io.bands import as_image, check_size, read_npy, read_tiff
+from selfsup.datasets.io.bands import (
+    as_image,
+    check_size,
+    find_band_axis,
+    read_npy,
+    read_tiff,
+)
 from selfsup.errors import InvalidPixels, Unreadable
 
 IMAGE_SUFFIXES = tuple(
@@ -166,6 +172,11 @@ def from_pillow(image: Image.Image, keep_alpha: bool = False) -> np.ndarray:
     # Pillow turns a TIFF as it loads it, and then drops the tag.
     pixels = np.array(image.convert('RGBA' if alpha else 'RGB'))
     return _shown(pixels, alpha and not keep_alpha, _orientation(image))
+
+
+def from_array(array: np.ndarray) -> np.ndarray:
+    """Take an H×W, H×W×C or C×H×W array, by the same rules as a .npy file."""
+    return _shown(as_image(array, find_band_axis(array.shape)))
 
 
 def _by_opencv(data: bytes, flags: int) -> np.ndarray:

@@ -3,19 +3,27 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from selfsup.errors import UserError, check_count
+from selfsup.datasets.sources.base import ImageSource
+from selfsup.errors import UserError, check_count, check_instance
+from selfsup.ops.schedules import RunLength
 from selfsup.registry import DATA_SAMPLERS
 
 _IMAGENET_SIZE = 1_281_167
 
 
 class Sampler(ABC):
-    """A pure function from a step to its global batch, so it has no state to save.
+    """Maps a step to its global batch. It has no state, so resuming needs none.
+
+    Args:
+        size: The number of images.
+        epochs: The length of the run, which may be a fraction.
 
     Attributes:
+        dataset: The images, with their `labels` and `path`, from `prepare` on.
         steps_per_epoch: The steps that count as one pass over the data.
         steps: The length of the run.
     """
@@ -27,6 +35,10 @@ class Sampler(ABC):
         self.steps_per_epoch = size // batch_size
         self.steps = max(1, round(epochs * self.steps_per_epoch))
         self._shuffled = (-1, np.empty(0, int))
+
+    def prepare(self, dataset: ImageSource) -> None:
+        """Receive the data set before the first batch, to balance or group it."""
+        self.dataset = dataset
 
     @abstractmethod
     def batch(self, step: int) -> np.ndarray:
@@ -47,6 +59,23 @@ class Sampler(ABC):
             self._shuffled = (number, generator.permutation(count))
         start = place * self.batch_size
         return number, self._shuffled[1][start : start + self.batch_size]
+
+
+def build_sampler(
+    cfg: Any, dataset: ImageSource, batch_size: int, seed: int, length: RunLength
+) -> Sampler:
+    """Build a config's `train_dataloader.sampler`. None gives an `EpochSampler`."""
+    epochs = length.in_epochs(len(dataset) // batch_size)
+    sampler = DATA_SAMPLERS.build(
+        cfg or dict(type='EpochSampler'),
+        default_args=dict(
+            size=len(dataset), batch_size=batch_size, seed=seed, epochs=epochs
+        ),
+    )
+    check_instance(sampler, Sampler, 'selfsup.datasets')
+    sampler.prepare(dataset)
+    sampler.steps = length.max_iters or sampler.steps
+    return sampler
 
 
 @DATA_SAMPLERS.register_module()

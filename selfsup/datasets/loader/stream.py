@@ -1,10 +1,9 @@
-"""The training stream: stacked views as a pure function of the seed and the step."""
+"""The training loader, whose batches depend only on the seed and the step."""
 
 import math
-import random
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,124 +18,97 @@ from selfsup.datasets.loader.cache import (
 )
 from selfsup.datasets.loader.device_copy import Pieces, joined_on_device
 from selfsup.datasets.loader.pieces import LoaderPlan, plan_loader
-from selfsup.datasets.loader.workers import (
-    resolve_workers,
-)
-from selfsup.datasets.sources.build import open_dataset
+from selfsup.datasets.loader.samplers import build_sampler
+from selfsup.datasets.loader.samples import SampleMaker
+from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.datasets.sources.skip_unreadable import (
     MAX_UNREADABLE,
     ReadErrors,
     UnreadableLimit,
     check_listing,
-    read_as,
-    read_samples,
 )
 from selfsup.distributed.host_group import gather_objects
-from selfsup.errors import Unreadable, UserError, check_count, check_range
+from selfsup.errors import UserError, check_count, check_range
 from selfsup.ops import seeds
-from selfsup.registry import DATA_SAMPLERS
-from selfsup.structures import Targets, ViewShape
+from selfsup.ops.schedules import RunLength
 
-if TYPE_CHECKING:
-    from selfsup.transforms import Preprocess
-
-_ATTEMPTS = 50
 _CPU = torch.device('cpu')
 
 
-class RawBatch(Targets):
-    """A `Batch` as it is loaded: `images` are (V, B, H, W, C), not yet normalised.
+@dataclass
+class RawBatch:
+    """A `Batch` as it is loaded, before it is normalised.
 
-    Its `faults` are the images that others took the place of.
+    Attributes:
+        images: (V, B, H, W, C) for each view.
+        seeds, extras: Those of each `View`.
+        errors: The unusable images that others have replaced.
     """
 
     images: dict[str, Tensor]
     seeds: dict[str, Tensor]
     index: Tensor
     label: Tensor
-    faults: ReadErrors
+    errors: ReadErrors
+    extras: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    targets: list[Any] = field(default_factory=list)
 
 
 class TrainStream:
-    """Gives each rank every R-th image of each global batch. All ranks construct it.
+    """Gives each of R ranks every R-th image of a global batch. All ranks construct it.
+
+    The arguments after `length` are those of a config's `train_dataloader`.
 
     Args:
-        make_views: Turns an image into lists of crops, by the views' names.
-        preprocess: Gives the images the encoder's channels and range.
-        batch_size: The global batch.
-        num_workers: Processes for each rank; 'auto' shares out the node's cores.
-        cache_gb: Keep the decoded set in memory if it fits in this, for each node.
-        max_unreadable: The share of unusable images past which the run stops.
+        samples: Makes the views of the data set's images.
+        length: The length of the run.
+        batch_size: The global batch size.
+        sampler: The config of a `Sampler`. By default, a new order in each epoch.
+        num_workers: Processes for each rank; 'auto' divides the node's cores.
+        cache_gb: Keep the decoded images in memory if they fit in this, on each node.
+        max_unreadable: The fraction of unusable images above which the run stops.
     """
-
-    fixed_size = True
 
     def __init__(
         self,
-        make_views: Any,
-        preprocess: 'Preprocess',
+        samples: SampleMaker,
         seed: int,
-        epochs: float,
-        dataset: Any,
+        length: RunLength,
         batch_size: int,
         sampler: Any = None,
         num_workers: int | str = 'auto',
         cache_gb: float = 4.0,
         max_unreadable: float = MAX_UNREADABLE,
     ) -> None:
-        check_count('batch_size', batch_size)
-        check_range('cache_gb', cache_gb, 0, math.inf)
-        if batch_size % get_world_size():
-            raise UserError(
-                f'{get_world_size()} ranks cannot share a global batch of {batch_size}. '
-                f'Pass a --batch-size that is a multiple of {get_world_size()}.'
-            )
-        self.make_views, self.preprocess = make_views, preprocess
-        self.seed = seed
-        self.batch_size = batch_size
+        self.samples, self.dataset = samples, samples.dataset
+        self.seed, self.batch_size = seed, batch_size
         self.workers = resolve_workers(num_workers)
-        self.dataset = open_dataset(dataset)
-        self.dataset.expect_channels(len(preprocess.mean))
         self.skipped = check_listing(self.dataset, max_unreadable)
-        self.fingerprint = self.dataset.fingerprint()
+        self.unreadable_limit = UnreadableLimit(len(self.dataset), max_unreadable)
+        _check_batch_size(batch_size, len(self.dataset))
+        self.sampler = build_sampler(sampler, self.dataset, batch_size, seed, length)
+        self.epochs = length.in_epochs(self.sampler.steps_per_epoch)
+
+        check_range('cache_gb', cache_gb, 0, math.inf)
         self.decoded_bytes = estimate_decoded_bytes(self.dataset)
-        size = len(self.dataset)
-        self.tolerance = UnreadableLimit(size, max_unreadable)
-        if batch_size > size:
-            raise UserError(
-                f'The batch of {batch_size} is larger than the data set of {size} '
-                f'image(s). Pass --batch-size {size // get_world_size() * get_world_size()} or '
-                'less, or more images with --data.'
-            )
-        self.sampler = DATA_SAMPLERS.build(
-            sampler or dict(type='EpochSampler'),
-            default_args=dict(
-                size=size, batch_size=batch_size, seed=seed, epochs=epochs
-            ),
-        )
         budget = min(gather_objects(cache_budget(cache_gb)))
         needed = max(gather_objects(self.decoded_bytes))
         self.cached = needed <= budget
-        self.reader = self.dataset
         if self.cached:
-            self.reader = DecodedCache(self.dataset, cache_size(needed, size, budget))
-
-        # One image now shows a faulty transform before anything is written.
-        example = self.collate([next(read_samples(self.dataset, 16, self.sample))])[
-            'images'
-        ]
-        self.views = {n: ViewShape(len(v), *v.shape[2:4]) for n, v in example.items()}
-        if not example:
-            raise UserError('The config has no view with a count above 0.')
-        self.view_bytes = sum(view.nbytes for view in example.values())
+            size = cache_size(needed, len(self.dataset), budget)
+            samples.reader = DecodedCache(self.dataset, size)
         self.loader = self._plan_loader()
 
+    def __len__(self) -> int:
+        """Return the batches in an epoch, as a DataLoader does."""
+        return self.sampler.steps_per_epoch
+
     def _plan_loader(self) -> LoaderPlan:
-        images = self.batch_size // get_world_size()
-        return plan_loader(images, self.view_bytes, self.workers, self.fixed_size)
+        images, samples = self.batch_size // get_world_size(), self.samples
+        return plan_loader(images, samples.view_bytes, self.workers, samples.fixed_size)
 
     def shorten_batches(self, images: int) -> None:
-        """From now on, give only the first `images` of each rank's batch: a trial."""
+        """From now on, load only the first `images` of each rank's batch, for a trial."""
         self.batch_size = images * get_world_size()
         self.loader = self._plan_loader()
 
@@ -147,20 +119,16 @@ class TrainStream:
         jobs = (each[:, rows] for each in draws for rows in slices)
         batches = map(_join_all_but_images, self.loader.map(self._load, jobs))
         return map(
-            lambda batch: RawBatch(images=batch[0], **batch[1]),  # type: ignore[typeddict-item]
+            lambda batch: RawBatch(images=batch[0], **batch[1]),
             joined_on_device(batches, device),
         )
 
     def first_images(self, count: int) -> RawBatch:
-        """Load, in this process, up to `count` of this rank's images of step 0."""
+        """Load up to `count` of this rank's images of step 0, in this process."""
         return self._load(self._draws(0)[:, :count])
 
-    def sample_again(self, index: int, seed: int) -> Any:
-        """Return an image's views for any seed, or those of one in its place."""
-        return self._usable(index, seed, {})[1]
-
     def _draws(self, step: int) -> np.ndarray:
-        """Return (2, B): this rank's images, and their positions in the stream."""
+        """Return (2, B): this rank's indices, and their positions in the whole run."""
         drawn = self.sampler.batch(step)[: self.batch_size]
         positions = step * self.batch_size + np.arange(len(drawn))
         return np.stack([drawn, positions])[:, get_rank() :: get_world_size()]
@@ -168,77 +136,62 @@ class TrainStream:
     def _load(self, draws: np.ndarray) -> RawBatch:
         drawn, positions = torch.tensor(draws, dtype=torch.int64)
         image_seeds = seeds.derive(torch.tensor(self.seed), seeds.SAMPLE, positions)
-        faults: ReadErrors = {}
+        errors: ReadErrors = {}
         pairs = zip(drawn.tolist(), image_seeds.tolist(), strict=True)
         used, samples = zip(
-            *(self._usable(*pair, faults) for pair in pairs), strict=True
+            *(self.samples.seeded_sample(*pair, errors) for pair in pairs), strict=True
         )
-        indices, collated = torch.tensor(used), self.collate(samples)
+        indices, collated = torch.tensor(used), self.samples.collate(samples)
         images = collated['images']
         counts = [len(view) for view in images.values()]
         crop_seeds = seeds.random_bits(image_seeds, seeds.VIEW, sum(counts)).T
         return RawBatch(
-            **collated,  # type: ignore[typeddict-item]
+            **collated,
             seeds=dict(zip(images, crop_seeds.contiguous().split(counts), strict=True)),
             index=indices,
             label=torch.from_numpy(self.dataset.labels[indices.numpy()]),
-            faults=faults,
+            errors=errors,
         )
 
-    def _usable(self, index: int, seed: int, faults: ReadErrors) -> tuple[int, Any]:
-        """Sample an image, or another that the seed picks, and say which it was."""
-        for attempt in range(_ATTEMPTS):
-            # The global generators, so that other libraries' transforms follow too.
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed >> 32)
-            try:
-                return index, self.sample(index)
-            except Unreadable as fault:
-                faults[index] = last = str(fault)
-            index = random.Random(f'{seed} {attempt}').randrange(len(self.dataset))
+
+def _check_batch_size(batch_size: int, images: int) -> None:
+    check_count('batch_size', batch_size)
+    ranks = get_world_size()
+    if batch_size % ranks:
         raise UserError(
-            f'{_ATTEMPTS} images in a row could not be used. Is the data still there? '
-            f'The last: {last}'
+            f'{ranks} ranks cannot share a global batch of {batch_size}. Pass a '
+            f'--batch-size that is a multiple of {ranks}.'
         )
-
-    def sample(self, index: int) -> Any:
-        boxes: dict[str, Any] = {}
-        max_downscale = partial(self.make_views.draw_boxes, boxes)
-        image = read_as(self.reader, index, self.preprocess.conform, max_downscale)
-        image.flags.writeable = False  # All views start from it.
-        return self.make_views(image, self.preprocess.view_range, boxes)
-
-    def collate(self, samples: Sequence[Any]) -> dict[str, Any]:
-        """Return the batch's `images`, and any `targets`."""
-        crops = {name: [sample[name] for sample in samples] for name in samples[0]}
-        return dict(images={name: _stack(name, each) for name, each in crops.items()})
+    if batch_size > images:
+        raise UserError(
+            f'The batch of {batch_size} is larger than the data set of {images} '
+            f'image(s). Pass --batch-size {images // ranks * ranks} or less, or more '
+            'images with --data.'
+        )
 
 
 def _join_all_but_images(pieces: list[RawBatch]) -> tuple[Pieces, dict[str, Any]]:
-    names = pieces[0]['images']
+    """Concatenate a batch's pieces. Its images are concatenated on the device."""
+    names = pieces[0].images
     rest: dict[str, Any] = dict(
-        seeds={n: torch.cat([piece['seeds'][n] for piece in pieces], 1) for n in names},
-        index=torch.cat([piece['index'] for piece in pieces]),
-        label=torch.cat([piece['label'] for piece in pieces]),
-        faults={i: fault for piece in pieces for i, fault in piece['faults'].items()},
+        seeds={n: torch.cat([piece.seeds[n] for piece in pieces], 1) for n in names},
+        index=torch.cat([piece.index for piece in pieces]),
+        label=torch.cat([piece.label for piece in pieces]),
+        errors={i: error for piece in pieces for i, error in piece.errors.items()},
+        extras={
+            name: _join_extras([piece.extras[name] for piece in pieces])
+            for name in pieces[0].extras
+        },
+        targets=[each for piece in pieces for each in piece.targets],
     )
-    if 'targets' in pieces[0]:
-        rest['targets'] = [each for piece in pieces for each in piece['targets']]
-    return {name: [piece['images'][name] for piece in pieces] for name in names}, rest
+    return {name: [piece.images[name] for piece in pieces] for name in names}, rest
 
 
-def _stack(name: str, crops_by_image: list[list[np.ndarray]]) -> Tensor:
-    crops = [crop for same in zip(*crops_by_image, strict=True) for crop in same]
-    if len({crop.shape for crop in crops}) > 1:
-        raise UserError(
-            f'The crops of views.{name} differ in size. Give it a transform that sets '
-            'one, such as RandomResizedCrop.'
+def _join_extras(pieces: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {
+        key: torch.cat([piece[key] for piece in pieces], 1)
+        for key, first in pieces[0].items()
+        if all(
+            key in each and each[key].shape[2:] == first.shape[2:] for each in pieces
         )
-    return torch.from_numpy(stack_images(crops)).unflatten(0, (-1, len(crops_by_image)))
-
-
-def stack_images(images: Sequence[np.ndarray]) -> np.ndarray:
-    """Stack into C order, whatever the strides of the images."""
-    stacked = np.empty((len(images), *images[0].shape), images[0].dtype)
-    return np.stack(images, out=stacked)
+    }

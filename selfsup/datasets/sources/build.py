@@ -1,25 +1,32 @@
 """From a config to a source of images: ours, a user's or mmpretrain's."""
 
+import copy
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from selfsup.datasets.sources.base import ImageSource
+from selfsup.datasets.sources.files import ImageFiles
+from selfsup.datasets.sources.in_memory import as_data
 from selfsup.datasets.sources.lists import LIST_SUFFIXES
 from selfsup.datasets.sources.mmpretrain import MMPretrainDataset
 from selfsup.datasets.sources.shards import holds_shards
 from selfsup.distributed.host_group import gather_objects, with_heartbeat
 from selfsup.distributed.node_memory import build_once_per_node
-from selfsup.errors import UserError, construct
+from selfsup.errors import UserError, check_instance, construct
 from selfsup.registry import DATASETS
 
 
 def open_dataset(cfg: Any) -> ImageSource:
-    """Open a path or a config; a source passes through. All ranks call it."""
+    """Open a path, a config or a Python object. All ranks call it."""
     if isinstance(cfg, str | Path):
         cfg = dict(type='ImageFolder', root=cfg)
-    if isinstance(cfg, Mapping) and cfg.get('type') == 'ImageFolder':
+    elif not isinstance(cfg, Mapping):
+        cfg = as_data(cfg, 'data')
+    elif not isinstance(cfg.get('root'), str | Path | None):
+        cfg = _in_place_of_folder(cfg)
+    if isinstance(cfg, Mapping) and cfg.get('type', 'ImageFolder') == 'ImageFolder':
         cfg = dict(cfg, type=_kind_of(cfg.get('root')))
     library, _, name = str(isinstance(cfg, Mapping) and cfg.get('type')).partition('.')
     if isinstance(cfg, ImageSource):
@@ -30,15 +37,19 @@ def open_dataset(cfg: Any) -> ImageSource:
             images = construct(partial(MMPretrainDataset, name), options, 'dataset')
     else:
         images = build_once_per_node(lambda: DATASETS.build(cfg))
-    if not isinstance(images, ImageSource):
-        raise UserError(
-            f'{type(images).__name__} is not a source of images. Use ImageFolder, or '
-            'derive from selfsup.datasets.ImageSource.'
-        )
+    check_instance(images, ImageSource, 'selfsup.datasets')
     if len(set(gather_objects(images.fingerprint()))) > 1:
         raise UserError(
             'The nodes see different files in the data folder. Give each the same.'
         )
+    return images
+
+
+def _in_place_of_folder(cfg: Mapping[str, Any]) -> ImageSource:
+    """Open an object that is a config's `root`, with that config's `short_side`."""
+    images = copy.copy(as_data(cfg['root'], 'data'))
+    if isinstance(images, ImageFiles) and cfg.get('short_side'):
+        images.short_side = cfg['short_side']
     return images
 
 

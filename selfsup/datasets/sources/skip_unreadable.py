@@ -10,6 +10,7 @@ from selfsup.datasets.sources.base import ImageSource
 from selfsup.distributed.console import print_notes
 from selfsup.distributed.host_group import gather_objects
 from selfsup.errors import InvalidPixels, Unreadable, UserError, check_range
+from selfsup.transforms import Preprocess
 
 T = TypeVar('T')
 ReadErrors = dict[
@@ -34,13 +35,20 @@ def read_as(
     images: ImageSource,
     index: int,
     view: Callable[[np.ndarray], T],
-    max_downscale: MaxDownscale | None,
+    max_downscale: MaxDownscale | None = None,
 ) -> T:
     """Return `view` of an image, or raise `Unreadable` with its name."""
     try:
         return view(images.read_reduced(index, max_downscale))
     except (InvalidPixels, OSError) as fault:
         raise as_unreadable(images, index, fault) from fault
+
+
+def read_test_view(
+    images: ImageSource, index: int, preprocess: Preprocess
+) -> np.ndarray:
+    """Return an image's crop×crop×C test view, or raise `Unreadable` with its name."""
+    return read_as(images, index, preprocess.test_view, preprocess.max_downscale)
 
 
 def read_samples(

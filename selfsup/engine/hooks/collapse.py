@@ -1,5 +1,6 @@
 """Saying in words when a run has collapsed. It needs no labels."""
 
+import math
 from collections import defaultdict
 from statistics import fmean
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from mmengine.dist import get_world_size
 from mmengine.hooks import Hook
-from torch import Tensor, nn
+from torch import Tensor
 
 from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import check_count
@@ -38,32 +39,35 @@ class CollapseHook(Hook):
     def __init__(self, interval: int = 50) -> None:
         check_count('interval', interval, least=_LOOKS)
         self.interval = interval
-        self._embeddings: Tensor | None = None
         self._window: dict[str, list[float]] = defaultdict(list)
         self._last_look: tuple[Tensor, int, dict[str, float]] | None = None
         self._signs: list[str] = []
         self._told_at = 0
 
-    def before_run(self, runner: SelfSupRunner) -> None:
-        runner.algorithm.encoder().register_forward_hook(self._note)
-        start = runner.plan.progress(0)
-        warmup = start.opening(runner.optim_wrapper.schedules['lr'].warmup(start))
+    def before_train(self, runner: SelfSupRunner) -> None:
+        runner.algorithm.start_watching()
+        start = runner.setup.plan.progress(0)
+        warmup = start.opening(
+            runner.setup.optim_wrapper.schedules.warmup_epochs(start)
+        )
         self._grace = min(
             max(warmup, _LEAST_GRACE_STEPS), _MOST_GRACE_SHARE * start.total
         )
 
-    def _note(self, branch: nn.Module, inputs: Any, embeddings: Tensor) -> None:
-        if self._embeddings is None:  # one crop of each image
-            self._embeddings = embeddings.detach()[: inputs[0].seeds.shape[1]]
-
     def after_train_iter(
         self, runner: SelfSupRunner, batch_idx: int, data_batch: Any, outputs: Any
     ) -> None:
-        own, self._embeddings, step = self._embeddings, None, runner.iter + 1
+        watched, step = runner.algorithm.watched(), runner.iter + 1
+        if not watched and step == self.interval:
+            runner.logger.warning(
+                'The collapse alarm has nothing to watch, because the algorithm pools no '
+                'feature of its encoder branch. Call self.watch(...) in its loss.'
+            )
         self._collect()
         looks = (step + 1) % (self.interval // _LOOKS) == 0
-        if own is not None and looks and not runner.train_loop.skips_in_a_row:
-            self._look(gather_batch(own[: -(-_ROWS // get_world_size())]), outputs)
+        if watched and looks and not runner.train_loop.skips_in_a_row:
+            rows = watched[0].embeddings[: math.ceil(_ROWS / get_world_size())]
+            self._look(gather_batch(rows), outputs)
         if step % self.interval == 0 and self._window:
             means = {key: fmean(values) for key, values in self._window.items()}
             self._window.clear()

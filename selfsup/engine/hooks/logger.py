@@ -74,7 +74,7 @@ class LoggerHook(Hook):
 
         scalars = {key: fmean(values) for key, values in self._window.items()}
         steps = step - self._window_step
-        speed = steps * runner.stream.batch_size / elapsed
+        speed = steps * runner.setup.stream.batch_size / elapsed
         waiting = scalars['data_time'] * steps / elapsed
         left = '?'
         if not first:

@@ -6,7 +6,6 @@ from typing import Any
 from mmengine.hooks import Hook
 
 from selfsup.engine.runner import SelfSupRunner
-from selfsup.ops.seeds import kept_patches
 from selfsup.registry import HOOKS
 from selfsup.structures import Batch
 from selfsup.visualization.pictures import encode, hide_patches, sheet
@@ -36,9 +35,9 @@ def view_sheet(runner: SelfSupRunner, batch: Batch) -> bytes:
     columns = []
     for name, view in batch['views'].items():
         crops = runner.preprocess.displayed(view.images[:_CROPS, :_IMAGES])
-        if ratio := runner.algorithm.mask_ratios.get(name):
-            patches = runner.algorithm.online.backbone.count_patches(*crops.shape[2:4])
-            keep = kept_patches(view.seeds[:_CROPS, :_IMAGES], patches, ratio)
-            crops = hide_patches(crops, keep.cpu().numpy(), patches)
+        if generator := runner.algorithm.mask_generators.get(name):
+            grid = runner.algorithm.online.backbone.patch_grid(*crops.shape[2:4])
+            hidden = generator(view.seeds[:_CROPS, :_IMAGES], grid).hidden
+            crops = hide_patches(crops, hidden.unflatten(-1, grid).cpu().numpy())
         columns += [(name, crop) for crop in crops]
     return encode(sheet(columns))

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from selfsup.engine.optim.paramwise import paramwise_settings
 from selfsup.errors import UserError, check_flag, check_range, construct
 
 _DEFAULTS = dict(
@@ -53,7 +54,10 @@ class ParamRule:
 
 
 def param_groups(
-    model: Any, rules: Sequence[Mapping[str, Any]], layer_decay: float = 1.0
+    model: Any,
+    rules: Sequence[Mapping[str, Any]],
+    layer_decay: float = 1.0,
+    paramwise_cfg: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
     """Return one group for each distinct set of settings, so that kernels fuse."""
     trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
@@ -71,6 +75,8 @@ def param_groups(
             )
         for name in matched:
             settings[name].update(rule.settings())
+    for name, own in paramwise_settings(model, paramwise_cfg or {}).items():
+        settings[name].update(construct(ParamRule, own, 'paramwise_cfg').settings())
     if layer_decay != 1:
         for name, count in model.layers_above().items():
             if name in settings:

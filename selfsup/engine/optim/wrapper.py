@@ -3,7 +3,6 @@
 import copy
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,8 +18,9 @@ from selfsup.distributed.fsdp import (
 )
 from selfsup.engine.optim.groups import param_groups
 from selfsup.engine.optim.scaling import LrScaling
-from selfsup.errors import UserError, check_choice, check_positive, check_range
-from selfsup.ops.schedules import Progress, ScheduleLike, as_schedule
+from selfsup.engine.optim.schedulers import build_schedules
+from selfsup.errors import UserError, check_positive, check_range
+from selfsup.ops.schedules import Progress
 from selfsup.registry import OPTIMIZERS, find_component
 
 _MULTIPLIERS = {'lr': 'lr_mult', 'weight_decay': 'decay_mult'}
@@ -52,19 +52,22 @@ class ScheduledOptimWrapper(OptimWrapper):
     """Sets each group to base value × schedule × multiplier before each step.
 
     Args:
-        schedules: For 'lr' and 'weight_decay', a factor on the optimizer's value.
+        param_scheduler: That of the config.
+        start: The progress at the start of the run, which gives its length.
         scaling: What `batch_size` makes of the optimizer's `lr`.
         precision: The run's. In fp16 the loss is scaled.
         param_rules: The options of each `ParamRule`.
         max_grad_norm: Clip the joint norm of the groups that take part.
         clip_each: Clip each tensor's own norm instead, as DINO does.
         layer_decay: A factor on the learning rate for each block below the head.
+        paramwise_cfg: MMEngine's. It overrides the `param_rules`.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        schedules: Mapping[str, ScheduleLike],
+        param_scheduler: Any,
+        start: Progress,
         scaling: LrScaling,
         batch_size: int,
         precision: str,
@@ -73,35 +76,28 @@ class ScheduledOptimWrapper(OptimWrapper):
         max_grad_norm: float | None = None,
         clip_each: bool = False,
         layer_decay: float = 1.0,
+        paramwise_cfg: Mapping[str, Any] | None = None,
     ) -> None:
         check_range('layer_decay', layer_decay, 0, 1)
         if 'type' not in optimizer:
             raise UserError("The optimizer needs a 'type'.")
         defaults: dict[str, Any] = dict(
-            params=param_groups(model, param_rules, layer_decay)
+            params=param_groups(model, param_rules, layer_decay, paramwise_cfg)
         )
         factory = find_component(OPTIMIZERS, optimizer['type'])
         # Of the fused kernels, only Adam's take shards.
         sharded = any(map(is_sharded, model.parameters()))
-        fused = not sharded or optimizer['type'] in ('Adam', 'AdamW')
+        fused = not sharded or factory in (torch.optim.Adam, torch.optim.AdamW)
         offered = dict(fused=fused or None, precision=precision)
         taken = inspect.signature(factory).parameters
         defaults |= {key: value for key, value in offered.items() if key in taken}
         super().__init__(OPTIMIZERS.build(optimizer, default_args=defaults))
         self.base_param_settings = None  # MMEngine's extra group for its schedulers
 
-        for key in schedules:
-            check_choice('param_scheduler key', key, _MULTIPLIERS)
-        self.schedules = {
-            key: as_schedule(f'param_scheduler.{key}', schedules.get(key, 1.0))
-            for key in _MULTIPLIERS
-        }
-        self.base = {key: self.defaults.get(key, 0.0) for key in _MULTIPLIERS}
+        self.base = {'weight_decay': 0.0, **self.defaults}
         self.base['lr'] *= scaling.factor(batch_size)
-        if batch_size < scaling.warmup_from_batch_size:
-            self.schedules['lr'] = replace(
-                self.schedules['lr'], warmup_epochs=0, warmup_share=0
-            )
+        warms_up = batch_size >= scaling.warmup_from_batch_size
+        self.schedules = build_schedules(param_scheduler, self.base, start, warms_up)
         if max_grad_norm is not None:
             check_positive('max_grad_norm', max_grad_norm)
         self.max_grad_norm, self.clip_each = max_grad_norm, clip_each
@@ -109,8 +105,9 @@ class ScheduledOptimWrapper(OptimWrapper):
 
     def set_progress(self, progress: Progress) -> dict[str, float]:
         """Set the groups for the next update, and return the common values."""
-        values = {k: self.base[k] * self.schedules[k](progress) for k in _MULTIPLIERS}
+        values = self.schedules(progress)
         for group in self.param_groups:
+            group.update(values)
             for key, multiplier in _MULTIPLIERS.items():
                 group[key] = values[key] * group[multiplier]
             if group['fixed_lr']:
@@ -118,6 +115,8 @@ class ScheduledOptimWrapper(OptimWrapper):
             group['frozen'] = progress.updates < progress.opening(
                 group['frozen_epochs']
             )
+        if 'betas' in values:
+            values['momentum'] = values.pop('betas')[0]
         return values
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:

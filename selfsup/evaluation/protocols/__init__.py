@@ -1,4 +1,4 @@
-"""The ways to score an encoder. Each protocol's fields are its recipe."""
+"""The ways to score an encoder. A protocol's fields are its recipe."""
 
 from selfsup.evaluation.protocols.analyses import Masking, Saliency
 from selfsup.evaluation.protocols.base import Protocol, Task
@@ -8,14 +8,14 @@ from selfsup.evaluation.protocols.linear import Linear
 from selfsup.evaluation.protocols.logistic import Logistic
 from selfsup.evaluation.protocols.lowshot import LowShot
 
-PROTOCOLS: dict[str, type[Protocol]] = {
-    'knn': NearestNeighbours,
-    'linear': Linear,
-    'logistic': Logistic,
-    'lowshot': LowShot,
-    'finetune': FineTune,
-    'saliency': Saliency,
-    'masking': Masking,
-}
-
-__all__ = ['PROTOCOLS', 'Protocol', 'Task']
+__all__ = [
+    'FineTune',
+    'Linear',
+    'Logistic',
+    'LowShot',
+    'Masking',
+    'NearestNeighbours',
+    'Protocol',
+    'Saliency',
+    'Task',
+]

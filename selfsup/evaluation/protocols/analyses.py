@@ -9,7 +9,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfsup.checkpoints.weights import read_weights
+from selfsup.checkpoints.weights import Weights, read_weights
 from selfsup.checkpoints.work_dir import list_checkpoints, step_of
 from selfsup.datasets import ImageSource
 from selfsup.datasets.sources.subset import Subset
@@ -23,11 +23,13 @@ from selfsup.evaluation.protocols.knn import NearestNeighbours
 from selfsup.fileio import read_result, write_atomic
 from selfsup.metrics.saliency import overlap
 from selfsup.models.encoder import Encoder
+from selfsup.registry import PROTOCOLS
 from selfsup.visualization.pictures import encode, sheet, with_heat
 
 _SHOWN = 8
 
 
+@PROTOCOLS.register_module('saliency')
 @dataclass
 class Saliency(NearestNeighbours):
     """How far two encoders look at the same places, beside kNN accuracy.
@@ -39,7 +41,7 @@ class Saliency(NearestNeighbours):
         max_images: A seeded sample of this size stands for each larger set.
     """
 
-    compare: str = 'timm:resnet50.a1_in1k'
+    compare: Weights = 'timm:resnet50.a1_in1k'
     max_images: int = 10_000
 
     def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
@@ -75,7 +77,9 @@ class Saliency(NearestNeighbours):
         )
 
     def _checkpoints(self, task: Task) -> Iterator[tuple[int | None, Encoder]]:
-        paths = list_checkpoints(Path(task.weights).expanduser())
+        paths = (
+            list_checkpoints(Path(task.weights).expanduser()) if task.weights else []
+        )
         for path in paths[:-1]:
             yield step_of(path), read_weights(path, task.encoder.branch)
         yield step_of(paths[-1]) if paths else None, task.encoder
@@ -136,6 +140,7 @@ def _overlaps(ours: Tensor, theirs: Tensor) -> Result:
     )
 
 
+@PROTOCOLS.register_module('masking')
 @dataclass
 class Masking(Protocol):
     """The mean cosine between each image's feature with and without a random mask.

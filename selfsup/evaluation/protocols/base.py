@@ -29,7 +29,7 @@ class Task:
         tuning: The places in `train` of the data set's own validation split.
         metric: The score that picks hyperparameters.
         one_set: Whether both sets hold the same images in the same order.
-        weights: WEIGHTS as it was given.
+        weights: WEIGHTS as it was given, unless it was a module.
         out: The result file; pictures go beside it.
     """
 
@@ -73,7 +73,9 @@ class Protocol(ExtractionOptions, ABC):
     def summary(self, result: Result) -> str:
         """Say the result in a line or a few."""
         known = SINGLE_LABEL_METRICS + MULTI_LABEL_METRICS
-        text = '  '.join(f'{key} {result[key]:.2f}' for key in known if key in result)
+        keys = [key for key in known if key in result]
+        keys = keys or [key for key in result if isinstance(result[key], float)]
+        text = '  '.join(f'{key} {result[key]:.2f}' for key in keys)
         if 'sweep' in result:
             chosen = ', '.join(f'{k}={v:.3g}' for k, v in result['chosen'].items())
             text += (
@@ -82,6 +84,7 @@ class Protocol(ExtractionOptions, ABC):
         return text
 
     def features_of(self, task: Task) -> FeatureExtractor:
+        """Return a function from images to (N, D) features, which only rank 0 gets."""
         return self.extractor(task.encoder, task.device, task.precision)
 
 

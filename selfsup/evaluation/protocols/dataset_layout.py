@@ -29,9 +29,7 @@ class DatasetLayout:
     tuning: Mapping[str, Any] | None = None
     metric: str = 'top1'
 
-    def open(
-        self, protocol: Protocol, data: str | Path | None, val_data: str | Path | None
-    ) -> dict[str, Any]:
+    def open(self, protocol: Protocol, data: Any, val_data: Any) -> dict[str, Any]:
         """Return the `Task` fields that come from the data."""
         if not protocol.needs_labels and (root := val_data or data):
             images = _open(self.test, root)
@@ -61,9 +59,11 @@ class DatasetLayout:
         )
 
 
-def _open(cfg: Mapping[str, Any] | None, root: str | Path) -> ImageSource:
+def _open(cfg: Mapping[str, Any] | None, root: Any) -> ImageSource:
     if cfg is None:
         return open_dataset(root)
+    if not isinstance(root, str | Path):
+        raise UserError('With dataset, data must be the path of its folder.')
     return open_dataset(dict(cfg, root=str(Path(root, cfg.get('root', '')))))
 
 

@@ -16,8 +16,10 @@ from selfsup.evaluation.protocols.base import Result, Task, sweep_values
 from selfsup.evaluation.protocols.supervised import TrainValSplit, choose
 from selfsup.evaluation.protocols.training import Training, default
 from selfsup.models.algorithms import Classifier
+from selfsup.registry import PROTOCOLS
 
 
+@PROTOCOLS.register_module('finetune')
 @dataclass
 class FineTune(Training):
     """Makes one run for each combination of `lr`, `weight_decay` and `epochs`.
@@ -124,8 +126,9 @@ class FineTune(Training):
             'optim_wrapper.optimizer.lr': lr,
             'optim_wrapper.optimizer.weight_decay': decay / lr**self.decay_over_lr,
             'optim_wrapper.layer_decay': self.layer_decay,
-            'train_cfg.max_epochs': candidate.get('epochs')
-            or candidate['steps'] / per_epoch,
+            'train_cfg': dict(
+                max_epochs=candidate.get('epochs'), max_iters=candidate.get('steps')
+            ),
         }
         return self.train(task, indices, work_dir, resume, options)
 

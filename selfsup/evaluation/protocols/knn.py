@@ -7,8 +7,10 @@ from selfsup.distributed.host_group import on_rank0_with_all_cores
 from selfsup.errors import UserError
 from selfsup.evaluation.protocols.base import Protocol, Result, Task, labels_of
 from selfsup.metrics.knn import KNN
+from selfsup.registry import PROTOCOLS
 
 
+@PROTOCOLS.register_module('knn')
 @dataclass
 class NearestNeighbours(Protocol):
     """The `k` nearest training images vote exp(cosine / temperature)."""

@@ -14,8 +14,10 @@ from selfsup.evaluation.protocols.base import Result, Task, sweep_values
 from selfsup.evaluation.protocols.supervised import choose
 from selfsup.evaluation.protocols.training import Training, default
 from selfsup.models.algorithms import Classifier
+from selfsup.registry import PROTOCOLS
 
 
+@PROTOCOLS.register_module('linear')
 @dataclass
 class Linear(Training):
     """Trains one head for each of `lr`, all on the same pass of the backbone.

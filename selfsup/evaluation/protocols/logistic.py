@@ -15,6 +15,7 @@ from selfsup.errors import UserError, check_count, check_positive
 from selfsup.evaluation.protocols.base import Result, Task, labels_of, sweep_values
 from selfsup.evaluation.protocols.supervised import Supervised, choose
 from selfsup.metrics.logistic import Fit, Solver, centre_and_normalize
+from selfsup.registry import PROTOCOLS
 
 Labelled = tuple[Tensor, Tensor]  # features and labels
 # Images × (width + classes). The solver holds about 24 bytes for each.
@@ -69,6 +70,7 @@ class Regression:
         return next(self.solver.path(*known, len(task.train.classes), l2))
 
 
+@PROTOCOLS.register_module('logistic')
 @dataclass
 class Logistic(Regression, Supervised):
     """Chooses `l2` on held-out training images, then fits all the labelled ones."""

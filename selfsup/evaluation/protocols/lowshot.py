@@ -19,10 +19,12 @@ from selfsup.evaluation.protocols.logistic import Labelled, Regression
 from selfsup.evaluation.protocols.supervised import check_can_choose
 from selfsup.metrics.classification import SINGLE_LABEL_METRICS
 from selfsup.metrics.logistic import Fit
+from selfsup.registry import PROTOCOLS
 
 _Splits = dict[str, list[np.ndarray]]
 
 
+@PROTOCOLS.register_module('lowshot')
 @dataclass
 class LowShot(Regression, Protocol):
     """Logistic regression on a few images of each class, over several draws of them.

@@ -1,5 +1,6 @@
 """What `linear` and `finetune` share: training a `Classifier` on our runner."""
 
+import copy
 import gc
 import json
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from selfsup.checkpoints.resume import checkpoint_to_resume, job_dir
-from selfsup.config.load import with_defaults
+from selfsup.checkpoints.resume import job_dir
+from selfsup.config import storable, with_defaults
 from selfsup.datasets import ImageSource
 from selfsup.datasets.sources.subset import Subset
 from selfsup.distributed.host_group import on_rank0
@@ -95,7 +96,7 @@ class Training(Supervised):
             return task.work_dir
         settings = {k: v for k, v in asdict(self).items() if k not in _FREE_SETTINGS}
         job = [
-            settings,
+            storable(settings),
             task.encoder.fingerprint(),
             task.train.identity(),
             task.seed,
@@ -117,16 +118,16 @@ class Training(Supervised):
             {**sized.get(t.get('type', ''), {}), **t} for t in self.transforms
         ]
         values = dict(
-            init=f'weights {encoder.fingerprint()}, for images {task.train.identity()}',
             custom_imports=dict(imports=list(encoder.imports)),
             model=dict(
                 type='Classifier',
-                backbone=dict(encoder.config),
+                backbone=copy.deepcopy(encoder.config),  # It may hold a module.
                 head=dict(self.head, num_classes=len(task.train.classes)),
             ),
             views=dict(image=dict(transforms=transforms)),
             preprocess=asdict(view),
             train_dataloader=dict(
+                dataset=Subset(task.train, indices),
                 batch_size=limit_batch_size(self.batch_size, len(indices)),
                 num_workers=self.num_workers,
                 cache_gb=self.cache_gb,
@@ -144,11 +145,13 @@ class Training(Supervised):
                 collapse=None,
             ),
             work_dir=str(work_dir),
+            resume=resume,
         )
         gc.collect()  # An earlier run's cache and optimizer hang in reference cycles.
-        last = checkpoint_to_resume(work_dir, resume)
-        cfg, images = with_defaults(values, options), Subset(task.train, indices)
-        runner = SelfSupRunner(cfg, task.device, last, encoder, images)
+        identity = dict(weights=encoder.fingerprint(), images=task.train.identity())
+        runner = SelfSupRunner(
+            with_defaults(values, options), start=encoder, task=identity
+        )
         classifier = runner.train()
         assert isinstance(classifier, Classifier)
         classifier.eval()

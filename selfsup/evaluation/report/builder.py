@@ -101,10 +101,10 @@ class ReportBuilder:
         if (start := run.start()) is None:
             finding.baseline = None
             return finding
-        if run.config.get('init'):
+        if run.start_name:
             baseline = self._fair(start)
             finding.baseline = 'the weights that it started from'
-            theirs = self._enter(baseline, f'start: {run.config["init"]}', 'start')
+            theirs = self._enter(baseline, f'start: {run.start_name}', 'start')
         if self.exam is None or hits is None or theirs is None:
             finding.baseline_rank = effective_rank(
                 self._extractor(baseline)(self.shown)

@@ -4,11 +4,13 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from selfsup.checkpoints.formats.selfsup import read_checkpoint, restore_encoder
 from selfsup.checkpoints.weights import read_weights, untrained
 from selfsup.checkpoints.work_dir import BEST, START, newest_checkpoint
 from selfsup.engine.hooks.sample_views import SHEET
+from selfsup.engine.initial_weights import initial_weights_of
 from selfsup.errors import UserError
 from selfsup.models.encoder import Encoder
 
@@ -34,6 +36,7 @@ class Run:
             )
         checkpoint = read_checkpoint(last)
         self.config, self.step = checkpoint['config'], checkpoint['step']
+        self._task = checkpoint.get('task')
         self.images = checkpoint['data']['images']
         self.encoder = restore_encoder(checkpoint, branch, last)
         self.curves = _read_curves(self.folder)
@@ -48,16 +51,25 @@ class Run:
     def data(self) -> str | None:
         """The images that it trained on, if a path names them."""
         dataset = self.config['train_dataloader'].get('dataset', {})
-        return dataset.get('root') if dataset.get('type') in _PATH_SOURCES else None
+        return _path_of(dataset)
 
     @property
     def val_data(self) -> str | None:
-        return (self.config['default_hooks'].get('monitor') or {}).get('val_data')
+        monitor = self.config['default_hooks'].get('monitor') or {}
+        return _path_of(monitor.get('val_data'))
 
     @property
     def supervised(self) -> bool:
         """Tell a run of `eval` or `transfer` from pretraining."""
-        return self.config['model']['type'] == 'Classifier' or 'labels' in self.config
+        return self.config['model']['type'] == 'Classifier' or bool(self._task)
+
+    @property
+    def start_name(self) -> str | None:
+        """What to call the weights that it started from, if it was given any."""
+        if self._task:
+            return f'the weights {self._task["weights"]}'
+        given = initial_weights_of(self.config)
+        return given['type'] if isinstance(given, dict) else given
 
     def untrained(self) -> Encoder:
         encoder, seed = self.encoder, self.config['randomness']['seed']
@@ -65,7 +77,7 @@ class Run:
 
     def start(self) -> Encoder | None:
         """Return the weights that it started from, unless they are lost."""
-        if not self.config.get('init'):
+        if not self.start_name:
             return self.untrained()
         if self.config['model'].get('frozen'):
             return self.encoder
@@ -75,6 +87,16 @@ class Run:
     def last(self, key: str) -> float | None:
         """Return the latest value of a scalar."""
         return next(reversed(self.curves.get(key, {}).values()), None)
+
+
+def _path_of(dataset: Any) -> str | None:
+    """Return the path of a stored data set config, if that alone opens it."""
+    if (
+        isinstance(dataset, dict)
+        and dataset.get('type', 'ImageFolder') in _PATH_SOURCES
+    ):
+        dataset = dataset.get('root')
+    return dataset if isinstance(dataset, str) else None
 
 
 def _read_curves(work_dir: Path) -> dict[str, dict[int, float]]:

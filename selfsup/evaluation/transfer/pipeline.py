@@ -1,6 +1,5 @@
 """Augmenting an image together with its target, and the view that is scored."""
 
-import inspect
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,14 +12,19 @@ from torchvision.transforms import v2
 
 from selfsup.errors import (
     UserError,
-    check_choice,
     check_count,
     check_positive,
     construct,
 )
 from selfsup.evaluation.transfer.data.base import VOID, Target
 from selfsup.registry import TRANSFORMS
-from selfsup.transforms import ImageTransform, Preprocess, RandomFlip
+from selfsup.transforms import ImageTransform, Preprocess
+from selfsup.transforms.build import (
+    build_torchvision,
+    is_torchvision,
+    to_array,
+    to_tensor,
+)
 from selfsup.transforms.geometry import resize
 
 _Sample = dict[str, Any]
@@ -55,7 +59,6 @@ class Pipeline:
     def __init__(
         self, transforms: Sequence[Mapping[str, Any]], view: Preprocess, masks: bool
     ) -> None:
-        self.value_range = view.view_range
         self.mean_colour = [round(255 * m) if view.is_rgb8 else m for m in view.mean]
         self._fill = {
             tv_tensors.Image: self.mean_colour,
@@ -68,27 +71,19 @@ class Pipeline:
         options = {key: value for key, value in cfg.items() if key != 'type'}
         if name == 'RandomScale':
             return construct(RandomScale, options)
-        if name.startswith('torchvision.'):
-            check_choice(
-                'transform',
-                name,
-                [f'torchvision.{n}' for n in dir(v2) if n[0].isupper()],
-            )
-            kind = getattr(v2, name.removeprefix('torchvision.'))
-            if 'fill' in inspect.signature(kind).parameters:
-                options.setdefault('fill', self._fill)
-            if kind is v2.CenterCrop:
-                return self._centre_crop(construct(kind, options, name))
-            return construct(kind, options, name)
+        if is_torchvision(cfg):
+            theirs = build_torchvision(cfg, fill=self._fill)
+            is_centre_crop = isinstance(theirs, v2.CenterCrop)
+            return self._centre_crop(theirs) if is_centre_crop else theirs
         ours = TRANSFORMS.build(cfg)
-        if not isinstance(ours, ImageTransform) or isinstance(ours, RandomFlip):
+        if not isinstance(ours, ImageTransform):
             raise UserError(
                 f"{name} would leave the annotation behind. Use torchvision's, as in "
                 'torchvision.RandomHorizontalFlip.'
             )
 
         def recolour(sample: _Sample) -> _Sample:
-            results = dict(img=_to_array(sample['image']), value_range=self.value_range)
+            results = dict(img=to_array(sample['image']))
             return dict(sample, image=_to_image(ours(results)['img']))
 
         return recolour
@@ -112,7 +107,7 @@ class Pipeline:
             )
         for step in self._steps:
             sample = step(sample)
-        image = _to_array(sample.pop('image'))
+        image = to_array(sample.pop('image'))
         result = {key: value.numpy() for key, value in sample.items()}
         if 'masks' in target:
             result['masks'] = replace(target['masks'], regions=result['masks'])
@@ -130,11 +125,7 @@ class Pipeline:
 
 
 def _to_image(array: np.ndarray) -> tv_tensors.Image:
-    return tv_tensors.Image(torch.from_numpy(array.copy()).permute(2, 0, 1))
-
-
-def _to_array(image: torch.Tensor) -> np.ndarray:
-    return np.ascontiguousarray(image.numpy().transpose(1, 2, 0))
+    return tv_tensors.Image(to_tensor(array))
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,20 @@
 """Our runner, fed with annotated images."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from mmengine.config import Config
 
-from selfsup.datasets.loader.stream import TrainStream
+from selfsup.datasets import ImageSource
+from selfsup.datasets.loader.samples import SampleMaker
 from selfsup.datasets.sources.skip_unreadable import read_as
 from selfsup.engine import SelfSupRunner
 from selfsup.evaluation.transfer.data.base import VOID
 from selfsup.evaluation.transfer.pipeline import Pipeline
 
 
-class AnnotatedStream(TrainStream):
+class AnnotatedSampleMaker(SampleMaker):
     """Gives one view, 'image', padded to a rank's largest image, and `targets`."""
 
     make_views: Pipeline
@@ -24,7 +23,7 @@ class AnnotatedStream(TrainStream):
     fixed_size = False
 
     def sample(self, index: int) -> Any:
-        image = read_as(self.reader, index, self.preprocess.conform, None)
+        image = read_as(self.reader, index, self.preprocess.conform)
         return self.make_views(image, self.dataset.target(index, image.shape[:2]))
 
     def collate(self, samples: Sequence[Any]) -> dict[str, Any]:
@@ -42,6 +41,9 @@ class AnnotatedStream(TrainStream):
 
 
 class TransferRunner(SelfSupRunner):
-    def stream_factory(self, cfg: Config) -> Any:
-        masks = bool(cfg.model.get('masks'))
-        return partial(AnnotatedStream, Pipeline(cfg.pipeline, self.preprocess, masks))
+    """Trains a `DenseTask` on annotated images, with the config's `pipeline`."""
+
+    def build_sample_maker(self, images: ImageSource) -> SampleMaker:
+        masks = bool(self.cfg.model.get('masks'))
+        pipeline = Pipeline(self.cfg.pipeline, self.preprocess, masks)
+        return AnnotatedSampleMaker(images, pipeline, self.preprocess)

@@ -51,7 +51,7 @@ def score(
 
     def load(index: int) -> tuple[Any, ...] | str:
         try:
-            image = read_as(images, index, preprocess.conform, None)
+            image = read_as(images, index, preprocess.conform)
         except Unreadable as fault:
             return str(fault)
         part = image[window := view.window(image)]
@@ -59,11 +59,11 @@ def score(
         return pixels, part.shape[:2], window, part if index in drawn else None
 
     own = rows[get_rank() :: get_world_size()]
-    loaded = map_in_workers(load, own, min(runner.stream.workers, len(own) // 16))
+    loaded = map_in_workers(load, own, min(runner.setup.stream.workers, len(own) // 16))
     records, faults = {}, {}
     with (
         with_heartbeat(),
-        full_fp32(runner.plan.precision),
+        full_fp32(runner.precision),
         reuse_host_memory(runner.device),
     ):
         for index, item in progress_bar(
@@ -93,7 +93,9 @@ def score(
     if not records:
         raise UserError(f'No image of {images.split} can be used.')
     check_usable(
-        images, faults := scored.faults | faults, runner.stream.tolerance.share
+        images,
+        faults := scored.faults | faults,
+        runner.setup.stream.unreadable_limit.share,
     )
     scores = on_rank0_with_all_cores(
         lambda: images.score(dict(sorted(records.items())))

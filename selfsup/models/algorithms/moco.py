@@ -77,10 +77,10 @@ class MoCo(Algorithm):
         """Return the keys of the whole global batch."""
         if not self.norm_groups:
             return gather_batch(self.teacher(view))
-        whole = View(*(gather_batch(tensor[0])[None] for tensor in view))
-        size = whole.seeds.shape[1] // self.norm_groups
+        full_view = View(*(gather_batch(each[0])[None] for each in view[:2]))  # type: ignore[arg-type]
+        size = full_view.seeds.shape[1] // self.norm_groups
         mine = range(get_rank(), self.norm_groups, get_world_size())
-        groups = [whole.part(slice(g * size, (g + 1) * size)) for g in mine]
+        groups = [full_view.part(slice(g * size, (g + 1) * size)) for g in mine]
         return gather_batch(_each(self.teacher, groups)).flatten(0, 1)
 
     def after_update(self, update: Update) -> None:

@@ -13,6 +13,7 @@ from selfsup.ops.objectives import spread
 from selfsup.ops.schedules import ScheduleLike
 from selfsup.registry import MODELS
 from selfsup.structures import Batch, ViewShape
+from selfsup.transforms import RandomMask
 
 
 @MODELS.register_module()
@@ -49,17 +50,17 @@ class MSN(Algorithm):
                 'This backbone cannot drop patches. Use a plain ViT, or set '
                 'model.mask_ratio=0.'
             )
-        self.mask_ratios = {'anchor': mask_ratio, 'focal': 0.0}
+        self.mask_ratio = mask_ratio
+        self.mask_generators = {'anchor': RandomMask(mask_ratio)} if mask_ratio else {}
         self.teacher = Teacher(self.online, momentum)
 
     def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
         super().prepare(views, num_images)
         if len(views) < 2:
             raise UserError("MSN needs an 'anchor' or a 'focal' view.")
-        if 'anchor' in views and (ratio := self.mask_ratios['anchor']):
-            patches = self.online.backbone.count_patches(*views['anchor'][1:])
-            if patches * (1 - ratio) < 1:
-                raise UserError(f'mask_ratio={ratio} leaves none of {patches} patches.')
+        if 'anchor' in views and self.mask_ratio:
+            grid = self.online.backbone.patch_grid(*views['anchor'][1:])
+            RandomMask(self.mask_ratio).count_kept(grid)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         views = batch['views']
@@ -67,7 +68,7 @@ class MSN(Algorithm):
         # One pass for each resolution, so each has BN statistics of its own.
         anchors = [
             self.online(views[name], mask_ratio)
-            for name, mask_ratio in self.mask_ratios.items()
+            for name, mask_ratio in (('anchor', self.mask_ratio), ('focal', 0.0))
             if name in views
         ]
         losses = self.head(torch.cat(anchors), target, self.progress)

@@ -2,43 +2,63 @@
 
 import inspect
 import logging
+import math
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
 
 import timm
 import torch
-from mmcv.cnn.bricks import DropPath as MMCVDropPath
 from torch import Tensor, nn
 
 from selfsup.environment import prepare_mmpretrain
 from selfsup.errors import UserError, check_choice
-from selfsup.models.backbones.base import Backbone
-from selfsup.models.layers import DropPath
+from selfsup.models.backbones.base import Backbone, outputs_of_patches, replace_hidden
+from selfsup.models.layers.drop_path import use_seeded_drop_path
 from selfsup.registry import MODELS
+from selfsup.structures import Mask
+
+
+class TokenLayers(NamedTuple):
+    """The layers of a plain ViT that output tokens.
+
+    Attributes:
+        positioned: Gives the tokens once their positions are added.
+        last: Gives the final tokens.
+        prefix: The number of tokens, such as CLS, that come before the patches.
+    """
+
+    positioned: nn.Module
+    last: nn.Module
+    prefix: int
 
 
 class Adapter(Backbone):
     """Wraps `network`, whose own parameter names follow 'network.'.
 
-    A plain ViT can drop patches: they are taken out once the positions are added.
+    A plain ViT takes masks. It embeds all patches, and drops the hidden ones after the
+    positions are added.
     """
 
     can_join_passes = True
+    library: str
 
     def __init__(self, network: nn.Module, in_channels: int) -> None:
         super().__init__()
         self.network: Any = network
         self.in_channels: int = in_channels
-        # Theirs draw from the global generator, so ranks and chunks would change a run.
-        for parent in list(network.modules()):
-            for name, layer in parent.named_children():
-                if isinstance(layer, MMCVDropPath | timm.layers.DropPath):
-                    setattr(parent, name, DropPath(float(layer.drop_prob)))
+        use_seeded_drop_path(network)
+
+    def to_config(self) -> dict[str, Any]:
+        config = super().to_config()
+        config['type'] = f'{self.library}.{config.pop("name")}'
+        return config
 
     @abstractmethod
-    def _masking_point(self) -> tuple[nn.Module, int]:
-        """Return the layer that gives positioned tokens, and how many are CLS."""
+    def _token_layers(self) -> TokenLayers:
+        """Return where a plain ViT's tokens can be changed and read."""
 
     def _probe(self, function: Any, height: int, width: int) -> Any:
         """Call `function` on blank images, with no effect on BN statistics."""
@@ -71,15 +91,32 @@ class Adapter(Backbone):
         for parameter, gradient in zip(trained, gradients, strict=True):
             parameter.requires_grad_(gradient is not None)
 
-    def forward_kept(self, images: Tensor, keep: Tensor) -> Tensor:
-        layer, leading = self._masking_point()
+    def extract(
+        self, images: Tensor, outputs: Collection[str], mask: Mask | None = None
+    ) -> dict[str, Any]:
+        if not self.maskable or (mask is None and set(outputs) == {'pooled'}):
+            return super().extract(images, outputs)
+        layers, tokens = self._token_layers(), []
+        hooks: list[Any] = [(layers.last, lambda *call: tokens.append(call[-1]))]
+        if mask and mask.token is not None:
+            hooks.append((self.network.patch_embed, partial(_replace_patches, mask)))
+        elif mask:
+            hooks.append(
+                (layers.positioned, partial(_drop_patches, mask, layers.prefix))
+            )
+        with ExitStack() as stack:
+            for layer, hook in hooks:
+                stack.enter_context(layer.register_forward_hook(hook))
+            pooled = self(images)
+        grid = self.patch_grid(*images.shape[-2:])
+        patches = tokens[-1][:, layers.prefix :]
+        return dict(
+            outputs_of_patches(patches, grid, self.patch_stride()), pooled=pooled
+        )
 
-        def drop(module: nn.Module, inputs: Any, tokens: Tensor) -> Tensor:
-            kept = tokens[:, leading:].take_along_dim(keep[..., None], dim=1)
-            return torch.cat([tokens[:, :leading], kept], dim=1)
-
-        with layer.register_forward_hook(drop):
-            return self(images)
+    def patch_stride(self) -> int:
+        layers = self.network.patch_embed.modules()
+        return math.prod(x.stride[0] for x in layers if isinstance(x, nn.Conv2d))
 
     def blocks(self) -> list[nn.Module]:
         lists = nn.Sequential | nn.ModuleList
@@ -89,6 +126,8 @@ class Adapter(Backbone):
 
 class TimmBackbone(Adapter):
     """`dict(type='timm.NAME', **options)`, with the options of `timm.create_model`."""
+
+    library = 'timm'
 
     def __init__(self, name: str, **options: Any) -> None:
         check_choice('timm model', name.split('.')[0], timm.list_models())
@@ -110,16 +149,18 @@ class TimmBackbone(Adapter):
         )
         return _by_stride(images, maps)
 
-    def count_patches(self, height: int, width: int) -> int:
-        rows, columns = self.network.patch_embed.dynamic_feat_size((height, width))
-        return rows * columns
+    def patch_grid(self, height: int, width: int) -> tuple[int, int]:
+        return self.network.patch_embed.dynamic_feat_size((height, width))
 
-    def _masking_point(self) -> tuple[nn.Module, int]:
-        return self.network.patch_drop, self.network.num_prefix_tokens
+    def _token_layers(self) -> TokenLayers:
+        vit = self.network
+        return TokenLayers(vit.patch_drop, vit.norm, vit.num_prefix_tokens)
 
 
 class MMPretrainBackbone(Adapter):
     """`dict(type='mmpretrain.NAME', **options)`. Its last output is pooled."""
+
+    library = 'mmpretrain'
 
     def __init__(self, name: str, **options: Any) -> None:
         prepare_mmpretrain()
@@ -154,7 +195,7 @@ class MMPretrainBackbone(Adapter):
         plain = type(network).forward is VisionTransformer.forward
         self.maskable = plain and network.out_type != 'featmap'
         self._find_final_norm('ln2', 'ln1')
-        self._patch_counts: dict[tuple[int, int], int] = {}
+        self._grids: dict[tuple[int, int], tuple[int, int]] = {}
 
     def _pool(self, output: Any) -> Tensor:
         if not isinstance(output, Tensor):  # networks with two tokens or two paths
@@ -173,14 +214,30 @@ class MMPretrainBackbone(Adapter):
             return super().feature_maps(images)
         return _by_stride(images, outputs)
 
-    def count_patches(self, height: int, width: int) -> int:
-        if (height, width) not in self._patch_counts:
-            tokens, _ = self._probe(self.network.patch_embed, height, width)
-            self._patch_counts[height, width] = tokens.shape[1]
-        return self._patch_counts[height, width]
+    def patch_grid(self, height: int, width: int) -> tuple[int, int]:
+        if (height, width) not in self._grids:
+            _, grid = self._probe(self.network.patch_embed, height, width)
+            self._grids[height, width] = tuple(grid)
+        return self._grids[height, width]
 
-    def _masking_point(self) -> tuple[nn.Module, int]:
-        return self.network.drop_after_pos, self.network.num_extra_tokens
+    def _token_layers(self) -> TokenLayers:
+        vit = self.network
+        last = vit.ln1 if vit.final_norm else vit.layers[-1]
+        return TokenLayers(vit.drop_after_pos, last, vit.num_extra_tokens)
+
+
+def _drop_patches(
+    mask: Mask, prefix: int, layer: nn.Module, inputs: Any, tokens: Tensor
+) -> Tensor:
+    assert mask.kept is not None
+    kept = tokens[:, prefix:].take_along_dim(mask.kept[..., None], dim=1)
+    return torch.cat([tokens[:, :prefix], kept], dim=1)
+
+
+def _replace_patches(mask: Mask, layer: nn.Module, inputs: Any, output: Any) -> Any:
+    if isinstance(output, tuple):  # mmpretrain's layer also returns the grid.
+        return replace_hidden(output[0], mask), *output[1:]
+    return replace_hidden(output.flatten(1, -2), mask).view(output.shape)
 
 
 def _by_stride(images: Tensor, maps: Sequence[Tensor]) -> dict[int, Tensor]:

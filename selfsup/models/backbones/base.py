@@ -1,27 +1,35 @@
-"""What every backbone gives."""
+"""The base class of backbones."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from selfsup.errors import UserError
-from selfsup.models.layers.batch_norm import batch_norms
+from selfsup.models.layers.batch_norm import batch_norms, preserve_statistics
+from selfsup.registry import MODELS
+from selfsup.structures import Mask
 
 
 class Backbone(nn.Module, ABC):
-    """Maps normalised (N, C, H, W) images to features. It initialises itself.
+    """Maps normalised (N, C, H, W) images to features. It initialises its own weights.
+
+    A subclass must set `out_channels` and define `forward`. All else is optional.
 
     Attributes:
         in_channels: If it is set, the data is checked against it.
         out_channels: The width of the pooled feature.
-        maskable: Whether it has `count_patches` and `forward_kept`.
-        final_norm: The path of the norm layer after its last block, if it has one.
-        norm_eval: Whether BN keeps, and uses, its stored statistics in training too.
+        maskable: Whether `extract` takes a mask, and `patch_grid` and
+            `patch_stride` are defined.
+        final_norm: The path of the norm layer after the last block, if there is one.
+        norm_eval: Whether BN uses and keeps its stored statistics in training too.
         can_join_passes: Whether only its BN layers mix samples, and get them in order
             along the first axis. Two views may then share a pass on several ranks.
-        can_recompute_blocks: Whether it obeys `recompute_blocks`.
+        can_recompute_blocks: Whether it implements `recompute_blocks`.
         recompute_blocks: Whether to keep only each block's input for the backward
             pass. The engine sets it when one BN group would not fit in memory.
     """
@@ -35,21 +43,61 @@ class Backbone(nn.Module, ABC):
     can_recompute_blocks = False
     recompute_blocks = False
 
+    _arguments: tuple[tuple, dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> 'Backbone':
+        backbone = super().__new__(cls)
+        vars(backbone)['_arguments'] = args, kwargs  # for `to_config`
+        return backbone
+
+    def to_config(self) -> dict[str, Any]:
+        """Return the config that builds a backbone like this one, for checkpoints."""
+        args, kwargs = self._arguments
+        names = inspect.signature(type(self).__init__).parameters
+        given = dict(zip(list(names)[1:], args, strict=False)) | kwargs
+        return dict(given, type=MODELS.name_of(type(self)) or type(self))
+
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:
         """Return the (N, out_channels) pooled feature, after the final norm."""
 
     def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
-        """Return (N, C, H/stride, W/stride) maps by their strides."""
+        """Return (N, C, H/stride, W/stride) feature maps, by stride."""
         raise UserError(f'{type(self).__name__} gives no feature maps.')
 
-    def count_patches(self, height: int, width: int) -> int:
-        """Count the patches that an image of this size is cut into."""
+    def extract(
+        self, images: Tensor, outputs: Collection[str], mask: Mask | None = None
+    ) -> dict[str, Any]:
+        """Return at least the requested `outputs`, by their names in `Features`.
+
+        This default calls `forward` and `feature_maps`. Override it to take masks, or
+        to compute both in one pass.
+
+        Args:
+            mask: Of shape (N, ...). Only a `maskable` backbone is given one.
+        """
+        found: dict[str, Any] = {}
+        if 'pooled' in outputs:
+            found['pooled'] = self(images)
+        if 'patches' in outputs or 'maps' in outputs:
+            with preserve_statistics(self) if found else nullcontext():
+                found |= outputs_of_maps(self.feature_maps(images))
+        return found
+
+    def patch_grid(self, height: int, width: int) -> tuple[int, int]:
+        """Return the rows and columns of patches in an image of this size."""
         raise NotImplementedError
 
-    def forward_kept(self, images: Tensor, keep: Tensor) -> Tensor:
-        """Return the pooled feature from only the (N, K) patches, numbered by rows."""
+    def patch_stride(self) -> int:
+        """Return the distance in pixels from one patch to the next."""
         raise NotImplementedError
+
+    def check_maskable(self) -> None:
+        """Refuse a backbone that cannot take masks."""
+        if not self.maskable:
+            raise UserError(
+                'This backbone cannot drop or replace patches. Masks need a plain ViT.'
+            )
 
     def check_channels(self, channels: int) -> None:
         if (self.in_channels or channels) != channels:
@@ -115,3 +163,35 @@ class Backbone(nn.Module, ABC):
                 depth += 1
             counts[name] = len(blocks) + 1 - depth
         return counts
+
+
+class ConvBackbone(Backbone, ABC):
+    """A backbone whose pooled feature is the mean of its last feature map."""
+
+    def extract(
+        self, images: Tensor, outputs: Collection[str], mask: Mask | None = None
+    ) -> dict[str, Any]:
+        if set(outputs) == {'pooled'}:
+            return {'pooled': self(images)}
+        maps = self.feature_maps(images)
+        return dict(outputs_of_maps(maps), pooled=maps[max(maps)].mean((2, 3)))
+
+
+def outputs_of_maps(maps: dict[int, Tensor]) -> dict[str, Any]:
+    """Return the `maps` and `patches` outputs for some feature maps."""
+    return dict(maps=maps, patches=maps[max(maps)].flatten(2).mT)
+
+
+def outputs_of_patches(
+    patches: Tensor, grid: tuple[int, int], stride: int
+) -> dict[str, Any]:
+    """Return the `patches` output of a ViT, and `maps` unless some were dropped."""
+    if patches.shape[1] != grid[0] * grid[1]:
+        return dict(patches=patches)
+    return dict(patches=patches, maps={stride: patches.mT.unflatten(2, grid)})
+
+
+def replace_hidden(patches: Tensor, mask: Mask) -> Tensor:
+    """Put the mask's token in place of the hidden rows of (N, L, D) patches."""
+    assert mask.token is not None
+    return torch.where(mask.hidden[..., None], mask.token, patches)

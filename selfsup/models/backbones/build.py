@@ -1,31 +1,33 @@
-"""From a config to a backbone: ours, a user's, timm's or mmpretrain's."""
+"""Building a backbone: ours, a user's, timm's or mmpretrain's."""
 
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from selfsup.errors import UserError, construct
+from torch import nn
+
+from selfsup.errors import UserError, check_instance, construct
 from selfsup.models.backbones.base import Backbone
-from selfsup.registry import MODELS
+from selfsup.models.backbones.module import ModuleBackbone
+from selfsup.registry import MODELS, qualified_type
 
 
 def build_backbone(cfg: Any) -> Backbone:
-    name = str(cfg.get('type')) if isinstance(cfg, Mapping) else ''
+    """Build a config dict, return a `Backbone` as it is, or wrap any other module."""
+    if isinstance(cfg, nn.Module):
+        return cfg if isinstance(cfg, Backbone) else ModuleBackbone(cfg)
+    name = str(qualified_type(cfg)) if isinstance(cfg, Mapping) else ''
     library, _, model = name.partition('.')
     if library in ('timm', 'mmpretrain'):
         from selfsup.models.backbones.adapters import ADAPTERS  # slow to import
 
-        options = {key: value for key, value in cfg.items() if key != 'type'}
+        options = {key: cfg[key] for key in cfg if key not in ('type', '_scope_')}
         if options.get('pretrained') or options.get('checkpoint_path'):
             raise UserError(
                 'A backbone in a config starts untrained. To start from weights, pass '
-                '--init timm:NAME or --init FILE, which brings their normalisation.'
+                '--init timm:NAME or --init FILE, which also sets their normalisation.'
             )
         return construct(partial(ADAPTERS[library], model), options, 'backbone')
     backbone = MODELS.build(cfg)
-    if not isinstance(backbone, Backbone):
-        raise UserError(
-            f'{type(backbone).__name__} is not a backbone. Derive it from '
-            'selfsup.models.backbones.Backbone.'
-        )
+    check_instance(backbone, Backbone, 'selfsup.models')
     return backbone

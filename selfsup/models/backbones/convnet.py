@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from selfsup.errors import UserError
-from selfsup.models.backbones.base import Backbone
+from selfsup.models.backbones.base import ConvBackbone
 from selfsup.models.layers.conv_stack import conv_stack
 from selfsup.registry import MODELS
 
 
 @MODELS.register_module()
-class ConvNet(Backbone):
+class ConvNet(ConvBackbone):
     """One [3×3 convolution, BN, ReLU] for each width and stride, then the mean."""
 
     can_join_passes = True

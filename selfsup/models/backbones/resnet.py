@@ -1,5 +1,6 @@
 """ResNets of any of the papers' depths and widths, from torchvision's blocks."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfsup.errors import check_choice, check_count, check_positive
-from selfsup.models.backbones.base import Backbone
+from selfsup.models.backbones.base import ConvBackbone
 from selfsup.models.layers.batch_norm import checkpointed
 from selfsup.models.layers.init import fan_in_normal_
 from selfsup.registry import MODELS
@@ -32,7 +33,7 @@ def _pad_same(layer: Any, inputs: tuple[Tensor]) -> Tensor:
     kernel, stride = (3, 2) if pools else (layer.kernel_size[0], layer.stride[0])
     pads = []
     for size in inputs[0].shape[:1:-1]:
-        total = max((-(-size // stride) - 1) * stride + kernel - size, 0)
+        total = max((math.ceil(size / stride) - 1) * stride + kernel - size, 0)
         pads += [total // 2, total - total // 2]
     return F.pad(inputs[0], pads, value=-float('inf') if pools else 0)
 
@@ -48,7 +49,7 @@ class _Stem(nn.Module):
 
 
 @MODELS.register_module()
-class ResNet(Backbone):
+class ResNet(ConvBackbone):
     """ResNet v1 with the stride on the 3×3 convolution, and torchvision's names.
 
     Args:
@@ -166,7 +167,9 @@ class ResNet(Backbone):
     def feature_maps(self, images: Tensor, stages: int = 4) -> dict[int, Tensor]:
         x, maps = self._stem(images), {}
         for number, stage in enumerate(self.stages()[:stages]):
-            maps[self.stem_stride * 2 ** min(number, 3 - self.dilated)] = x = stage(x)
+            for block in stage.children():
+                x = self._run(block, x)
+            maps[self.stem_stride * 2 ** min(number, 3 - self.dilated)] = x
         return maps
 
     def blocks(self) -> list[nn.Module]:

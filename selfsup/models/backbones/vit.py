@@ -1,7 +1,8 @@
 """A vision transformer that spends nothing on dropped patches."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +17,13 @@ from selfsup.errors import (
     check_range,
     construct,
 )
-from selfsup.models.backbones.base import Backbone
+from selfsup.models.backbones.base import Backbone, outputs_of_patches, replace_hidden
 from selfsup.models.layers import DropPath
 from selfsup.models.layers.conv_stack import conv_stack
 from selfsup.ops.attention import attention
 from selfsup.ops.positions import resize_positions
 from selfsup.registry import MODELS
+from selfsup.structures import Mask
 
 
 class Arch(NamedTuple):
@@ -199,7 +201,7 @@ class MaskedViT(Backbone):
         check_positive('norm_eps', norm_eps)
         self.arch, self.img_size, self.norm_eps = shape, img_size, float(norm_eps)
         self.has_conv_stem = bool(stem_channels)
-        self.grid = self._grid(img_size, img_size)
+        self.grid = self.patch_grid(img_size, img_size)
 
         self.patch_embed = (
             ConvStem([in_channels, *stem_channels], width, patch_size)
@@ -207,7 +209,7 @@ class MaskedViT(Backbone):
             else PatchEmbed(in_channels, width, patch_size)
         )
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
-        tokens = 1 + self.count_patches(img_size, img_size)
+        tokens = 1 + math.prod(self.grid)
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, width))
         rise = drop_path_rate / max(1, shape.num_layers - 1)
         self.layers = nn.ModuleList(
@@ -219,59 +221,62 @@ class MaskedViT(Backbone):
                 nn.init.normal_(layer.weight, std=0.02)
                 nn.init.zeros_(layer.bias)
 
-    def _grid(self, height: int, width: int) -> tuple[int, int]:
+    def patch_grid(self, height: int, width: int) -> tuple[int, int]:
         if min(height, width) < self.patch_size:
             raise UserError(
                 f'A {height}×{width} view is smaller than a patch of {self.patch_size}.'
             )
         return height // self.patch_size, width // self.patch_size
 
-    def check_size(self, height: int, width: int) -> None:
-        self._grid(height, width)
+    def patch_stride(self) -> int:
+        return self.patch_size
 
-    def count_patches(self, height: int, width: int) -> int:
-        rows, columns = self._grid(height, width)
-        return rows * columns
+    def check_size(self, height: int, width: int) -> None:
+        self.patch_grid(height, width)
 
     @torch.no_grad()
     def resize_to(self, img_size: int) -> None:
         """Store the positions as they are interpolated for this size."""
-        grid = self._grid(img_size, img_size)
+        grid = self.patch_grid(img_size, img_size)
         patches = resize_positions(self.pos_embed[0, 1:], self.grid, grid)
         self.pos_embed = nn.Parameter(
             torch.cat([self.pos_embed[:, :1], patches[None]], 1)
         )
         self.img_size, self.grid = img_size, grid
 
-    def tokens(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
-        """Return what the first block takes: CLS and the kept patches, positioned."""
-        positions = self.pos_embed[0, 1:]
-        if (grid := self._grid(*images.shape[-2:])) != self.grid:
+    def tokens(self, images: Tensor, mask: Mask | None = None) -> Tensor:
+        """Return the first block's (N, 1 + patches, D) input, with CLS first."""
+        positions, keep = self.pos_embed[0, 1:], mask and mask.kept
+        if (grid := self.patch_grid(*images.shape[-2:])) != self.grid:
             positions = resize_positions(positions, self.grid, grid)
         if keep is not None:
             positions = F.embedding(keep, positions)
-        patches = self.patch_embed(images, keep) + positions
+        patches = self.patch_embed(images, keep)
+        if mask and mask.token is not None:
+            patches = replace_hidden(patches, mask)
         cls = (self.cls_token + self.pos_embed[:, :1]).expand(len(images), -1, -1)
-        return torch.cat([cls, patches], dim=1)
+        return torch.cat([cls, patches + positions], dim=1)
 
-    def _pool(self, tokens: Tensor) -> Tensor:
+    def extract(
+        self, images: Tensor, outputs: Collection[str], mask: Mask | None = None
+    ) -> dict[str, Any]:
+        tokens = self.tokens(images, mask)
+        only_pooled = set(outputs) == {'pooled'}
         *early, last = self.layers
         for block in early:
             tokens = block(tokens)
-        return self.ln1(last(tokens, cls_only=self.pool == 'cls')).mean(1)
+        tokens = self.ln1(last(tokens, cls_only=only_pooled and self.pool == 'cls'))
+        found = {'pooled': tokens[:, 0] if self.pool == 'cls' else tokens.mean(1)}
+        if only_pooled:
+            return found
+        grid = self.patch_grid(*images.shape[-2:])
+        return found | outputs_of_patches(tokens[:, 1:], grid, self.patch_size)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._pool(self.tokens(images))
-
-    def forward_kept(self, images: Tensor, keep: Tensor) -> Tensor:
-        return self._pool(self.tokens(images, keep))
+        return self.extract(images, ['pooled'])['pooled']
 
     def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
-        tokens = self.tokens(images)
-        for block in self.layers:
-            tokens = block(tokens)
-        patches = self.ln1(tokens[:, 1:]).mT
-        return {self.patch_size: patches.unflatten(2, self._grid(*images.shape[-2:]))}
+        return self.extract(images, ['maps'])['maps']
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)

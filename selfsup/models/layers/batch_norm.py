@@ -34,9 +34,7 @@ def preserve_statistics(module: nn.Module) -> Iterator[None]:
             setattr(layer, name, value)
 
 
-def checkpointed(
-    network: nn.Module, function: Callable[..., Tensor], *inputs: Any
-) -> Tensor:
+def checkpointed(network: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
     """Call `function` under activation checkpointing.
 
     The BN layers of `network` track its first pass, and not the recomputation.

@@ -33,3 +33,15 @@ def draw_drop_paths(layers: Sequence[DropPath], seeds: Tensor) -> None:
         noise = random_seeds.uniform(seeds, random_seeds.DROP_PATH, len(active))
         for layer, drawn in zip(active, noise.T.contiguous(), strict=True):
             layer.scale = (drawn >= layer.rate) / (1 - layer.rate)
+
+
+def use_seeded_drop_path(network: nn.Module) -> None:
+    """Replace timm's and mmcv's `DropPath` layers with ours.
+
+    Theirs draw from the global generator, so ranks and chunks would change a run.
+    """
+    for parent in list(network.modules()):
+        for name, layer in parent.named_children():
+            library = type(layer).__module__.partition('.')[0]
+            if type(layer).__name__ == 'DropPath' and library in ('timm', 'mmcv'):
+                setattr(parent, name, DropPath(float(layer.drop_prob)))  # type: ignore[arg-type]

@@ -1,7 +1,6 @@
 """A network that follows another as its exponential moving average."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from selfsup.errors import check_count, check_range
-from selfsup.models.branch import Branch
+from selfsup.models.layers.drop_path import DropPath
 from selfsup.ops.schedules import (
     MAX_FRACTION_OF_RUN,
     Progress,
     ScheduleLike,
     as_schedule,
 )
-from selfsup.structures import View
+from selfsup.structures import Features
 
 
 class Teacher(nn.Module):
@@ -40,9 +39,10 @@ class Teacher(nn.Module):
         self.schedule = as_schedule('momentum', momentum)
         check_range('momentum', self.schedule.start, 0, 1)
         check_range('momentum', self.schedule.final, 0, 1)
-        self.branch = copy.deepcopy(student).requires_grad_(False)
-        if isinstance(self.branch, Branch):
-            self.branch.drop_paths = []
+        self.branch: Any = copy.deepcopy(student).requires_grad_(False)
+        for layer in self.branch.modules():
+            if isinstance(layer, DropPath):
+                layer.rate, layer.scale = 0.0, None
         self._student = (student,)  # In a tuple, so that it is not a submodule.
 
     def momentum(self, progress: Progress) -> float:
@@ -61,14 +61,24 @@ class Teacher(nn.Module):
         return schedule(progress)
 
     @torch.no_grad()
-    def forward(self, inputs: Any) -> Tensor:
-        return self.branch(inputs)
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        """Call the copy with the arguments that the student takes."""
+        return self.branch(*inputs, **options)
 
     @torch.no_grad()
-    def each(self, views: Sequence[View]) -> list[Tensor]:
+    def each(self, *inputs: Any, **options: Any) -> list[Tensor]:
         """Return the targets of several views, as `Branch.each` does."""
-        assert isinstance(self.branch, Branch)
-        return self.branch.each(views)
+        return self.branch.each(*inputs, **options)
+
+    @torch.no_grad()
+    def extract(self, *inputs: Any, **options: Any) -> Features:
+        """Return the backbone's outputs, as `Branch.extract` does."""
+        return self.branch.extract(*inputs, **options)
+
+    @torch.no_grad()
+    def project(self, features: Tensor) -> Tensor:
+        """Apply the neck, as `Branch.project` does."""
+        return self.branch.project(features)
 
     @torch.no_grad()
     def update(self, progress: Progress) -> None:

@@ -9,6 +9,8 @@ from selfsup.engine.optim import LARS, Muon, ScheduledOptimWrapper
 from selfsup.engine.optim.scaling import LrScaling
 from selfsup.ops.schedules import Progress
 
+START = Progress(0, 1, 1)
+
 
 def network():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(4, 2))
@@ -20,7 +22,8 @@ def test_it_equals_plain_adamw_with_groups_schedules_and_partial_clipping(precis
     ours = copy.deepcopy(theirs).to(memory_format=torch.channels_last)
     wrapper = ScheduledOptimWrapper(
         ours,
-        schedules=dict(
+        start=START,
+        param_scheduler=dict(
             lr=dict(end=0, curve='linear'), weight_decay=dict(end=3, curve='linear')
         ),
         scaling=LrScaling('sqrt', 256),
@@ -59,7 +62,9 @@ def test_it_equals_plain_adamw_with_groups_schedules_and_partial_clipping(precis
 
 def test_the_loss_scale_halves_grows_and_is_saved():
     first, second = (
-        ScheduledOptimWrapper(network(), {}, LrScaling(), 1, 'fp16', dict(type='SGD'))
+        ScheduledOptimWrapper(
+            network(), {}, START, LrScaling(), 1, 'fp16', dict(type='SGD')
+        )
         for _ in range(2)
     )
     for finite in [False, False, *[True] * 1999]:
@@ -73,7 +78,14 @@ def test_the_loss_scale_halves_grows_and_is_saved():
 def test_a_rule_that_matches_nothing_is_refused():
     with pytest.raises(UserError, match='matches no trained parameter'):
         ScheduledOptimWrapper(
-            network(), {}, LrScaling(), 1, 'fp32', dict(type='SGD'), [dict(name='2.w')]
+            network(),
+            {},
+            START,
+            LrScaling(),
+            1,
+            'fp32',
+            dict(type='SGD'),
+            [dict(name='2.w')],
         )
 
 
@@ -84,6 +96,7 @@ def test_lars_follows_its_formula(lr_in_momentum):
     wrapper = ScheduledOptimWrapper(
         model,
         dict(lr=dict(end=0, curve='linear')),
+        START,
         LrScaling(),
         batch_size=1,
         precision='fp32',
@@ -117,7 +130,7 @@ def test_tensors_are_clipped_one_by_one_and_frozen_ones_do_not_even_decay():
     rules = [dict(name='2', frozen_epochs=1)]
     optimizer = dict(type='SGD', lr=1, weight_decay=0.5)
     wrapper = ScheduledOptimWrapper(
-        model, {}, LrScaling(), 1, 'fp32', optimizer, rules, 3, True
+        model, {}, START, LrScaling(), 1, 'fp32', optimizer, rules, 3, True
     )
     for updates, frozen in ((4, True), (5, False)):
         before = model[2].weight.clone()

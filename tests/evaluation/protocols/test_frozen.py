@@ -130,7 +130,7 @@ def test_masking_compares_each_image_with_its_own_masked_view(trained, hard):
         dict(mask_ratio=1e-9, cosine=1, other_images=others)
     )
     assert rows[1]['other_images'] < rows[1]['cosine'] < 0.9999
-    with pytest.raises(UserError, match='cannot drop patches'):
+    with pytest.raises(UserError, match='plain ViT'):
         evaluate('masking', 'random:byol/tiny', hard)
 
 

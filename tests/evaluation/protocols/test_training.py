@@ -145,7 +145,7 @@ def test_resuming_finds_the_same_job_and_refuses_other_weights(
     (work_dir,) = Path('work_dirs').iterdir()
     with pytest.raises(UserError, match='already holds a run'):
         evaluate('linear', trained, hard, work_dir)
-    with pytest.raises(UserError, match=r'Cannot resume.*init was'):
+    with pytest.raises(UserError, match=r'Cannot resume.*weights was'):
         evaluate('linear', trained / 'step_3.pth', hard, work_dir, resume=True)
 
 

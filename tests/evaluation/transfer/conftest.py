@@ -8,7 +8,7 @@ import pytest
 from helpers import SMALL_VIT, save
 from PIL import Image
 
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 
 SPLITS = dict(train=range(12), val=range(12, 19))
 NAMES = ['box', 'disc']

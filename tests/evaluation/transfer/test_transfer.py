@@ -15,7 +15,7 @@ import selfsup
 from selfsup import UserError
 from selfsup.checkpoints.formats.selfsup import write_encoder
 from selfsup.cli.main import main
-from selfsup.config.load import load_transfer_config, shipped_benchmarks
+from selfsup.config import load_transfer_config, shipped_benchmarks
 from selfsup.evaluation.transfer.models.depth import UpProjection, reverse_huber
 from selfsup.evaluation.transfer.models.segmentation import at_cell_centres
 from selfsup.models.backbones import ResNet

@@ -12,9 +12,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from contestants.trial import Result, Trial, time_once_idle
-from selfsup.apis.setup import Setup
+from selfsup.apis.setup import build_runner
 from selfsup.distributed.allocator import reuse_host_memory
-from selfsup.distributed.devices import pick_device
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.batches import make_batch
 from selfsup.ops.precision import DTYPES
@@ -30,7 +29,7 @@ def _seconds(job: Callable[[], object]) -> float:
 
 def _matmul_rate(runner: SelfSupRunner) -> float:
     """Return the best rate of square products in the run's precision."""
-    dtype = DTYPES[runner.plan.precision]
+    dtype = DTYPES[runner.precision]
     rates = []
     for side in (1024, 2048, 4096) if runner.device.type == 'cpu' else (8192,):
         a = torch.randn(side, side, device=runner.device, dtype=dtype)
@@ -48,7 +47,9 @@ def _runner(trial: Trial) -> Iterator[SelfSupRunner]:
             'default_hooks.checkpoint.interval': None,
             'default_hooks.monitor': None,
         }
-        yield Setup(trial.recipe, options, (), **how).runner(pick_device(), None)
+        runner = build_runner(trial.recipe, options, (), **how)
+        runner.prepare_training()
+        yield runner
 
 
 class _Timed(Exception):
@@ -58,8 +59,8 @@ class _Timed(Exception):
 def ceiling(trial: Trial) -> Result:
     """Take turns between the engine's steps and a bare loop's, on one ready batch."""
     with _runner(trial) as runner, reuse_host_memory(runner.device):
-        raw = runner.stream.first_images(trial.batch_size)
-        runner.stream.batches = lambda *_, **__: repeat(raw)
+        raw = runner.setup.stream.first_images(trial.batch_size)
+        runner.setup.stream.batches = lambda *_, **__: repeat(raw)
         model, optimizer = runner.algorithm.train(), runner.optim_wrapper.optimizer
         teachers, clip = model.teachers().values(), runner.optim_wrapper.max_grad_norm
 
@@ -72,7 +73,7 @@ def ceiling(trial: Trial) -> Result:
                 teacher.update(model.progress)
             optimizer.zero_grad()
 
-        runner.optim_wrapper.set_progress(runner.plan.progress(0))
+        runner.optim_wrapper.set_progress(runner.setup.plan.progress(0))
         with (
             FlopCounterMode(display=False) as counter,
             torch.compiler.set_stance('force_eager'),

@@ -8,20 +8,22 @@ from mmengine.hooks import Hook
 
 import selfsup
 from contestants.trial import HELD_OUT, RATES, Result, Stopwatch, Trial
-from selfsup.config.load import load_config
+from selfsup.config import load_config
+from selfsup.datasets.loader.samples import SampleMaker
 from selfsup.datasets.loader.stream import TrainStream
+from selfsup.datasets.sources.build import open_dataset
+from selfsup.ops.schedules import RunLength
 from selfsup.registry import HOOKS
 from selfsup.transforms import MultiView, Preprocess
 
 
 def views(trial: Trial) -> Result:
     cfg = load_config(trial.recipe)
+    images = open_dataset({**cfg.train_dataloader.dataset, 'root': trial.data})
     stream = TrainStream(
-        MultiView(cfg.views),
-        Preprocess(**cfg.preprocess),
+        SampleMaker(images, MultiView(cfg.views), Preprocess(**cfg.preprocess)),
         seed=0,
-        epochs=1,
-        dataset={**cfg.train_dataloader.dataset, 'root': trial.data},
+        length=RunLength(max_epochs=1),
         batch_size=trial.batch_size,
         num_workers=0,
         cache_gb=4 if trial.in_memory else 0,

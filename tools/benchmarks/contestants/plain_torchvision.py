@@ -8,7 +8,7 @@ from torchvision import transforms as T
 
 from contestants.loop import endless_loader
 from contestants.trial import Result, Stopwatch, Trial
-from selfsup.config.load import load_config
+from selfsup.config import load_config
 from selfsup.datasets import ImageFolder
 
 

@@ -1,0 +1,100 @@
+"""A network with fixed weights from elsewhere, such as the teacher of a distillation."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from selfsup.checkpoints.weights import Weights, read_weights
+from selfsup.errors import UserError, check_count
+from selfsup.models import Branch
+from selfsup.registry import MODELS
+from selfsup.structures import Mask, View
+from selfsup.transforms import Preprocess
+
+
+@MODELS.register_module()
+class FrozenEncoder(Branch):
+    """A `Branch` without a neck, which stays in eval mode and gets no gradients.
+
+    It takes the same views as the other branches, and converts them to the
+    normalisation and the input size of its own weights. `--init` leaves it alone. A
+    checkpoint stores only a hash of its weights, which a resumed run must match.
+
+    Args:
+        weights: Any WEIGHTS.
+        branch: Which of a run's networks to take, as for `selfsup.load`.
+        input_size: The size in pixels to which a view of the run's test size is
+            resized; other views are resized in proportion. By default the size of the
+            weights' own test view.
+
+    Attributes:
+        out_channels: The width of its pooled feature.
+    """
+
+    frozen = True
+
+    def __init__(
+        self, weights: Weights, branch: str | None = None, input_size: int | None = None
+    ) -> None:
+        encoder = read_weights(weights, branch)
+        super().__init__(encoder.backbone, nn.Identity())
+        self.requires_grad_(False).eval()
+        self.drop_paths = []
+        self.out_channels = encoder.out_channels
+        self._source = encoder.source
+        self._fingerprint = torch.tensor(list(bytes.fromhex(encoder.fingerprint())))
+        self._preprocess = encoder.preprocessing
+        self._input_size = self._preprocess.crop if input_size is None else input_size
+        check_count('input_size', self._input_size)
+        self.expect_inputs(self._preprocess)
+        self.register_state_dict_post_hook(_drop_weights)
+        self.register_load_state_dict_pre_hook(_add_own_weights)
+
+    def expect_inputs(self, preprocess: Preprocess) -> None:
+        gain, offset = self._preprocess.conversion_from(preprocess)
+        self.gain = nn.Buffer(gain[:, None, None], persistent=False)
+        self.offset = nn.Buffer(offset[:, None, None], persistent=False)
+        self._scale = self._input_size / preprocess.crop
+
+    def train(self, mode: bool = True) -> 'FrozenEncoder':
+        return super().train(False)
+
+    @torch.no_grad()
+    def _extract(
+        self, view: View, outputs: Collection[str], mask: Mask | None
+    ) -> dict[str, Any]:
+        if mask and self._scale != 1:
+            raise UserError(
+                'A FrozenEncoder that resizes its views cannot take masks. Set its '
+                'input_size to preprocess.crop.'
+            )
+        return super()._extract(view, outputs, mask)
+
+    def _backbone_input(self, images: Tensor) -> Tensor:
+        if self._scale != 1:
+            size = [round(side * self._scale) for side in images.shape[-2:]]
+            mode = self._preprocess.interpolation
+            images = F.interpolate(images, size, mode=mode, antialias=True)
+        return images * self.gain + self.offset
+
+    def get_extra_state(self) -> Tensor:
+        return self._fingerprint
+
+    def set_extra_state(self, state: Any) -> None:
+        if not torch.equal(state, self._fingerprint):
+            raise UserError(
+                f'The frozen weights in {self._source} are not those that this run was '
+                'started with. Restore them, or start a new run.'
+            )
+
+
+def _drop_weights(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for key in [key for key in state if key.startswith(f'{prefix}backbone.')]:
+        del state[key]
+
+
+def _add_own_weights(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.update(module.backbone.state_dict(prefix=f'{prefix}backbone.'))

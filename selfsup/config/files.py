@@ -1,0 +1,139 @@
+"""Finding config files, and reading them with MMEngine."""
+
+import ast
+import tempfile
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from mmengine.config import Config
+
+from selfsup.errors import UserError, check_choice, suggest
+
+SHIPPED = Path(str(resources.files('selfsup'))) / 'configs'
+_PREFIX = 'selfsup::'
+
+
+def shipped_configs() -> list[str]:
+    """List the names, such as `msn/vit_b`, of the shipped pretraining configs."""
+    paths = SHIPPED.glob('[!_]*/*.py')
+    return sorted(f'{path.parent.name}/{path.stem}' for path in paths)
+
+
+def shipped_benchmarks(folder: str) -> dict[str, Path]:
+    """Return the files in `configs/benchmarks/<folder>`, by name."""
+    return {p.stem: p for p in sorted((SHIPPED / 'benchmarks' / folder).glob('*.py'))}
+
+
+def find_config(config: str | Path) -> Path:
+    """Turn a path, or the name of a shipped config, into a path."""
+    if Path(config).is_file():
+        return Path(config)
+    name = _short_name(config)
+    if name not in (names := shipped_configs()):
+        raise UserError(
+            f'{config} is neither a file nor a shipped config. {suggest(name, names)}'
+        )
+    return SHIPPED / f'{name}.py'
+
+
+def find_benchmark(folder: str, config: str | Path, what: str) -> Path:
+    """Turn a path, or the name of a config in `benchmarks/<folder>`, into a path.
+
+    Args:
+        what: What such a config is called in an error message.
+    """
+    if Path(config).is_file():
+        return Path(config)
+    name = _short_name(config).removeprefix(f'benchmarks/{folder}/')
+    check_choice(what, name, shipped := shipped_benchmarks(folder))
+    return shipped[name]
+
+
+def _short_name(config: str | Path) -> str:
+    name = str(config).removeprefix(_PREFIX).removeprefix('configs/')
+    return name.removesuffix('.py')
+
+
+def read_benchmark(folder: str, config: str | Path, what: str) -> dict[str, Any]:
+    """Return the values of the file that `find_benchmark` finds."""
+    return read_config(find_benchmark(folder, config, what))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Return a config file's values. Its `_base_` may name `selfsup::FILE`."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            cfg = Config.fromfile(
+                _with_prefix_resolved(path, Path(scratch)),
+                import_custom_modules=False,
+                # MMEngine would also call any config lazy that has an import.
+                lazy_import=b'with read_base()' in path.read_bytes(),
+            )
+        return values_of(cfg)
+    except Exception as error:  # A config is the user's program: anything can fail.
+        raise UserError(f'Cannot read the config {path}: {error}') from error
+
+
+def values_of(cfg: Config | Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a config into plain dicts, without its imports and `_` variables."""
+    return {
+        key: copy_containers(value)
+        for key, value in cfg.items()
+        if key[0] != '_'
+        and (
+            key == 'runner_type'
+            or not isinstance(value, type | FunctionType | ModuleType)
+        )
+    }
+
+
+def copy_containers(value: Any) -> Any:
+    """Copy nested dicts, lists and tuples. Objects such as modules are not copied."""
+    if isinstance(value, dict):
+        return {key: copy_containers(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(copy_containers, value))
+    return value
+
+
+def _with_prefix_resolved(path: Path, scratch: Path) -> Path:
+    """Return `path`, or a copy in `scratch` whose `_base_` has absolute paths.
+
+    MMEngine resolves `package::` only for a fixed list of packages.
+    """
+    path = path.absolute()
+    if path.suffix != '.py' or path.is_relative_to(SHIPPED) or not path.is_file():
+        return path
+    copy = Path(tempfile.mkdtemp(dir=scratch), path.name)
+    Config._substitute_predefined_vars(str(path), str(copy))  # such as fileDirname
+    Config._substitute_env_variables(str(copy), str(copy))
+    text = copy.read_text(encoding='utf-8')
+    node = next(filter(_is_base, ast.parse(text, path).body), None)
+    if not isinstance(node, ast.Assign):
+        return path
+    names = eval(ast.unparse(node.value))  # as MMEngine does
+    names = names if isinstance(names, list) else [names]
+    bases = [_resolve_base(name, path.parent, scratch) for name in names]
+    if bases == [name if '::' in name else str(path.parent / name) for name in names]:
+        return path
+    # The same number of lines, so that an error still names the right one.
+    lines, first, last = text.split('\n'), node.lineno - 1, node.end_lineno or 0
+    lines[first:last] = [f'_base_ = {bases!r}', *[''] * (last - first - 1)]
+    copy.write_text('\n'.join(lines), encoding='utf-8')
+    return copy
+
+
+def _is_base(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == '_base_'
+
+
+def _resolve_base(name: str, folder: Path, scratch: Path) -> str:
+    if not name.startswith(_PREFIX):
+        return (
+            name if '::' in name else str(_with_prefix_resolved(folder / name, scratch))
+        )
+    path = SHIPPED / f'{_short_name(name)}.py'
+    return str(path if path.is_file() else find_config(name))

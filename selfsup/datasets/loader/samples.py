@@ -1,0 +1,138 @@
+"""Turning an image's index into its views, and stacking the views of a batch."""
+
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfsup.datasets.sources.base import ImageSource
+from selfsup.datasets.sources.skip_unreadable import ReadErrors, read_as, read_samples
+from selfsup.errors import Unreadable, UserError
+from selfsup.structures import ViewShape
+from selfsup.transforms import Preprocess
+
+_ATTEMPTS = 50
+_EXAMPLE_IMAGES = 16  # to try, until one can be read
+
+
+class SampleMaker:
+    """Reads images and makes their views.
+
+    Args:
+        dataset: The images.
+        make_views: A `MultiView`, or whatever a subclass's `sample` calls.
+        preprocess: Gives the images the encoder's channels and value range.
+
+    Attributes:
+        reader: Where the pixels come from: `dataset`, or a cache of it.
+        views: The shape of each view, by name.
+        view_bytes: The size of all views of one image, before they are normalised.
+        fixed_size: Whether every batch has the same shapes.
+    """
+
+    fixed_size = True
+
+    def __init__(
+        self, dataset: ImageSource, make_views: Any, preprocess: Preprocess
+    ) -> None:
+        self.dataset = self.reader = dataset
+        self.make_views, self.preprocess = make_views, preprocess
+        dataset.expect_channels(len(preprocess.mean))
+        # One image shows a faulty transform now, before anything is written.
+        example = next(read_samples(dataset, _EXAMPLE_IMAGES, self.sample))
+        images = self.collate([example])['images']
+        if not images:
+            raise UserError('The config has no view with a count above 0.')
+        for name, view in images.items():
+            self._check_type(name, view)
+        self.views = {n: ViewShape(len(v), *v.shape[2:4]) for n, v in images.items()}
+        self.view_bytes = sum(view.nbytes for view in images.values())
+
+    def _check_type(self, name: str, view: Tensor) -> None:
+        """Floats from 0 to 1 in an 8-bit run would be normalised to nearly black."""
+        rgb8 = self.preprocess.is_rgb8
+        if rgb8 == view.is_floating_point():
+            raise UserError(
+                f'The transforms of views.{name} return {view.dtype}. Each must return '
+                f'the type that it gets, which here is {"uint8" if rgb8 else "float32"}.'
+            )
+
+    def sample(self, index: int) -> Any:
+        """Return the views of one image, or raise `Unreadable`."""
+        boxes: dict[str, Any] = {}
+        draw_boxes = partial(self.make_views.draw_boxes, boxes)
+        image = read_as(self.reader, index, self.preprocess.conform, draw_boxes)
+        image.flags.writeable = False  # All views start from it.
+        return self.make_views(image, boxes)
+
+    def seeded_sample(
+        self, index: int, seed: int, errors: ReadErrors
+    ) -> tuple[int, Any]:
+        """Return an image's index and its views for `seed`.
+
+        An unusable image is added to `errors`, and the seed picks another.
+        """
+        for attempt in range(_ATTEMPTS):
+            # The global generators, so that other libraries' transforms follow too.
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed >> 32)
+            try:
+                return index, self.sample(index)
+            except Unreadable as error:
+                errors[index] = last = str(error)
+            index = random.Random(f'{seed} {attempt}').randrange(len(self.dataset))
+        raise UserError(
+            f'{_ATTEMPTS} images in a row could not be used. Is the data still there? '
+            f'The last error: {last}'
+        )
+
+    def collate(self, samples: Sequence[Any]) -> dict[str, Any]:
+        """Stack the samples of B images.
+
+        Returns:
+            `images`, with a (V, B, H, W, C) tensor for each view, and `extras`, with a
+            dict of (V, B, ...) tensors for each. A subclass may add a list `targets`.
+        """
+        images, extras = {}, {}
+        for name in samples[0]:
+            by_crop = zip(*(sample[name] for sample in samples), strict=True)
+            crops = [crop for same_number in by_crop for crop in same_number]
+            shape = (-1, len(samples))
+            images[name] = _stack_crops(name, crops).unflatten(0, shape)
+            extras[name] = {
+                key: value.unflatten(0, shape)
+                for key, value in _stack_extras(crops).items()
+            }
+        return dict(images=images, extras=extras)
+
+
+def _stack_crops(name: str, crops: Sequence[dict[str, Any]]) -> Tensor:
+    arrays = [crop['img'] for crop in crops]
+    if len({array.shape for array in arrays}) > 1:
+        raise UserError(
+            f'The crops of views.{name} differ in size. Give it a transform that sets '
+            'one, such as RandomResizedCrop.'
+        )
+    return torch.from_numpy(stack_images(arrays))
+
+
+def _stack_extras(crops: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
+    """Stack each key that all crops have, if it holds numbers of one shape."""
+    extras = {}
+    for key in sorted(crops[0].keys() - {'img'}):
+        with suppress(KeyError, TypeError, ValueError):
+            values = torch.from_numpy(np.array([crop[key] for crop in crops]))
+            extras[key] = values.float() if values.is_floating_point() else values
+    return extras
+
+
+def stack_images(images: Sequence[np.ndarray]) -> np.ndarray:
+    """Stack into a C-contiguous array, whatever the strides of the images."""
+    stacked = np.empty((len(images), *images[0].shape), images[0].dtype)
+    return np.stack(images, out=stacked)

@@ -1,0 +1,226 @@
+"""Python objects as data: arrays, lists, and torch or Hugging Face data sets."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from selfsup.datasets.io.decode import (
+    MaxDownscale,
+    decode,
+    from_array,
+    from_pillow,
+    read_image,
+)
+from selfsup.datasets.sources.base import ImageSource
+from selfsup.datasets.sources.class_names import normalize_name
+from selfsup.datasets.sources.files import ImageFiles
+from selfsup.datasets.sources.skip_unreadable import as_unreadable
+from selfsup.errors import InvalidPixels, UserError
+
+_CHECKED_IMAGES = 8
+_MAX_COLOUR_CHANNELS = 4
+
+
+class InMemoryImages(ImageFiles):
+    """Images from a Python object. It is read on demand, and never changed.
+
+    Args:
+        data: One of these, or a pair `(images, labels)` of one and its labels:
+            an (N, H, W, C), (N, C, H, W) or (N, H, W) array or tensor; a list of
+            paths, PIL images or arrays; a torch data set whose items are images,
+            `(image, label)` or dicts with those keys; a Hugging Face data set.
+        name: What messages call it. An image that has no path is `name[index]`.
+        short_side: Shrink larger images to this as they are read.
+    """
+
+    def __init__(
+        self, data: Any, name: str = 'data', short_side: int | None = None
+    ) -> None:
+        super().__init__(Path(), [], short_side)
+        self.name = name
+        items, labels = data if _is_labelled_pair(data) else (data, None)
+        names = getattr(items, 'classes', None) if labels is None else None
+        if hasattr(items, 'features') and hasattr(items, 'cast_column'):
+            items, own_labels, own_names = _hugging_face_columns(items, name)
+            labels, names = (
+                (own_labels, own_names) if labels is None else (labels, None)
+            )
+        self.items = _indexable(items, name)
+        self._set_labels(_labels_of(self.items) if labels is None else labels, names)
+        for index in self.evenly_spaced(min(_CHECKED_IMAGES, len(self))):
+            _check_not_normalised(self._image(index), f'{name}[{index}]')
+
+    def __str__(self) -> str:
+        return self.name
+
+    def _set_labels(self, labels: Any, names: Sequence[str] | None) -> None:
+        self.classes, self.labels = [], np.full(len(self.items), -1)
+        if labels is None:
+            return
+        values = np.array([x.tolist() if isinstance(x, Tensor) else x for x in labels])
+        if values.shape != self.labels.shape:
+            raise UserError(
+                f'{self.name} has {len(self)} images, and labels of shape '
+                f'{values.shape}. Give each image one class number or name.'
+            )
+        if values.dtype.kind == 'f' and (values == values.round()).all():
+            values = values.astype(int)
+        if (
+            values.dtype.kind not in 'biuU'
+            or np.isin(values.astype(str), ['', '-1']).any()
+        ):
+            self.unlabelled_because = 'Give every image a class number or a name.'
+        elif names and values.dtype.kind in 'iu':
+            if not 0 <= values.min() <= values.max() < len(names):
+                raise UserError(
+                    f'{self.name} has labels outside its {len(names)} classes.'
+                )
+            self.classes = [normalize_name(str(name)) for name in names]
+            self.labels = values.astype(np.int64)
+        else:
+            distinct, self.labels = np.unique(values, return_inverse=True)
+            self.classes = [normalize_name(str(value)) for value in distinct]
+
+    def _image(self, index: int) -> Any:
+        return _split_item(self.items[int(index)])[0]
+
+    def path(self, index: int) -> str:
+        item = self.items[index] if isinstance(self.items, list) else None
+        is_path = isinstance(item, str | os.PathLike)
+        return os.fspath(item) if is_path else f'{self.name}[{index}]'  # type: ignore[arg-type]
+
+    def decoded(self, index: int, max_downscale: MaxDownscale | None) -> np.ndarray:
+        image = self._image(index)
+        if isinstance(image, Mapping):  # a Hugging Face image that is not decoded
+            image = image['bytes'] or image['path']
+        if isinstance(image, bytes):
+            return decode(image, self.path(index), max_downscale, self._keeps_alpha)
+        if isinstance(image, str | os.PathLike):
+            return read_image(
+                Path(image).expanduser(), max_downscale, self._keeps_alpha
+            )
+        try:
+            if isinstance(image, Image.Image):
+                return from_pillow(image, self._keeps_alpha)
+            if isinstance(image, Tensor):
+                image = image.detach().cpu().numpy()
+            if not isinstance(image, np.ndarray):
+                raise InvalidPixels(f'is a {type(image).__name__}, and not an image.')
+            return from_array(image)
+        except (InvalidPixels, OSError) as error:
+            raise as_unreadable(self, index, error) from error
+
+    def fingerprint(self) -> str:
+        # Not of the pixels, which a data set's random transform would change.
+        paths = map(self.path, range(len(self))) if isinstance(self.items, list) else ()
+        names = [Path(path).name for path in paths]
+        return hashlib.sha256(ascii([len(self), names]).encode()).hexdigest()[:16]
+
+    def stored_bytes(self, index: int) -> int:
+        return 0
+
+
+def as_data(data: Any, name: str) -> Any:
+    """Wrap a Python object as a source of images. A path or None is returned as it is."""
+    if data is None or isinstance(data, str | Path | ImageSource):
+        return data
+    return InMemoryImages(data, name)
+
+
+def _is_labelled_pair(data: Any) -> bool:
+    if type(data) is not tuple or len(data) != 2:
+        return False
+    is_image = isinstance(data[1], str | os.PathLike | Image.Image)
+    return not is_image and getattr(data[1], 'ndim', 1) == 1
+
+
+def _indexable(items: Any, name: str) -> Any:
+    if isinstance(items, Image.Image):
+        return [items]
+    if isinstance(items, np.ndarray | Tensor) and items.ndim > 1:
+        could_be_one = items.ndim == 3 and min(items.shape[::2]) <= _MAX_COLOUR_CHANNELS
+        if items.ndim not in (3, 4) or could_be_one:
+            raise UserError(
+                f'{name} has the shape {tuple(items.shape)}. Pass (N, H, W, C) images, '
+                'or one image in a list.'
+            )
+    elif isinstance(items, tuple | np.ndarray) or hasattr(items, 'iloc'):
+        items = list(items) if getattr(items, 'ndim', 1) == 1 else None
+    if isinstance(items, Mapping | IterableDataset) or not all(
+        hasattr(items, method) for method in ('__len__', '__getitem__')
+    ):
+        raise UserError(
+            f'{name} must be a path, an array, a list, or one split of a data set that '
+            'has a length and can be indexed.'
+        )
+    if not len(items):
+        raise UserError(f'{name} is empty.')
+    if isinstance(items, list):
+        for item in items:
+            if isinstance(item, Image.Image):
+                with suppress(OSError):  # A damaged one is named when it is read.
+                    item.load()  # Forked workers would share an open file's position.
+    return items
+
+
+def _split_item(item: Any) -> tuple[Any, Any]:
+    """Return the image and the label, or None, of a data set's item."""
+    if isinstance(item, Mapping) and 'image' in item:
+        return item['image'], item.get('label')
+    if isinstance(item, tuple | list) and len(item) in (1, 2):
+        return item[0], item[1] if len(item) == 2 else None
+    return item, None
+
+
+def _labels_of(items: Any) -> Any:
+    label = _split_item(items[0])[1]
+    if not (isinstance(label, int | str) or getattr(label, 'ndim', None) == 0):
+        return None  # such as a second view, or a detector's boxes
+    # torchvision's data sets list them, which saves decoding every image.
+    if hasattr(items, 'targets') and getattr(items, 'target_transform', True) is None:
+        return items.targets
+    return [_split_item(items[index])[1] for index in range(len(items))]
+
+
+def _hugging_face_columns(data: Any, name: str) -> tuple[Any, Any, list[str] | None]:
+    """Return the stored images as items, with any labels and their class names."""
+    kinds = {
+        column: type(feature).__name__ for column, feature in data.features.items()
+    }
+    images = [column for column in kinds if kinds[column] == 'Image']
+    labels = [column for column in kinds if kinds[column] == 'ClassLabel']
+    labels = ['label'] if 'label' in kinds else labels
+    if len(images) != 1 or len(labels) > 1 or not hasattr(data, '__len__'):
+        raise UserError(
+            f'{name} must have a length, one column of type Image and at most one of '
+            f'labels. Choose with select_columns from: {", ".join(kinds)}.'
+        )
+    data, feature = data.with_format(None), data.features[images[0]]
+    # Our own decoder then reads them, as it would read the same files.
+    items = data.select_columns(images).cast_column(
+        images[0], type(feature)(decode=False)
+    )
+    items = items if images == ['image'] else items.rename_column(images[0], 'image')
+    if not labels:
+        return items, None, None
+    return (
+        items,
+        list(data[labels[0]]),
+        getattr(data.features[labels[0]], 'names', None),
+    )
+
+
+def _check_not_normalised(image: Any, name: str) -> None:
+    if isinstance(image, Tensor) and image.is_floating_point() and image.min() < 0:
+        raise UserError(
+            f'{name} has negative values, so it seems to be normalised already. Pass '
+            'the images without Normalize. If they really are signed, pass NumPy arrays.'
+        )

@@ -1,0 +1,96 @@
+"""Fitting a config to the weights that a run starts from, and to its images."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from torch import nn
+
+from selfsup.checkpoints.formats.selfsup import (
+    load_run_weights,
+    read_checkpoint,
+    restore_encoder,
+)
+from selfsup.checkpoints.input_adaptation import (
+    adapt_to_images,
+    options_for,
+    options_from,
+)
+from selfsup.checkpoints.weights import read_weights
+from selfsup.config import check_backbone, values_of
+from selfsup.datasets import ImageSource
+from selfsup.errors import UserError
+from selfsup.models import Algorithm, Encoder
+from selfsup.transforms import Preprocess
+
+
+def initial_weights_of(cfg: Mapping[str, Any]) -> Any:
+    """Return the WEIGHTS in a config's `init` or `load_from`, or None."""
+    given = [
+        cfg[key] for key in ('init', 'load_from') if cfg.get(key) not in (None, '')
+    ]
+    if len(given) > 1:
+        raise UserError('Set init or load_from, but not both.')
+    return given[0] if given else None
+
+
+def find_initial_encoder(
+    cfg: Config, images: ImageSource, resume_from: Path | None
+) -> tuple[Encoder | None, dict[str, Any]]:
+    """Return the encoder that the run starts from, if any, and options for its config.
+
+    The options set the backbone, and the channels and statistics of the images. A
+    resumed run takes all this from its checkpoint, because the sources may be gone.
+    """
+    values = values_of(cfg)
+    weights = initial_weights_of(values)
+    if resume_from:
+        saved = read_checkpoint(resume_from)
+        if weights is None and not saved['config'].get('load_from'):
+            return None, options_from(values, saved['config']['preprocess'])
+        start = restore_encoder(saved, None, resume_from, _own_module(weights))
+    elif weights is None:
+        check_backbone(values)
+        return None, options_for(values, images)
+    else:
+        start = adapt_to_images(read_weights(weights), images, values['preprocess'])
+    return start, _options_of(start, values)
+
+
+def _own_module(weights: Any) -> nn.Module | None:
+    """Return a copy of a backbone that was given as an object."""
+    return read_weights(weights).backbone if isinstance(weights, nn.Module) else None
+
+
+def _options_of(start: Encoder, cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that give a config the backbone and statistics of `start`."""
+    view, keys = start.preprocessing, ['mean', 'std', 'value_range']
+    if (
+        'mean' not in cfg['preprocess']
+    ):  # The config leaves the test view to the weights.
+        usual = asdict(Preprocess())
+        open_keys = usual.keys() - cfg['preprocess'].keys()
+        keys += sorted(key for key in open_keys if getattr(view, key) != usual[key])
+    options: dict[str, Any] = {'preprocess': {key: getattr(view, key) for key in keys}}
+    if isinstance(cfg['model'], Mapping):  # A built algorithm keeps its backbone.
+        own = cfg['model'].get('backbone')
+        drop_path_rate = own.get('drop_path_rate') if isinstance(own, Mapping) else None
+        options['model.backbone'] = dict(
+            start.config_with(drop_path_rate), _delete_=True
+        )
+    return options
+
+
+def load_all_weights(algorithm: Algorithm, start: Encoder) -> None:
+    """For `load_from`: if `start` is part of a run's checkpoint, load all of that."""
+    if (path := start.run_checkpoint) is None:
+        return
+    try:
+        load_run_weights(algorithm, read_checkpoint(path), path, averaged=True)
+    except UserError as error:
+        raise UserError(
+            f'load_from needs a run with the same networks. {error} To take only the '
+            'backbone, set init in its place.'
+        ) from error

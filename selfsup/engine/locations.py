@@ -1,0 +1,47 @@
+"""Where a run's config says that its data and its work dir are."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from selfsup.config import values_of
+from selfsup.datasets import ImageSource
+from selfsup.datasets.sources.build import open_dataset
+from selfsup.errors import UserError
+from selfsup.fileio import check_work_dir
+
+
+def work_dir_of(cfg: Config) -> Path:
+    """Return the config's `work_dir`; by default `work_dirs/<folder>_<file>`."""
+    if cfg.get('work_dir'):
+        return Path(cfg.work_dir).expanduser()
+    if not cfg.filename:
+        raise UserError('A config that is not a file must set work_dir.')
+    path = Path(cfg.filename).resolve()
+    return Path('work_dirs', f'{path.parent.name}_{path.stem}')
+
+
+def _root_of(dataset: Any) -> Any:
+    if isinstance(dataset, Mapping):
+        return dataset.get('data_root') or dataset.get('root')
+    return dataset
+
+
+def data_roots(cfg: Config) -> list[Any]:
+    """List the training and the validation data of a config: paths, objects or None."""
+    monitor = cfg.default_hooks.get('monitor')
+    val_data = monitor.get('val_data') if isinstance(monitor, Mapping) else None
+    return [_root_of(cfg.train_dataloader.get('dataset')), _root_of(val_data)]
+
+
+def open_train_data(cfg: Config) -> ImageSource:
+    """Open the training images, unless the work dir would hide them. All ranks call it."""
+    root, _ = roots = data_roots(cfg)
+    check_work_dir(work_dir_of(cfg), roots)
+    if isinstance(root, str | Path) and not (root and Path(root).expanduser().exists()):
+        raise UserError(
+            f'There is no data at {str(root)!r}. Pass --data with a folder of images.'
+        )
+    return open_dataset(values_of(cfg)['train_dataloader'].get('dataset'))

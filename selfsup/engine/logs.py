@@ -1,0 +1,72 @@
+"""The logger and the visualizer of one start of a run."""
+
+import logging
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.logging import MMLogger
+from mmengine.visualization import Visualizer
+
+from selfsup.config import StoredConfig, values_of
+from selfsup.distributed.console import printable
+from selfsup.errors import UserError, check_choice, one_line
+from selfsup.registry import VISBACKENDS, VISUALIZERS, find_component
+
+_LEVELS = ('DEBUG', 'INFO', 'WARNING', 'ERROR', 'CRITICAL')
+
+
+def unique_name(name: str) -> str:
+    """MMEngine's loggers and visualizers are global by name, so each needs its own."""
+    return f'{name}_{uuid.uuid4().hex[:8]}'
+
+
+def check_log_settings(cfg: Config) -> None:
+    """Refuse an unknown log level or back end, before anything is written."""
+    if not isinstance(level := cfg.get('log_level', 'INFO'), int):
+        check_choice('log_level', level, _LEVELS)
+    visualizer = cfg.get('visualizer') or {}
+    find_component(VISUALIZERS, visualizer.get('type', 'Visualizer'))
+    for backend in visualizer.get('vis_backends') or []:
+        find_component(VISBACKENDS, backend.get('type'))
+
+
+def build_logger(name: str, file: Path, level: int | str) -> MMLogger:
+    """Return a logger that writes to `file`, and short lines to the console."""
+    logger = MMLogger.get_instance(
+        unique_name(name), log_file=str(file), log_level=level, file_mode='a'
+    )
+    logger.addFilter(_escape_file_names)
+    console = logger.handlers[0]
+    console.setFormatter(logging.Formatter('%(asctime)s %(message)s', '%H:%M:%S'))
+    console.setStream(_CurrentStdout())
+    return logger
+
+
+def build_visualizer(name: str, folder: str, cfg: Config) -> Visualizer:
+    """Build the `visualizer` of a config, and send it that config."""
+    defaults = dict(type='Visualizer', name=unique_name(name), save_dir=folder)
+    try:
+        visualizer = VISUALIZERS.build(
+            values_of(cfg).get('visualizer') or {}, default_args=defaults
+        )
+        visualizer.add_config(StoredConfig.of(cfg))
+    except ImportError as error:
+        raise UserError(
+            f'A back end of the visualizer is missing: {one_line(error)}'
+        ) from error
+    return visualizer
+
+
+def _escape_file_names(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+class _CurrentStdout:
+    """Follows `sys.stdout`, which the progress bar redirects to print above itself."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stdout, name)

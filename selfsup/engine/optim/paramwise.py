@@ -1,0 +1,67 @@
+"""Reading MMEngine's `paramwise_cfg` with MMEngine's own rules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.optim import DefaultOptimWrapperConstructor
+from torch import nn
+
+from selfsup.errors import UserError, check_choice
+
+_MULTIPLIERS = (
+    'bias_decay_mult',
+    'bias_lr_mult',
+    'dwconv_decay_mult',
+    'flat_decay_mult',
+    'norm_decay_mult',
+)
+_CUSTOM_SETTINGS = ('lr_mult', 'decay_mult', 'lars_exclude')
+
+
+def paramwise_settings(
+    model: nn.Module, cfg: Mapping[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """Return the `ParamRule` settings that `cfg` gives each trained parameter, by name."""
+    if not cfg:
+        return {}
+    names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+    _check(cfg, list(names.values()))
+    # With a rate and a decay of 1, the groups' values are their multipliers.
+    unit = dict(optimizer=dict(type='SGD', lr=1.0, weight_decay=1.0))
+    groups: list[dict[str, Any]] = []
+    DefaultOptimWrapperConstructor(unit, dict(cfg)).add_params(groups, model)
+    return {
+        names[parameter]: _settings_of(group)
+        for group in groups
+        if (parameter := group['params'][0]) in names
+    }
+
+
+def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out a factor of 1 that nobody wrote, so that a `param_rule` still holds."""
+    settings = {
+        ours: group[theirs]
+        for ours, theirs in (('lr_mult', 'lr'), ('decay_mult', 'weight_decay'))
+        if ours in group or group.get(theirs, 1) != 1
+    }
+    if 'lars_exclude' in group:
+        settings['adapt'] = not group['lars_exclude']
+    return settings
+
+
+def _check(cfg: Mapping[str, Any], names: list[str]) -> None:
+    for key in cfg:
+        check_choice(
+            'key of paramwise_cfg',
+            key,
+            ['custom_keys', 'bypass_duplicate', *_MULTIPLIERS],
+        )
+    for pattern, settings in cfg.get('custom_keys', {}).items():
+        for key in settings:
+            check_choice(f'setting of custom_keys[{pattern!r}]', key, _CUSTOM_SETTINGS)
+        if not any(pattern in name for name in names):
+            modules = sorted({'.'.join(name.split('.')[:2]) for name in names})
+            raise UserError(
+                f'paramwise_cfg.custom_keys[{pattern!r}] matches no trained parameter. '
+                f'Their names start with: {", ".join(modules)}.'
+            )

@@ -1,0 +1,98 @@
+"""Building a protocol from its recipe, running it, and describing the result."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from selfsup.config import apply_options, read_benchmark
+from selfsup.datasets.screening import Screened
+from selfsup.engine.untrained_statistics import fit_if_untrained
+from selfsup.errors import UserError, check_subclass, construct
+from selfsup.evaluation.protocols.base import Protocol, Result, Task
+from selfsup.evaluation.protocols.screening import screen_task
+from selfsup.evaluation.results import describe_weights
+from selfsup.registry import PROTOCOLS, find_component
+
+
+def build_protocol(
+    name: str | type, recipe: str | Path | None, *options: Mapping[str, Any] | None
+) -> Protocol:
+    """Build a protocol with its defaults, changed by a recipe and then by `options`."""
+    kind: Any = find_component(PROTOCOLS, name)
+    check_subclass(kind, Protocol, 'selfsup.evaluation.protocols')
+    if inspect.get_annotations(kind) and '__dataclass_fields__' not in vars(kind):
+        raise UserError(
+            f'{kind.__name__} needs @dataclass, so that its fields can be set.'
+        )
+    label = getattr(name, '__name__', name)
+    written = {}
+    if recipe not in (None, 'default'):
+        written = read_benchmark(str(label), str(recipe), f'{label} recipe')
+    # A recipe's value replaces the whole default. Only options merge into dicts.
+    defaults = asdict(construct(kind, {}, str(label)))
+    return construct(kind, apply_options(defaults | written, *options), str(label))
+
+
+def run_protocol(protocol: Protocol, task: Task, data: Any, val_data: Any) -> Result:
+    """Return the scores, with all that they depend on. All ranks call it.
+
+    Args:
+        data, val_data: The two sets as the user named them.
+    """
+    task, train, test = screen_task(protocol, task)
+    encoder = task.encoder
+    fit_if_untrained(encoder, train, protocol.test_view(encoder), task.device)
+    scores = protocol.run(task)
+    skipped = getattr(protocol, 'before_norm', False) and encoder.backbone.final_norm
+    return dict(
+        scores,
+        settings={each.name: getattr(protocol, each.name) for each in fields(protocol)},
+        metric=task.metric,
+        **describe_weights(encoder),
+        feature=f'{"before" if skipped else "after"} the final norm',
+        preprocess=asdict(protocol.test_view(encoder)),
+        precision=task.precision,
+        seed=task.seed,
+        images_in_both_sets=len(test if task.one_set else test.copies),
+        picked_on_val_data=encoder.was_picked_on(test.source),
+        pretrained_on_val_data=encoder.was_trained_on(val_data or data),
+        data=_describe_set(train, data or val_data),
+        val_data=_describe_set(test, val_data or data),
+    )
+
+
+def _describe_set(images: Screened, path: Any) -> dict[str, Any]:
+    return dict(
+        path=str(path),
+        images=len(images),
+        unreadable=images.paths([*images.faults]),
+        repeats=len(images.repeats),
+        conflicting_labels=images.paths(images.conflicts),
+        copies=images.paths(images.copies),
+        skipped=dict(images.source.skipped_files),
+        classes=len(images.classes),
+        identity=images.source.identity(),
+    )
+
+
+def describe_sources(result: Mapping[str, Any]) -> str:
+    """Say which images and weights gave a result, and what limits its meaning."""
+    scored = result['val_data']
+    line = (
+        f'{result.get("images", scored["images"]):,} images of {scored["path"]}; '
+        f'{result["branch"]} weights of {result["weights"]}'
+    )
+    if left := {*result['data']['unreadable'], *scored['unreadable']}:
+        line += f'\n{len(left):,} unreadable image(s) were left out.'
+    if copies := scored['copies']:
+        line += f'\n{len(copies):,} copies of training images were not scored.'
+    if result['pretrained_on_val_data']:
+        line += '\nThese images lie in the folder that the weights were trained on.'
+    if result['picked_on_val_data']:
+        line += (
+            "\nThese images picked this checkpoint as its run's best, so the score is "
+            'optimistic.'
+        )
+    return line
