@@ -26,7 +26,7 @@ from selfsup.registry import HOOKS
 from selfsup.structures import Mask, View, ViewShape
 from selfsup.transforms import MultiView, Preprocess
 
-METHODS = ['byol', 'simsiam', 'pic', 'msn', 'simclr', 'moco', 'dino']
+METHODS = ['byol', 'simsiam', 'pic', 'msn', 'simclr', 'moco', 'dino', 'mae']
 ROOT = Path(__file__).parents[1]
 SMALL_VIT = dict(embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=32)
 # msn/tiny, made smaller still, with the paper's optimizer. Its default eps would turn
@@ -48,7 +48,10 @@ def small_options(config):
     options = {
         k: v for k, v in QUICK.items() if k.startswith(('train', 'micro', 'vis'))
     }
-    options |= {'model.neck.hidden_channels': [16], 'model.neck.out_channels': 6}
+    if 'neck' in model:
+        options |= {'model.neck.hidden_channels': [16], 'model.neck.out_channels': 6}
+    if model.type == 'MAE':
+        options['model.head'] = dict(embed_dims=8, num_layers=1, num_heads=2)
     if 'predictor' in model.get('head', {}):
         options['model.head.predictor.hidden_channels'] = [8]
     if 'num_prototypes' in model.get('head', {}):

@@ -39,6 +39,7 @@ CASES = {
     'simclr': ('simclr/resnet18_cifar', {}),
     'moco': ('moco/tiny', {'model.queue_size': 20}),
     'dino': ('dino/tiny', {}),
+    'mae': ('mae/tiny', {}),
 }
 
 

@@ -4,6 +4,7 @@ from selfsup.models.algorithms.base import Algorithm, Update
 from selfsup.models.algorithms.byol import BYOL
 from selfsup.models.algorithms.classifier import Classifier
 from selfsup.models.algorithms.dino import DINO
+from selfsup.models.algorithms.mae import MAE
 from selfsup.models.algorithms.moco import MoCo
 from selfsup.models.algorithms.msn import MSN
 from selfsup.models.algorithms.pic import PIC
@@ -13,6 +14,7 @@ from selfsup.models.algorithms.simsiam import SimSiam
 __all__ = [
     'BYOL',
     'DINO',
+    'MAE',
     'MSN',
     'PIC',
     'Algorithm',

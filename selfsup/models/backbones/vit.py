@@ -20,8 +20,9 @@ from selfsup.errors import (
 from selfsup.models.backbones.base import Backbone, outputs_of_patches, replace_hidden
 from selfsup.models.layers import DropPath
 from selfsup.models.layers.conv_stack import conv_stack
+from selfsup.models.layers.init import xavier_linears_
 from selfsup.ops.attention import attention
-from selfsup.ops.positions import resize_positions
+from selfsup.ops.positions import resize_positions, sincos_positions
 from selfsup.registry import MODELS
 from selfsup.structures import Mask
 
@@ -39,6 +40,7 @@ ARCHS = {
     'deit-small': Arch(384, 12, 6, 1536),
     'base': Arch(768, 12, 12, 3072),
     'large': Arch(1024, 24, 16, 4096),
+    'huge': Arch(1280, 32, 16, 5120),
 }
 
 
@@ -167,6 +169,8 @@ class MaskedViT(Backbone):
             'mean' takes the mean of all tokens, which learns sooner in a short run.
         stem_channels: The widths of a convolutional stem, in place of the linear patch
             embedding. mmpretrain has no counterpart for its weights.
+        init: 'normal' draws weights and positions from N(0, 0.02²), as MSN does. 'mae'
+            uses Xavier's rule and sine-cosine positions.
     """
 
     maskable = True
@@ -183,6 +187,7 @@ class MaskedViT(Backbone):
         pool: str = 'cls',
         stem_channels: Sequence[int] = (),
         norm_eps: float = 1e-6,
+        init: str = 'normal',
     ) -> None:
         super().__init__()
         if isinstance(arch, str):
@@ -191,6 +196,7 @@ class MaskedViT(Backbone):
         if shape.embed_dims % shape.num_heads:
             raise UserError('arch.num_heads must divide arch.embed_dims.')
         check_choice('pool', pool, ['cls', 'mean'])
+        check_choice('init', init, ['normal', 'mae'])
         check_count('patch_size', patch_size)
         check_count('img_size', img_size, least=patch_size)
         check_range('drop_path_rate', drop_path_rate, 0, 0.99)
@@ -220,6 +226,15 @@ class MaskedViT(Backbone):
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=0.02)
                 nn.init.zeros_(layer.bias)
+        if init == 'mae':
+            self._init_as_mae()
+
+    @torch.no_grad()
+    def _init_as_mae(self) -> None:
+        xavier_linears_(self)
+        nn.init.xavier_uniform_(self.patch_embed.projection.weight.flatten(1))
+        positions = sincos_positions(self.grid, self.out_channels)
+        self.pos_embed.copy_(F.pad(positions, (0, 0, 1, 0)))  # CLS has none.
 
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
         if min(height, width) < self.patch_size:

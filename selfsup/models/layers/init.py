@@ -7,3 +7,11 @@ def fan_in_normal_(weight: Tensor) -> None:
     """Draw from N(0, 1/fan_in), cut off at two deviations, as Haiku does."""
     std = weight[0].numel() ** -0.5
     nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
+
+
+def xavier_linears_(network: nn.Module) -> None:
+    """Draw each linear layer by Xavier's uniform rule, with zero bias, as MAE does."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
