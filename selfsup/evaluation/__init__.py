@@ -1,1 +1,1 @@
-"""Scoring an encoder: protocols, transfer to dense tasks, and reports."""
+"""Evaluation of an encoder: protocols, transfer to dense tasks, and reports."""

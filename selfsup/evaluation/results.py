@@ -1,4 +1,4 @@
-"""What the results of `eval`, `test` and `transfer` have in common."""
+"""Result helpers shared by `eval`, `test` and `transfer`."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from selfsup.version import __version__
 
 
 def describe_weights(encoder: Encoder) -> dict[str, Any]:
-    """Return a result's keys that say what was scored, and by which version."""
+    """Return the result entries that identify the weights and the selfsup version."""
     return dict(
         weights=encoder.source,
         weights_fingerprint=encoder.fingerprint(),
@@ -24,12 +24,13 @@ def describe_weights(encoder: Encoder) -> dict[str, Any]:
 
 
 def as_json(result: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `result` as it would be read from its file."""
+    """Return `result` with plain JSON types, as if read back from its file."""
     return json.loads(json.dumps(storable(result)))
 
 
 def write_result(result: Mapping[str, Any], *paths: Path | None) -> None:
     """On rank 0, write `result` as JSON to each of `paths` that is not None."""
     text = json.dumps(storable(result), indent=2) + '\n'
-    for path in filter(None, paths) if get_rank() == 0 else ():
-        write_atomic(path, text.encode())
+    if get_rank() == 0:
+        for path in filter(None, paths):
+            write_atomic(path, text.encode())

@@ -1,4 +1,4 @@
-"""The ways to score an encoder. A protocol's fields are its recipe."""
+"""Evaluation protocols. A protocol's dataclass fields are its recipe's settings."""
 
 from selfsup.evaluation.protocols.analyses import Masking, Saliency
 from selfsup.evaluation.protocols.base import Protocol, Task

@@ -1,5 +1,6 @@
-"""`eval saliency` and `eval masking`: PIC's and MSN's looks inside an encoder."""
+"""`eval saliency` and `eval masking`: the encoder analyses of PIC and MSN."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,19 +27,19 @@ from selfsup.models.encoder import Encoder
 from selfsup.registry import PROTOCOLS
 from selfsup.visualization.pictures import encode, sheet, with_heat
 
-_SHOWN = 8
+_NUM_PICTURES = 8
 
 
 @PROTOCOLS.register_module('saliency')
 @dataclass
 class Saliency(NearestNeighbours):
-    """How far two encoders look at the same places, beside kNN accuracy.
+    """Measures the overlap of two encoders' saliency maps, and the kNN accuracy.
 
-    For a work dir, it is measured at each of the run's checkpoints.
+    If WEIGHTS is a work dir, both are measured at each checkpoint of the run.
 
     Attributes:
-        compare: The other encoder's WEIGHTS. PIC's is a supervised ResNet-50.
-        max_images: A seeded sample of this size stands for each larger set.
+        compare: WEIGHTS of the reference encoder. PIC uses a supervised ResNet-50.
+        max_images: A larger set is replaced by a seeded sample of this size.
     """
 
     compare: Weights = 'timm:resnet50.a1_in1k'
@@ -50,33 +51,34 @@ class Saliency(NearestNeighbours):
 
     def run(self, task: Task) -> Result:
         if task.out:
-            _check_pictures_are_ours(task.out)
+            _check_picture_paths(task.out)
         train = Subset(task.train, self.images_needed(task, task.train))
         test = sample(task.test, self.max_images, task.seed)
         if task.one_set:
             test = Subset(task.test, train.indices)
         task = replace(task, train=train, test=test)
-        other = read_weights(self.compare)
-        fit_if_untrained(other, train, other.preprocessing, task.device)
-        theirs = self._same_region(other, task).saliency(task.test)
+        reference = read_weights(self.compare)
+        fit_if_untrained(reference, train, reference.preprocessing, task.device)
+        reference_maps = self._reference_extractor(reference, task).saliency(task.test)
         points = []
         for step, encoder in self._checkpoints(task):
-            now = replace(task, encoder=encoder)
-            ours = self.features_of(now).saliency(task.test)
-            measured = on_rank0(lambda: _overlaps(ours, theirs))  # noqa: B023
-            points.append(dict(super().run(now), **measured, step=step))
+            checkpoint_task = replace(task, encoder=encoder)
+            maps = self.features_of(checkpoint_task).saliency(task.test)
+            measured = on_rank0(lambda: _overlaps(maps, reference_maps))  # noqa: B023
+            points.append(dict(super().run(checkpoint_task), **measured, step=step))
         if task.out:
-            on_rank0(lambda: self._draw(task, points, ours, theirs))
+            on_rank0(lambda: self._draw(task, points, maps, reference_maps))
         last = {key: value for key, value in points[-1].items() if key != 'step'}
         return dict(
             last,
-            compared_with=other.source,
+            compared_with=reference.source,
             images=len(task.test),
             bank=len(train),
             checkpoints=points,
         )
 
     def _checkpoints(self, task: Task) -> Iterator[tuple[int | None, Encoder]]:
+        """Yield the step and encoder of each checkpoint, ending with `task.encoder`."""
         paths = (
             list_checkpoints(Path(task.weights).expanduser()) if task.weights else []
         )
@@ -84,23 +86,26 @@ class Saliency(NearestNeighbours):
             yield step_of(path), read_weights(path, task.encoder.branch)
         yield step_of(paths[-1]) if paths else None, task.encoder
 
-    def _same_region(self, other: Encoder, task: Task) -> FeatureExtractor:
-        """Show `other` the region that our test view shows, at its own size."""
-        ours, own = self.test_view(task.encoder), other.preprocessing
-        resize = round(own.crop * ours.resize / ours.crop)
-        view = replace(own, resize=resize, squash=ours.squash)
+    def _reference_extractor(self, other: Encoder, task: Task) -> FeatureExtractor:
+        """Return an extractor for `other` that crops the same region as the test view.
+
+        The crop is resized to the input size of `other`.
+        """
+        test_view, other_view = self.test_view(task.encoder), other.preprocessing
+        resize = round(other_view.crop * test_view.resize / test_view.crop)
+        view = replace(other_view, resize=resize, squash=test_view.squash)
         return FeatureExtractor(
             other.backbone, view, task.device, task.precision, None, self.num_workers
         )
 
     def _draw(self, task: Task, points: list[Result], *maps: Tensor) -> None:
-        from selfsup.visualization.charts import (
-            overlap_against_accuracy,
-        )  # slow to import
+        """Write the overlap chart (.svg) and sample heat maps (.jpg) next to `out`."""
+        # Imported here because it is slow to import.
+        from selfsup.visualization.charts import overlap_against_accuracy
 
         assert task.out is not None
         write_atomic(task.out.with_suffix('.svg'), overlap_against_accuracy(points))
-        shown = range(len(task.test))[:: -(-len(task.test) // _SHOWN)]
+        shown = range(len(task.test))[:: math.ceil(len(task.test) / _NUM_PICTURES)]
         view = self.test_view(task.encoder)
         photographs = [view.thumbnail(task.test.read(index)) for index in shown]
         columns = [('image', photographs)]
@@ -121,32 +126,42 @@ class Saliency(NearestNeighbours):
         return '\n'.join(lines)
 
 
-def _check_pictures_are_ours(out: Path) -> None:
-    """The pictures beside the result were not named, so they replace only our own."""
+def _check_picture_paths(out: Path) -> None:
+    """Raise if a picture would overwrite a file that `eval saliency` did not write.
+
+    The user named only the result file, not the pictures that are saved next to it.
+    """
     if (read_result(out) or {}).get('protocol') == 'saliency':
         return
-    for path in filter(Path.exists, map(out.with_suffix, ('.svg', '.jpg'))):
-        raise UserError(f'A picture would replace {path}. Pass another --out.')
+    for suffix in ('.svg', '.jpg'):
+        if (path := out.with_suffix(suffix)).exists():
+            raise UserError(f'A picture would replace {path}. Pass another --out.')
 
 
-def _overlaps(ours: Tensor, theirs: Tensor) -> Result:
-    each = overlap(ours, theirs)
-    # Maps that say nothing overlap a good deal too.
-    even = overlap(ours.new_ones(ours.shape), theirs)
+def _overlaps(maps: Tensor, reference_maps: Tensor) -> Result:
+    """Return overlap statistics for two sets of (N, rows, columns) saliency maps."""
+    per_image = overlap(maps, reference_maps)
+    # A baseline: uniform maps carry no information, but their overlap is also high.
+    uniform = overlap(maps.new_ones(maps.shape), reference_maps)
     return dict(
-        overlap=float(each.mean()),
-        overlap_of_even_maps=float(even.mean()),
-        overlap_histogram=each.clamp(0, 1).histc(10, 0, 1).int().tolist(),
+        overlap=float(per_image.mean()),
+        overlap_of_even_maps=float(uniform.mean()),
+        overlap_histogram=per_image.clamp(0, 1).histc(10, 0, 1).int().tolist(),
     )
 
 
 @PROTOCOLS.register_module('masking')
 @dataclass
 class Masking(Protocol):
-    """The mean cosine between each image's feature with and without a random mask.
+    """Measures the cosine similarity of features with and without a random mask.
 
-    The cosine with other images' features is given too: a collapsed encoder has 1 for
-    both.
+    The mean similarity to the features of other images is also reported, because a
+    collapsed encoder scores 1 on both.
+
+    Attributes:
+        mask_ratios: The fractions of patches to mask. Each gives one result row.
+        max_images: A larger set is replaced by a seeded sample of this size.
+        before_norm: Take the features before the backbone's final norm.
     """
 
     needs_labels: ClassVar[bool] = False
@@ -166,22 +181,22 @@ class Masking(Protocol):
             check_range('mask_ratios', ratio, 0, 0.99)
         extract = self.features_of(task)
         extract.check_mask(ratios[-1])
-        whole = extract(images, self.before_norm)
-        rows = [self._compare(extract, images, whole, r, task.seed) for r in ratios]
+        unmasked = extract(images, self.before_norm)
+        rows = [self._compare(extract, images, unmasked, r, task.seed) for r in ratios]
         return dict(similarity=rows, images=len(images))
 
     def _compare(
         self,
         extract: FeatureExtractor,
         images: ImageSource,
-        whole: Tensor,
+        unmasked: Tensor,
         ratio: float,
         seed: int,
     ) -> Result:
         masked = extract.masked(images, ratio, seed, self.before_norm)
 
         def cosines() -> Result:
-            a, b = (F.normalize(x.double(), dim=1) for x in (whole, masked))
+            a, b = (F.normalize(x.double(), dim=1) for x in (unmasked, masked))
             same, count = float((a * b).sum()), len(a)
             others = (float(a.sum(0) @ b.sum(0)) - same) / max(1, count * (count - 1))
             return dict(mask_ratio=ratio, cosine=same / count, other_images=others)
@@ -194,4 +209,4 @@ class Masking(Protocol):
             f'(other images {row["other_images"]:.3f})'
             for row in result['similarity']
         )
-        return '\n'.join(['cosine of masked and whole views', *rows])
+        return '\n'.join(['cosine similarity of masked and unmasked views', *rows])

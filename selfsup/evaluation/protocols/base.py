@@ -1,4 +1,4 @@
-"""What a protocol is given, and what all protocols share."""
+"""The base class of all protocols, and the `Task` that a protocol runs on."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,15 +22,18 @@ Result = dict[str, Any]
 
 @dataclass
 class Task:
-    """An encoder to score, with its data. All ranks run it.
+    """An encoder to evaluate, with its data and run options. All ranks run it.
 
     Attributes:
-        test: The scored images, with the class numbers of `train`.
-        tuning: The places in `train` of the data set's own validation split.
-        metric: The score that picks hyperparameters.
-        one_set: Whether both sets hold the same images in the same order.
-        weights: WEIGHTS as it was given, unless it was a module.
-        out: The result file; pictures go beside it.
+        train: The images to train on.
+        test: The images to score. Their labels use the class indices of `train`.
+        tuning: The indices in `train` of the dataset's own validation split, if any.
+        metric: The metric that selects hyperparameters.
+        one_set: Whether `train` and `test` hold the same images in the same order.
+        weights: The WEIGHTS argument as given, or '' if it was a module.
+        out: The result file. Pictures are saved next to it.
+        work_dir: The folder for checkpoints and logs, for protocols that train.
+        resume: Whether to resume an earlier training run.
     """
 
     encoder: Encoder
@@ -50,12 +53,12 @@ class Task:
 
 @dataclass
 class Protocol(ExtractionOptions, ABC):
-    """A way to score an encoder.
+    """Base class of evaluation protocols. Subclasses implement `run`.
 
     Attributes:
-        needs_labels: If not, it takes one set of images.
-        takes_multi_label: Whether an image may show several classes.
-        leaves_one_out: Whether the scored set may be the training set.
+        needs_labels: Whether it needs labels. If not, it takes a single image set.
+        takes_multi_label: Whether it supports images with several labels.
+        leaves_one_out: Whether it can score the training set, by leave-one-out.
     """
 
     needs_labels: ClassVar[bool] = True
@@ -64,14 +67,14 @@ class Protocol(ExtractionOptions, ABC):
 
     @abstractmethod
     def run(self, task: Task) -> Result:
-        """Return the scores, and how any hyperparameter was chosen, on all ranks."""
+        """Return the scores and any hyperparameter selection, on all ranks."""
 
     def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
-        """Return the places in `train` of the images that `run` will read."""
+        """Return the indices in `train` of the images that `run` will read."""
         return np.arange(len(train))
 
     def summary(self, result: Result) -> str:
-        """Say the result in a line or a few."""
+        """Format the result as one or a few lines for the console."""
         known = SINGLE_LABEL_METRICS + MULTI_LABEL_METRICS
         keys = [key for key in known if key in result]
         keys = keys or [key for key in result if isinstance(result[key], float)]
@@ -84,22 +87,30 @@ class Protocol(ExtractionOptions, ABC):
         return text
 
     def features_of(self, task: Task) -> FeatureExtractor:
-        """Return a function from images to (N, D) features, which only rank 0 gets."""
+        """Return an extractor from images to (N, D) features. Only rank 0 gets them."""
         return self.extractor(task.encoder, task.device, task.precision)
 
 
 def labels_of(images: ImageSource) -> Tensor:
+    """Return the labels as a tensor: (N,), or (N, classes) if multi-label."""
     return torch.from_numpy(images.labels)
 
 
 def as_list(value: Any) -> list[Any]:
+    """Convert a list or tuple to a list, and wrap any other value in a list."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def sweep_values(
     name: str, value: float | Sequence[float], zero: bool = False
 ) -> list[float]:
-    """Read a setting that is one number or a list to choose from, in rising order."""
+    """Validate a setting that is one number or a list, and return its sorted values.
+
+    Args:
+        name: The setting's name, for error messages.
+        value: One number, or the numbers to sweep. Duplicates are removed.
+        zero: Whether 0 is allowed. Negative values never are.
+    """
     if not as_list(value):
         raise UserError(f'{name} needs at least one value.')
     for each in as_list(value):

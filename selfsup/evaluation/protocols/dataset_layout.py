@@ -1,4 +1,4 @@
-"""Opening the two sets of an evaluation, as folders or as a published data set."""
+"""Open the training and test sets, from folders or from a published dataset."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,11 +17,13 @@ from selfsup.metrics.classification import MULTI_LABEL_METRICS, SINGLE_LABEL_MET
 
 @dataclass(frozen=True)
 class DatasetLayout:
-    """How a data set lies in its folder: a `--dataset` config. By default, as classes.
+    """A `--dataset` config: how a dataset is stored. The default is class folders.
 
     Attributes:
-        tuning: Its validation split, which must be part of `train`.
-        metric: Its usual score, which also picks hyperparameters.
+        train: The dataset config of the training split.
+        test: The dataset config of the split to score.
+        tuning: The config of the validation split, which must be a subset of `train`.
+        metric: The dataset's standard metric, which also selects hyperparameters.
     """
 
     train: Mapping[str, Any] | None = None
@@ -30,14 +32,14 @@ class DatasetLayout:
     metric: str = 'top1'
 
     def open(self, protocol: Protocol, data: Any, val_data: Any) -> dict[str, Any]:
-        """Return the `Task` fields that come from the data."""
+        """Open and check the image sets, and return them as `Task` arguments."""
         if not protocol.needs_labels and (root := val_data or data):
             images = _open(self.test, root)
             return dict(train=images, test=images, one_set=True)
         if not (data and (val_data or self.test)):
             raise UserError(
-                'Pass --data with images to learn from, and --val-data with others to '
-                'score.'
+                'Pass --data with training images, and --val-data with different '
+                'images to score.'
             )
         val_data = val_data or data
         train, test = _open(self.train, data), _open(self.test, val_data)
@@ -46,14 +48,14 @@ class DatasetLayout:
         multi_label = train.labels.ndim == 2
         if multi_label and not protocol.takes_multi_label:
             raise UserError(
-                'These images show several classes each. Use logistic, linear or '
-                'finetune.'
+                'These images are labelled with several classes each, which this '
+                'protocol does not support. Use logistic, linear or finetune.'
             )
         known = MULTI_LABEL_METRICS if multi_label else SINGLE_LABEL_METRICS
         check_choice('metric', self.metric, known)
         one_set = train.identity() == test.identity()
         test = match_classes(test, train, data)
-        tuning = self.tuning and _places(_open(self.tuning, data), train)
+        tuning = self.tuning and _subset_indices(_open(self.tuning, data), train)
         return dict(
             train=train, test=test, tuning=tuning, metric=self.metric, one_set=one_set
         )
@@ -63,13 +65,18 @@ def _open(cfg: Mapping[str, Any] | None, root: Any) -> ImageSource:
     if cfg is None:
         return open_dataset(root)
     if not isinstance(root, str | Path):
-        raise UserError('With dataset, data must be the path of its folder.')
+        raise UserError(
+            "If `dataset` is set, `data` must be the dataset's folder path."
+        )
     return open_dataset(dict(cfg, root=str(Path(root, cfg.get('root', '')))))
 
 
-def _places(part: ImageSource, whole: ImageSource) -> np.ndarray:
-    paths = {part.path(index) for index in range(len(part))}
-    places = [index for index in range(len(whole)) if whole.path(index) in paths]
-    if len(places) < len(paths) or len(places) == len(whole):
-        raise UserError("The data set's `tuning` split must be a part of its `train`.")
-    return np.array(places)
+def _subset_indices(subset: ImageSource, images: ImageSource) -> np.ndarray:
+    """Return the indices in `images` of the images of `subset`, matched by path."""
+    paths = {subset.path(index) for index in range(len(subset))}
+    indices = [index for index in range(len(images)) if images.path(index) in paths]
+    if len(indices) < len(paths) or len(indices) == len(images):
+        raise UserError(
+            "The dataset's `tuning` split must be a strict subset of its `train` split."
+        )
+    return np.array(indices)

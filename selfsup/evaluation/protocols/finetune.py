@@ -1,4 +1,4 @@
-"""`eval finetune`: all layers learn, from all labels or a few."""
+"""`eval finetune`: train all layers, on all labels or on a subset of them."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -22,14 +22,18 @@ from selfsup.registry import PROTOCOLS
 @PROTOCOLS.register_module('finetune')
 @dataclass
 class FineTune(Training):
-    """Makes one run for each combination of `lr`, `weight_decay` and `epochs`.
+    """Fine-tunes once for each combination of `lr`, `weight_decay` and `epochs`.
 
     Attributes:
-        steps: The length of a run, where `epochs` is None.
-        decay_over_lr: Divide `weight_decay` by the rate, as BYOL's transfer grid does.
-        drop_path_rate: For a backbone that has one. It replaces pretraining's.
-        bn_by_epoch: Let BN's statistics follow a tenth of an epoch, and 10 steps at
-            least, as in BYOL's transfer recipe.
+        epochs: The length of a run in epochs, or several lengths to sweep.
+        steps: The length of a run in steps. Requires `epochs=None`.
+        decay_over_lr: Divide `weight_decay` by `lr`, as BYOL's transfer grid does.
+        layer_decay: The factor of layer-wise learning rate decay. 1 turns it off.
+        drop_path_rate: For backbones with drop path. Overrides the pretraining value.
+        batch_augments: Configs of batch augmentations. Single-label data only.
+        bn_by_epoch: Set the batch norm momentum so that the running statistics average
+            over a tenth of an epoch, and at least 10 steps, as in BYOL's transfer
+            recipe.
     """
 
     batch_size: int = 48
@@ -50,12 +54,13 @@ class FineTune(Training):
     bn_by_epoch: bool = False
 
     def candidates(self) -> list[dict[str, float]]:
+        """Return every combination of the swept settings."""
         if self.epochs is None:
             check_count('steps, if epochs is None,', self.steps)
             length = dict(steps=sweep_values('steps', self.steps or ()))
         elif self.steps is not None:
             raise UserError(
-                'Give the length as `epochs` or `steps`, and the other as None.'
+                'Both `epochs` and `steps` are set. Set one of them to None.'
             )
         else:
             length = dict(epochs=sweep_values('epochs', self.epochs))
@@ -69,46 +74,53 @@ class FineTune(Training):
 
     def run(self, task: Task) -> Result:
         if self.batch_augments and task.train.labels.ndim == 2:
-            raise UserError('batch_augments need one label for each image.')
+            raise UserError(
+                'batch_augments need exactly one label per image. Remove them for '
+                'multi-label data.'
+            )
         candidates = self.candidates()
-        division = self.divide(task, sweeps=len(candidates) > 1)
-        home, learned = self.open_work_dir(task), division.fitted
+        split = self.split_train_val(task, sweeps=len(candidates) > 1)
+        root_dir, train_indices = self.open_work_dir(task), split.fitted
         choice: Result = dict(chosen=candidates[0])
-        work_dir, resume = home, task.resume
+        work_dir, resume = root_dir, task.resume
         if len(candidates) > 1:
-            scores = [self._try(task, division, each, home) for each in candidates]
-            choice = choose(candidates, scores, len(division.held_out))[1]
-            if self.refits(task, division):
-                learned, work_dir = division.labelled, home / 'refit'
+            scores = [
+                self._score_candidate(task, split, each, root_dir)
+                for each in candidates
+            ]
+            choice = choose(candidates, scores, len(split.held_out))[1]
+            if self.refits(task, split):
+                train_indices, work_dir = split.labelled, root_dir / 'refit'
             else:  # Resuming a finished run only loads it.
-                work_dir, resume = home / _name(choice['chosen']), True
-        tuned = self._tune(task, learned, choice['chosen'], work_dir, resume)
+                work_dir, resume = root_dir / _dir_name(choice['chosen']), True
+        tuned = self._finetune(task, train_indices, choice['chosen'], work_dir, resume)
         (result,) = self.score(task, tuned, task.test, slice(1))
         return dict(
             result,
             **choice,
-            learned_from=len(learned),
-            batch_size=limit_batch_size(self.batch_size, len(learned)),
-            work_dir=str(home),
+            learned_from=len(train_indices),
+            batch_size=limit_batch_size(self.batch_size, len(train_indices)),
+            work_dir=str(root_dir),
             checkpoint=str(newest_checkpoint(work_dir)),
         )
 
-    def _try(
+    def _score_candidate(
         self,
         task: Task,
-        division: TrainValSplit,
+        split: TrainValSplit,
         candidate: dict[str, float],
-        home: Path,
+        root_dir: Path,
     ) -> float | None:
-        work_dir = home / _name(candidate)
-        held_out = Subset(task.train, division.held_out)
+        """Train one candidate and return its held-out score, or None if it diverged."""
+        work_dir = root_dir / _dir_name(candidate)
+        held_out = Subset(task.train, split.held_out)
         try:
-            tuned = self._tune(task, division.fitted, candidate, work_dir, task.resume)
+            tuned = self._finetune(task, split.fitted, candidate, work_dir, task.resume)
             return self.score(task, tuned, held_out, slice(1))[0][task.metric]
         except Diverged:
             return None
 
-    def _tune(
+    def _finetune(
         self,
         task: Task,
         indices: np.ndarray,
@@ -116,15 +128,21 @@ class FineTune(Training):
         work_dir: Path,
         resume: bool,
     ) -> Classifier:
-        per_epoch = len(indices) // limit_batch_size(self.batch_size, len(indices))
+        """Fine-tune with one candidate's settings on the images at `indices`."""
+        steps_per_epoch = len(indices) // limit_batch_size(
+            self.batch_size, len(indices)
+        )
         lr, decay = candidate['lr'], candidate['weight_decay']
+        decay_divisor = lr if self.decay_over_lr else 1
         backbone = task.encoder.config_with(self.drop_path_rate)
         options = {
             'model.backbone': dict(backbone, _delete_=True),
             'model.batch_augments': self.batch_augments,
-            'model.bn_momentum': min(10 / per_epoch, 0.1) if self.bn_by_epoch else None,
+            'model.bn_momentum': min(10 / steps_per_epoch, 0.1)
+            if self.bn_by_epoch
+            else None,
             'optim_wrapper.optimizer.lr': lr,
-            'optim_wrapper.optimizer.weight_decay': decay / lr**self.decay_over_lr,
+            'optim_wrapper.optimizer.weight_decay': decay / decay_divisor,
             'optim_wrapper.layer_decay': self.layer_decay,
             'train_cfg': dict(
                 max_epochs=candidate.get('epochs'), max_iters=candidate.get('steps')
@@ -133,5 +151,5 @@ class FineTune(Training):
         return self.train(task, indices, work_dir, resume, options)
 
 
-def _name(candidate: Mapping[str, float]) -> str:
+def _dir_name(candidate: Mapping[str, float]) -> str:
     return '_'.join(f'{key}{value:g}' for key, value in candidate.items())

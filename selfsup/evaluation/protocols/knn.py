@@ -1,4 +1,4 @@
-"""`eval knn`."""
+"""`eval knn`: k-nearest-neighbour classification on frozen features."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,7 +13,11 @@ from selfsup.registry import PROTOCOLS
 @PROTOCOLS.register_module('knn')
 @dataclass
 class NearestNeighbours(Protocol):
-    """The `k` nearest training images vote exp(cosine / temperature)."""
+    """Classifies each image by a weighted vote of its `k` nearest training images.
+
+    Each vote has the weight exp(cosine / temperature). If the training and test sets
+    are the same, each image is excluded from its own neighbours (leave-one-out).
+    """
 
     leaves_one_out: ClassVar[bool] = True
 
@@ -23,7 +27,7 @@ class NearestNeighbours(Protocol):
     def run(self, task: Task) -> Result:
         knn = KNN(self.k, self.temperature, task.device)
         leave_one_out = task.one_set
-        if self.k > (available := len(task.train) - leave_one_out):
+        if self.k > (available := len(task.train) - int(leave_one_out)):
             raise UserError(
                 f'k={self.k} is more than the {available} possible neighbours. Pass '
                 f'--cfg-options k={available} or less.'
@@ -38,4 +42,5 @@ class NearestNeighbours(Protocol):
         )
 
     def summary(self, result: Result) -> str:
-        return super().summary(result) + '  by leave-one-out' * result['leave_one_out']
+        suffix = '  by leave-one-out' if result['leave_one_out'] else ''
+        return super().summary(result) + suffix

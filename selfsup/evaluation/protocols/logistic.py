@@ -1,4 +1,4 @@
-"""`eval logistic`: BYOL's transfer protocol on frozen features."""
+"""`eval logistic`: logistic regression on frozen features, as in BYOL's transfer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,21 +17,24 @@ from selfsup.evaluation.protocols.supervised import Supervised, choose
 from selfsup.metrics.logistic import Fit, Solver, centre_and_normalize
 from selfsup.registry import PROTOCOLS
 
-Labelled = tuple[Tensor, Tensor]  # features and labels
-# Images × (width + classes). The solver holds about 24 bytes for each.
-_MAX_NUMBERS = 10**9
+Labelled = tuple[Tensor, Tensor]  # (N, D) features and their labels
+# The limit on images × (feature width + classes). Each takes about 24 solver bytes.
+_MAX_ELEMENTS = 10**9
 
 
 @dataclass
 class Regression:
-    """The settings of a logistic regression.
+    """The settings of a logistic regression, and methods to tune and fit it.
 
     Attributes:
-        l2: The weight of ½‖W‖² beside the summed loss, or several to choose from.
-        before_norm: Take the feature before the backbone's final norm.
-        normalize: Centre each feature by its own mean, and scale it to unit length.
-        sweep_iter: `max_iter` for each fit of a sweep, which starts from the last
-            and is made in fp32.
+        l2: The weight of ½‖W‖², added to the summed loss, or several values to sweep.
+        before_norm: Take the features before the backbone's final norm.
+        normalize: Subtract each feature vector's own mean, and scale it to unit length.
+        intercept: Whether to fit a bias.
+        tolerance: The solver's convergence tolerance.
+        max_iter: The maximum number of solver iterations in the final fit.
+        sweep_iter: The same for each fit of a sweep. These fits run in fp32, and each
+            starts from the previous solution.
     """
 
     l2: float | Sequence[float] = tuple(np.logspace(-6, 5, 45).tolist())
@@ -50,62 +53,68 @@ class Regression:
         self.solver = Solver(self.intercept, self.tolerance, self.max_iter)
 
     def prepared(self, features: Tensor) -> Tensor:
+        """Return the (N, D) features, centred and normalised if `normalize` is set."""
         if self.normalize and len(features):
             return centre_and_normalize(features)
         return features
 
-    def tune(self, fitted: Labelled, held_out: Labelled, task: Task) -> Result:
-        """Choose `l2` on the held-out images."""
+    def tune(self, train: Labelled, held_out: Labelled, task: Task) -> Result:
+        """Fit each `l2` on `train` and select the best one on `held_out`.
+
+        Returns:
+            The result entries for the selection. The value is at `['chosen']['l2']`.
+        """
         if len(self.strengths) == 1:
             return dict(chosen=dict(l2=self.strengths[0]))
         solver = replace(self.solver, max_iter=self.sweep_iter, dtype=torch.float32)
-        fits = solver.path(*fitted, len(task.train.classes), self.strengths)
-        shown = progress_bar(fits, 'Choosing l2', len(self.strengths))
-        scores = [fit.score(*held_out)[task.metric] for fit in shown]
+        fits = solver.path(*train, len(task.train.classes), self.strengths)
+        progress = progress_bar(fits, 'Choosing l2', len(self.strengths))
+        scores = [fit.score(*held_out)[task.metric] for fit in progress]
         candidates = [dict(l2=strength) for strength in self.strengths]
         return choose(candidates, scores, len(held_out[1]))[1]
 
-    def fit(self, known: Labelled, choice: Result, task: Task) -> Fit:
+    def fit(self, train: Labelled, choice: Result, task: Task) -> Fit:
+        """Fit the final regression on `train`, with the `l2` that `tune` selected."""
         l2 = [choice['chosen']['l2']]
-        return next(self.solver.path(*known, len(task.train.classes), l2))
+        return next(self.solver.path(*train, len(task.train.classes), l2))
 
 
 @PROTOCOLS.register_module('logistic')
 @dataclass
 class Logistic(Regression, Supervised):
-    """Chooses `l2` on held-out training images, then fits all the labelled ones."""
+    """Selects `l2` on held-out training images, then refits on all labelled images."""
 
     def run(self, task: Task) -> Result:
-        division = self.divide(task, sweeps=len(self.strengths) > 1)
-        needed = Subset(task.train, np.union1d(division.labelled, division.held_out))
+        split = self.split_train_val(task, sweeps=len(self.strengths) > 1)
+        needed = Subset(task.train, np.union1d(split.labelled, split.held_out))
         width, classes = task.encoder.out_channels, len(task.train.classes)
-        if len(needed) * (width + classes) > _MAX_NUMBERS:
+        if len(needed) * (width + classes) > _MAX_ELEMENTS:
             raise UserError(
                 f'A regression on {len(needed):,} images of {classes:,} classes would '
                 'take days on the CPU. Use linear, or --cfg-options labels=10%.'
             )
         extract = self.features_of(task)
-        known, scored = (
+        train_features, test_features = (
             self.prepared(extract(images, self.before_norm))
             for images in (needed, task.test)
         )
 
-        def part(indices: np.ndarray) -> Labelled:
+        def select(indices: np.ndarray) -> Labelled:
             rows: Any = needed.indices.searchsorted(indices)
-            return known[rows], labels_of(needed)[rows]
+            return train_features[rows], labels_of(needed)[rows]
 
         def solve() -> Result:
-            choice = self.tune(part(division.fitted), part(division.held_out), task)
-            fit = self.fit(part(division.labelled), choice, task)
+            choice = self.tune(select(split.fitted), select(split.held_out), task)
+            fit = self.fit(select(split.labelled), choice, task)
             return dict(
-                fit.score(scored, labels_of(task.test)),
+                fit.score(test_features, labels_of(task.test)),
                 **choice,
-                learned_from=len(division.labelled),
+                learned_from=len(split.labelled),
                 converged=fit.converged,
             )
 
         return on_rank0_with_all_cores(solve)
 
     def summary(self, result: Result) -> str:
-        stopped = '; the fit stopped at max_iter' * (not result['converged'])
-        return super().summary(result) + stopped
+        suffix = '' if result['converged'] else '; the fit stopped at max_iter'
+        return super().summary(result) + suffix

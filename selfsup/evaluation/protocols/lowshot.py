@@ -1,4 +1,4 @@
-"""`eval lowshot`: MSN's protocol for a few labels."""
+"""`eval lowshot`: MSN's protocol for classification with few labels."""
 
 import statistics
 from collections.abc import Sequence
@@ -27,15 +27,17 @@ _Splits = dict[str, list[np.ndarray]]
 @PROTOCOLS.register_module('lowshot')
 @dataclass
 class LowShot(Regression, Protocol):
-    """Logistic regression on a few images of each class, over several draws of them.
+    """Logistic regression on a few images per class, averaged over random splits.
 
     Attributes:
-        shots: Images per class, or shares such as '1%'. By default 1, 2 and 5, and 1%
-            if that is more.
-        split_files: Files that name each split's images, in place of `shots`. Those of
-            one size count as draws of one amount.
-        max_holdout: The training images that choose `l2`, less each split's own.
-        mask_ratio: The share of patches that the labelled images lose.
+        shots: Numbers of images per class, or percentages such as '1%'. The default is
+            1, 2 and 5, plus 1% if that is more images than 5 per class.
+        splits: The number of random splits for each value of `shots`.
+        split_files: Files that each list the images of one split, used instead of
+            `shots`. Splits of the same size are averaged together.
+        max_holdout: The number of training images sampled to select `l2`. Each split's
+            own images are excluded from this sample.
+        mask_ratio: The fraction of patches to mask in the labelled images.
     """
 
     l2: float | Sequence[float] = (0.00025, 0.0025, 0.025, 0.075, 0.25, 2.5)
@@ -58,10 +60,11 @@ class LowShot(Regression, Protocol):
             raise UserError('shots needs at least one value.')
 
     def draw(self, train: ImageSource, amount: Amount, seed: object) -> np.ndarray:
+        """Return the indices in `train` of one random split of the given size."""
         return draw_labelled(train, amount, seed)
 
     def choose_splits(self, task: Task) -> _Splits:
-        """Return each amount's draws, from the smallest amount to the largest."""
+        """Return the splits (index arrays) by amount of labels, smallest first."""
         train = task.train
         splits: _Splits = {}
         if self.split_files:
@@ -78,40 +81,43 @@ class LowShot(Regression, Protocol):
                 splits[str(amount)] = [self.draw(train, amount, s) for s in seeds]
         return dict(sorted(splits.items(), key=lambda item: len(item[1][0])))
 
-    def _pool(self, task: Task) -> np.ndarray:
-        """Return the images that choose `l2`."""
+    def _holdout_pool(self, task: Task) -> np.ndarray:
+        """Return the indices of the images that select `l2`; empty without a sweep."""
         count = self.max_holdout if len(self.strengths) > 1 else 0
         return draw(task.train, count, task.seed)
 
     def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
         task = replace(task, train=train)
-        return _union(self._pool(task), self.choose_splits(task))
+        return _union(self._holdout_pool(task), self.choose_splits(task))
 
     def run(self, task: Task) -> Result:
-        splits, pool = self.choose_splits(task), self._pool(task)
-        for indices in chain(*splits.values()) if len(pool) else ():
-            spare = Subset(task.train, np.setdiff1d(pool, indices))
-            check_can_choose(spare, self.max_holdout)
+        splits, pool = self.choose_splits(task), self._holdout_pool(task)
+        if len(pool):
+            for indices in chain(*splits.values()):
+                held_out = Subset(task.train, np.setdiff1d(pool, indices))
+                check_can_choose(held_out, self.max_holdout)
         needed = Subset(task.train, _union(pool, splits))
         extract = self.features_of(task)
-        whole = labelled = self.prepared(extract(needed, self.before_norm))
+        unmasked = train_features = self.prepared(extract(needed, self.before_norm))
         if self.mask_ratio:
             masked = extract.masked(
                 needed, self.mask_ratio, task.seed, self.before_norm
             )
-            labelled = self.prepared(masked)
-        scored = self.prepared(extract(task.test, self.before_norm))
+            train_features = self.prepared(masked)
+        test_features = self.prepared(extract(task.test, self.before_norm))
 
-        def part(features: Tensor, indices: np.ndarray) -> Labelled:
+        def select(features: Tensor, indices: np.ndarray) -> Labelled:
             rows: Any = needed.indices.searchsorted(indices)
             return features[rows], labels_of(needed)[rows]
 
         def score(indices: np.ndarray) -> Result:
-            known = part(labelled, indices)
-            choice = self.tune(known, part(whole, np.setdiff1d(pool, indices)), task)
-            fit = self.fit(known, choice, task)
+            train = select(train_features, indices)
+            choice = self.tune(
+                train, select(unmasked, np.setdiff1d(pool, indices)), task
+            )
+            fit = self.fit(train, choice, task)
             return dict(
-                self.judge(fit, scored, labels_of(task.test)),
+                self.score_fit(fit, test_features, labels_of(task.test)),
                 **choice['chosen'],
                 held_out=choice.get('held_out', 0),
                 learned_from=len(indices),
@@ -119,13 +125,16 @@ class LowShot(Regression, Protocol):
             )
 
         shots = on_rank0_with_all_cores(
-            lambda: {n: _over_splits(list(map(score, d))) for n, d in splits.items()}
+            lambda: {
+                name: _average_splits(list(map(score, draws)))
+                for name, draws in splits.items()
+            }
         )
         largest = list(shots.values())[-1]
         return dict({key: largest[key] for key in SINGLE_LABEL_METRICS}, shots=shots)
 
-    def judge(self, fit: Fit, features: Tensor, labels: Tensor) -> Result:
-        """Return what a split's result says of the scored images."""
+    def score_fit(self, fit: Fit, features: Tensor, labels: Tensor) -> Result:
+        """Return the result entries of one split, given the (N, D) test features."""
         return fit.score(features, labels)
 
     def summary(self, result: Result) -> str:
@@ -141,7 +150,8 @@ def _union(pool: np.ndarray, splits: _Splits) -> np.ndarray:
     return np.unique(np.concatenate([pool, *chain(*splits.values())]))
 
 
-def _over_splits(splits: list[Result]) -> Result:
+def _average_splits(splits: list[Result]) -> Result:
+    """Return the mean and standard deviation of each metric over the splits."""
     level: Result = {}
     for key in SINGLE_LABEL_METRICS:
         values = [split[key] for split in splits]

@@ -1,4 +1,4 @@
-"""Building a protocol from its recipe, running it, and describing the result."""
+"""Build a protocol from its recipe, run it, and describe the result."""
 
 import inspect
 from collections.abc import Mapping
@@ -19,39 +19,43 @@ from selfsup.registry import PROTOCOLS, find_component
 def build_protocol(
     name: str | type, recipe: str | Path | None, *options: Mapping[str, Any] | None
 ) -> Protocol:
-    """Build a protocol with its defaults, changed by a recipe and then by `options`."""
-    kind: Any = find_component(PROTOCOLS, name)
-    check_subclass(kind, Protocol, 'selfsup.evaluation.protocols')
-    if inspect.get_annotations(kind) and '__dataclass_fields__' not in vars(kind):
+    """Build a protocol from its defaults, overridden by `recipe`, then `options`."""
+    cls: Any = find_component(PROTOCOLS, name)
+    check_subclass(cls, Protocol, 'selfsup.evaluation.protocols')
+    # Without its own @dataclass, a subclass's new annotations are not fields.
+    if inspect.get_annotations(cls) and '__dataclass_fields__' not in vars(cls):
         raise UserError(
-            f'{kind.__name__} needs @dataclass, so that its fields can be set.'
+            f'{cls.__name__} needs @dataclass, so that its fields can be set.'
         )
     label = getattr(name, '__name__', name)
-    written = {}
+    recipe_values = {}
     if recipe not in (None, 'default'):
-        written = read_benchmark(str(label), str(recipe), f'{label} recipe')
-    # A recipe's value replaces the whole default. Only options merge into dicts.
-    defaults = asdict(construct(kind, {}, str(label)))
-    return construct(kind, apply_options(defaults | written, *options), str(label))
+        recipe_values = read_benchmark(str(label), str(recipe), f'{label} recipe')
+    # A dict in a recipe replaces the default dict; a dict in `options` is merged.
+    defaults = asdict(construct(cls, {}, str(label)))
+    return construct(cls, apply_options(defaults | recipe_values, *options), str(label))
 
 
 def run_protocol(protocol: Protocol, task: Task, data: Any, val_data: Any) -> Result:
-    """Return the scores, with all that they depend on. All ranks call it.
+    """Run `protocol` and return its scores, settings and inputs. Call on all ranks.
 
     Args:
-        data, val_data: The two sets as the user named them.
+        data: The training set as the user gave it, to record in the result.
+        val_data: The same for the test set.
     """
     task, train, test = screen_task(protocol, task)
     encoder = task.encoder
     fit_if_untrained(encoder, train, protocol.test_view(encoder), task.device)
     scores = protocol.run(task)
-    skipped = getattr(protocol, 'before_norm', False) and encoder.backbone.final_norm
+    before_norm = (
+        getattr(protocol, 'before_norm', False) and encoder.backbone.final_norm
+    )
     return dict(
         scores,
         settings={each.name: getattr(protocol, each.name) for each in fields(protocol)},
         metric=task.metric,
         **describe_weights(encoder),
-        feature=f'{"before" if skipped else "after"} the final norm',
+        feature=f'{"before" if before_norm else "after"} the final norm',
         preprocess=asdict(protocol.test_view(encoder)),
         precision=task.precision,
         seed=task.seed,
@@ -78,21 +82,21 @@ def _describe_set(images: Screened, path: Any) -> dict[str, Any]:
 
 
 def describe_sources(result: Mapping[str, Any]) -> str:
-    """Say which images and weights gave a result, and what limits its meaning."""
+    """Return text that names a result's images and weights, with any caveats."""
     scored = result['val_data']
     line = (
         f'{result.get("images", scored["images"]):,} images of {scored["path"]}; '
         f'{result["branch"]} weights of {result["weights"]}'
     )
-    if left := {*result['data']['unreadable'], *scored['unreadable']}:
-        line += f'\n{len(left):,} unreadable image(s) were left out.'
+    if unreadable := {*result['data']['unreadable'], *scored['unreadable']}:
+        line += f'\n{len(unreadable):,} unreadable image(s) were skipped.'
     if copies := scored['copies']:
         line += f'\n{len(copies):,} copies of training images were not scored.'
     if result['pretrained_on_val_data']:
-        line += '\nThese images lie in the folder that the weights were trained on.'
+        line += '\nThese images are in the folder that the weights were trained on.'
     if result['picked_on_val_data']:
         line += (
-            "\nThese images picked this checkpoint as its run's best, so the score is "
-            'optimistic.'
+            '\nThis checkpoint was selected as the best of its run on these images, so '
+            'the score is optimistic.'
         )
     return line

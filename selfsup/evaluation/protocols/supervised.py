@@ -1,4 +1,4 @@
-"""Which labels a classifier learns from, and which ones choose its settings."""
+"""Split labelled images into training and validation parts, and pick a sweep's best."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from selfsup.metrics.classification import pick_best
 
 
 class TrainValSplit(NamedTuple):
-    """Places in the training set.
+    """Index arrays into the training set.
 
     Attributes:
-        fitted: What each candidate of a sweep learns from.
-        held_out: What it is then scored on. There are none without a sweep.
-        labelled: All that the final classifier may learn from.
+        fitted: The images that each candidate of a sweep trains on.
+        held_out: The images that each candidate is scored on. Empty without a sweep.
+        labelled: All images that the final classifier may train on.
     """
 
     fitted: np.ndarray
@@ -30,15 +30,15 @@ class TrainValSplit(NamedTuple):
 
 @dataclass
 class Supervised(Protocol):
-    """A protocol that fits one classifier, perhaps after a sweep.
+    """Base class of protocols that fit one classifier, optionally after a sweep.
 
     Attributes:
-        labels: Learn from so many images of each class, or from a share such as '1%'.
-        split_file: Learn from the images that this file names.
-        holdout: The share of the training images that scores a sweep, where the data
-            set has no validation split. With `labels` or `split_file`, the images that
-            they leave over do.
-        max_holdout: The most images to hold out. BYOL's is the default.
+        labels: Train on this many images per class, or on a percentage such as '1%'.
+        split_file: Train on the images listed in this file.
+        holdout: The fraction of training images held out to score a sweep, if the
+            dataset has no validation split. With `labels` or `split_file`, the
+            remaining training images are used instead.
+        max_holdout: The maximum number of held-out images. The default is BYOL's.
     """
 
     takes_multi_label: ClassVar[bool] = True
@@ -48,19 +48,22 @@ class Supervised(Protocol):
     holdout: float = 0.1
     max_holdout: int = 10_009
 
-    def divide(self, task: Task, sweeps: bool) -> TrainValSplit:
+    def split_train_val(self, task: Task, sweeps: bool) -> TrainValSplit:
+        """Select the labelled images and, if `sweeps` is true, the held-out images."""
         check_range('holdout', self.holdout, 0, 0.9)
         check_count('max_holdout', self.max_holdout)
         train = task.train
-        labelled = everything = np.arange(len(train))
+        labelled = all_indices = np.arange(len(train))
         if self.split_file is not None:
             labelled = SplitFiles(train).read(self.split_file)
         elif self.labels is not None:
             labelled = draw_labelled(train, self.labels, task.seed)
         if not sweeps:
-            return TrainValSplit(labelled, everything[:0], labelled)
-        if len(spare := np.setdiff1d(everything, labelled)):
-            held_out = spare[draw(Subset(train, spare), self.max_holdout, task.seed)]
+            return TrainValSplit(labelled, all_indices[:0], labelled)
+        if len(remaining := np.setdiff1d(all_indices, labelled)):
+            held_out = remaining[
+                draw(Subset(train, remaining), self.max_holdout, task.seed)
+            ]
         elif task.tuning is not None:
             held_out = task.tuning
         else:
@@ -70,15 +73,17 @@ class Supervised(Protocol):
         return TrainValSplit(np.setdiff1d(labelled, held_out), held_out, labelled)
 
 
-def check_can_choose(held_out: Subset, most: int) -> None:
-    """Refuse to sweep on images that leave out most classes."""
-    if 2 * len(present_classes(held_out)) < min(
-        len(present_classes(held_out.source)), most
-    ):
+def check_can_choose(held_out: Subset, max_holdout: int) -> None:
+    """Raise if the held-out images cover too few classes to score a sweep.
+
+    They must cover at least half of min(number of classes, `max_holdout`).
+    """
+    covered = len(present_classes(held_out))
+    if 2 * covered < min(len(present_classes(held_out.source)), max_holdout):
         raise UserError(
-            f'The {len(held_out)} training image(s) left over are of too few classes '
-            'to choose among the swept settings. Add images, or give each setting one '
-            'value, as in --cfg-options l2=0.025 or lr=0.1.'
+            f'The {len(held_out)} training image(s) left over for validation cover too '
+            'few classes to compare the swept settings. Add images, or give each '
+            'setting one value, as in --cfg-options l2=0.025 or lr=0.1.'
         )
 
 
@@ -87,9 +92,12 @@ def choose(
     scores: Sequence[float | None],
     held_out: int,
 ) -> tuple[int, Result]:
-    """Return the best candidate's place, and the result's account of the choice.
+    """Return the best candidate's index, and the result entries for the sweep.
 
-    A candidate that diverged has no score.
+    Args:
+        candidates: The settings of each run.
+        scores: The held-out score of each run, or None if it diverged.
+        held_out: The number of held-out images.
     """
     if all(value is None for value in scores):
         raise UserError('Every run of the sweep diverged. Lower `lr`.')

@@ -1,4 +1,4 @@
-"""What `linear` and `finetune` share: training a `Classifier` on our runner."""
+"""The base of `linear` and `finetune`: train a `Classifier` with `SelfSupRunner`."""
 
 import copy
 import gc
@@ -27,8 +27,8 @@ from selfsup.fileio import make_work_dir
 from selfsup.metrics.classification import Scores, predict, score
 from selfsup.models.algorithms import Classifier
 
-# How a run is carried out, as opposed to what it computes.
-_FREE_SETTINGS = (
+# These do not affect what training computes, so the work dir's name ignores them.
+_RUNTIME_SETTINGS = (
     'cache_gb',
     'compile',
     'max_unreadable',
@@ -39,26 +39,29 @@ _FREE_SETTINGS = (
 
 
 def default(value: Any) -> Any:
-    """Declare a field whose default is a dict or a list."""
+    """Declare a dataclass field whose default is a new copy of a dict or list."""
     return field(default_factory=lambda: json.loads(json.dumps(value)))
 
 
 @dataclass
 class Training(Supervised):
-    """Settings with the meanings that they have in a pretraining config.
+    """Base class of protocols that train a classifier on augmented images.
+
+    Settings that also exist in a pretraining config have the same meaning here.
 
     Attributes:
-        batch_size: The global batch. A smaller training set cuts it down.
-        lr: One rate at `auto_scale_lr.base_batch_size`, or several to choose from.
-        schedule: Factors on `lr`.
-        transforms: A crop without a `size` gets that of the test view.
-        refit: After a sweep, train again with the held-out images put back. By default
-            only if those are the data set's validation split.
-        only_scored_classes: Choose only among the classes of the scored set, as on
-            ImageNet-A and ImageNet-R.
+        batch_size: The global batch size. It is reduced if the training set is smaller.
+        lr: The learning rate at `auto_scale_lr.base_batch_size`, or several to sweep.
+        schedule: The schedule of the factor that multiplies `lr`.
+        transforms: The training augmentation. A `RandomResizedCrop` without a `size`
+            uses the crop size of the test view.
+        refit: After a sweep, train again with the held-out images included. By default
+            this happens only if they are the dataset's validation split.
+        only_scored_classes: Predict only classes that occur in the test set, as is
+            usual for ImageNet-A and ImageNet-R.
     """
 
-    batch_size: int = 96  # which 1, 2, 3, 4, 6 or 8 ranks divide
+    batch_size: int = 96  # divisible by 1, 2, 3, 4, 6 and 8 ranks
     lr: float | Sequence[float] = 0.1
     optimizer: Mapping[str, Any] = default(
         dict(type='SGD', momentum=0.9, nesterov=True)
@@ -66,7 +69,7 @@ class Training(Supervised):
     auto_scale_lr: Mapping[str, Any] = default(dict(rule='linear', base_batch_size=256))
     schedule: Mapping[str, Any] = default(dict(end=0))
     param_rules: Sequence[Mapping[str, Any]] = default([])
-    # No flip, since that changes some labels: left and right, b and d.
+    # No flip, because it changes some labels, such as left/right or b/d.
     transforms: Sequence[Mapping[str, Any]] = default(
         [dict(type='RandomResizedCrop', scale=(0.3, 1.0))]
     )
@@ -78,23 +81,26 @@ class Training(Supervised):
     cache_gb: float = 4.0
 
     def __post_init__(self) -> None:
-        for key in {'lr', 'weight_decay'} & set(self.optimizer):
+        if misplaced := {'lr', 'weight_decay'} & set(self.optimizer):
+            key = next(iter(misplaced))
             raise UserError(
-                f'Set `{key}` in place of optimizer.{key}: it can be swept.'
+                f'Set `{key}` in place of optimizer.{key}, so that it can be swept.'
             )
         if self.refit is not None:
             check_flag('refit', self.refit)
 
-    def refits(self, task: Task, division: TrainValSplit) -> bool:
+    def refits(self, task: Task, split: TrainValSplit) -> bool:
+        """Return whether to train again with the held-out images included."""
         wanted = task.tuning is not None if self.refit is None else self.refit
-        return wanted and len(division.fitted) < len(division.labelled)
+        return wanted and len(split.fitted) < len(split.labelled)
 
     def open_work_dir(self, task: Task) -> Path:
-        """Return the task's work dir; by default a new one, named after the job."""
+        """Return the task's work dir, or a default one named after the job."""
         if task.work_dir:
-            on_rank0(partial(make_work_dir, task.work_dir))  # A sweep only nests.
+            # Create it here, because the runs of a sweep create only subfolders.
+            on_rank0(partial(make_work_dir, task.work_dir))
             return task.work_dir
-        settings = {k: v for k, v in asdict(self).items() if k not in _FREE_SETTINGS}
+        settings = {k: v for k, v in asdict(self).items() if k not in _RUNTIME_SETTINGS}
         job = [
             storable(settings),
             task.encoder.fingerprint(),
@@ -111,17 +117,22 @@ class Training(Supervised):
         resume: bool,
         options: Mapping[str, Any],
     ) -> Classifier:
-        """Train on some of the images, with `options` on the config of the settings."""
+        """Train a classifier and return it in eval mode.
+
+        Args:
+            indices: The images of `task.train` to train on.
+            options: Overrides for the runner config that is built from the settings.
+        """
         encoder, view = task.encoder, self.test_view(task.encoder)
-        sized = {'RandomResizedCrop': dict(size=view.crop)}
+        size_defaults = {'RandomResizedCrop': dict(size=view.crop)}
         transforms = [
-            {**sized.get(t.get('type', ''), {}), **t} for t in self.transforms
+            {**size_defaults.get(t.get('type', ''), {}), **t} for t in self.transforms
         ]
         values = dict(
             custom_imports=dict(imports=list(encoder.imports)),
             model=dict(
                 type='Classifier',
-                backbone=copy.deepcopy(encoder.config),  # It may hold a module.
+                backbone=copy.deepcopy(encoder.config),  # may contain a module
                 head=dict(self.head, num_classes=len(task.train.classes)),
             ),
             views=dict(image=dict(transforms=transforms)),
@@ -147,7 +158,8 @@ class Training(Supervised):
             work_dir=str(work_dir),
             resume=resume,
         )
-        gc.collect()  # An earlier run's cache and optimizer hang in reference cycles.
+        # Reference cycles keep the cache and optimizer of an earlier run alive.
+        gc.collect()
         identity = dict(weights=encoder.fingerprint(), images=task.train.identity())
         runner = SelfSupRunner(
             with_defaults(values, options), start=encoder, task=identity
@@ -160,7 +172,7 @@ class Training(Supervised):
     def score(
         self, task: Task, classifier: Classifier, images: ImageSource, copies: slice
     ) -> list[Scores]:
-        """Score some of the classifier's heads on `images`, in one pass."""
+        """Score the classifier heads selected by `copies` on `images`, in one pass."""
         labels = labels_of(images)
         extract = FeatureExtractor(
             classifier.online.backbone,
@@ -172,13 +184,13 @@ class Training(Supervised):
         extract.batch_size = min(
             extract.batch_size, classifier.online.micro_batch or self.batch_size
         )
-        barred = torch.zeros(len(images.classes), device=task.device)
+        class_mask = torch.zeros(len(images.classes), device=task.device)
         if self.only_scored_classes and images is task.test and labels.ndim == 1:
-            barred.fill_(-torch.inf)[labels.unique()] = 0
+            class_mask.fill_(-torch.inf)[labels.unique()] = 0
 
-        def decide(features: torch.Tensor) -> torch.Tensor:
-            logits = classifier.logits(features)[:, copies] + barred
+        def classify(features: torch.Tensor) -> torch.Tensor:
+            logits = classifier.logits(features)[:, copies] + class_mask
             return predict(logits, multi_label=labels.ndim == 2)
 
-        predictions = extract(images, then=decide)
+        predictions = extract(images, then=classify)
         return on_rank0(lambda: [score(p, labels) for p in predictions.unbind(1)])

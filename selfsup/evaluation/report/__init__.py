@@ -1,1 +1,1 @@
-"""The page that says whether pretraining helped."""
+"""The HTML report that shows whether pretraining helped."""

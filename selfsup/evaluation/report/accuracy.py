@@ -29,20 +29,22 @@ from selfsup.metrics.logistic import Fit
 from selfsup.models.encoder import Encoder
 
 SPLITS = 5
-L2 = 0.025  # fixed, so that no label beyond the shots is used
+L2 = 0.025  # not tuned, because tuning would use more labels than the shots
 _SHOTS = (1, 2, 5, 10, 20)
-_MAX_CLASSES = 200  # A regression's time grows with their square.
+_MAX_CLASSES = 200  # The fitting time is quadratic in the number of classes.
 
 
 @dataclass
 class LowShotSplit:
-    """The images to learn from and to score.
+    """The training and test images on which the report compares encoders.
 
     Attributes:
-        shots: The labels for each class. A class with fewer images gives all it has.
-        source: The set that the scored images come from, and `where` its path.
-        halved: Whether that set also gave the images to learn from.
-        notes: What was left out, for the page.
+        shots: The numbers of labels per class to evaluate, in ascending order. A class
+            with fewer images uses all of them.
+        source: The dataset that the test images come from.
+        where: The path of `source`.
+        halved: Whether `source` was split in half to also provide the training images.
+        notes: Messages for the page about what was excluded.
     """
 
     train: ImageSource
@@ -59,11 +61,15 @@ class LowShotSplit:
         device: torch.device,
         precision: str,
         seed: int,
-        **how: Any,
+        **options: Any,
     ) -> np.ndarray:
-        """Return (shots, splits, images): whether each scored image was right."""
-        protocol = _ByImage(
-            shots=self.shots, splits=SPLITS, l2=L2, before_norm=False, **how
+        """Return a (shots, splits, images) bool array of correct top-1 predictions.
+
+        Args:
+            **options: Feature extraction options for the `LowShot` protocol.
+        """
+        protocol = _PerImageLowShot(
+            shots=self.shots, splits=SPLITS, l2=L2, before_norm=False, **options
         )
         task = Task(encoder, self.train, self.test, device, precision, seed)
         levels = protocol.run(task)['shots'].values()
@@ -72,28 +78,33 @@ class LowShotSplit:
         )
 
     def rare_classes(self) -> list[str]:
+        """Return the classes with fewer training images than the largest of `shots`."""
         sizes = np.bincount(self.train.labels, minlength=len(self.train.classes))
         return [self.train.classes[n] for n in np.flatnonzero(sizes < self.shots[-1])]
 
 
-class _ByImage(LowShot):
+class _PerImageLowShot(LowShot):
+    """A `LowShot` that allows small classes and records each image's correctness."""
+
     def draw(self, train: ImageSource, amount: Any, seed: object) -> np.ndarray:
         return at_most(train, amount, seed)
 
-    def judge(self, fit: Fit, features: Tensor, labels: Tensor) -> Result:
+    def score_fit(self, fit: Fit, features: Tensor, labels: Tensor) -> Result:
         ranked = fit.predict(features)
         return dict(score(ranked, labels), hits=(ranked[:, 0] == labels).numpy())
 
 
 def lead(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
-    """Return the lead in points of (splits, images) hits, and two standard errors.
+    """Return the accuracy gain of `ours` over `theirs`, and two standard errors.
 
-    The error has two parts: which images were labelled, and which were scored.
+    Both inputs are (splits, images) bool arrays, and both outputs are in percentage
+    points. The error combines two sources of variance: which images were labelled, and
+    which were scored.
     """
-    leads = 100 * (ours.astype(float) - theirs)
-    by_split, by_image = leads.mean(1), leads.mean(0)
+    gains = 100 * (ours.astype(float) - theirs)
+    by_split, by_image = gains.mean(1), gains.mean(0)
     variance = sum(part.var(ddof=1) / len(part) for part in (by_split, by_image))
-    return float(leads.mean()), 2 * math.sqrt(variance)
+    return float(gains.mean()), 2 * math.sqrt(variance)
 
 
 def make_low_shot_split(
@@ -104,7 +115,16 @@ def make_low_shot_split(
     seed: int,
     screen: Callable[[ImageSource], Screened],
 ) -> LowShotSplit:
-    """Score `source`. Learn from `train` if it has the classes, or else from half."""
+    """Build the split on which the report measures accuracy.
+
+    The test images come from `source`. The training images come from `train` if it has
+    the same classes; otherwise `source` is split in half.
+
+    Args:
+        where: The path of `source`, for messages.
+        max_images: The maximum number of test images. It also limits the shots.
+        screen: Removes unreadable and duplicate images from a set.
+    """
     check_labelled(source, where)
     notes: list[str] = []
     scored, train = source, train if train and train.classes else None
@@ -112,40 +132,46 @@ def make_low_shot_split(
         names = np.random.default_rng(seed).permutation(present_classes(source))
         chosen = set(names[:_MAX_CLASSES].tolist())
         scored, train = (
-            _of_classes(source, chosen),
-            train and _of_classes(train, chosen),
+            _select_classes(source, chosen),
+            train and _select_classes(train, chosen),
         )
         notes.append(f'Only {len(chosen)} of the classes were used, to save time.')
     test: Any = screen(sample(scored, 2 * max_images, seed))
     notes += test.remarks()
     bank = None
     if train:
-        some = screen(Subset(train, at_most(train, SPLITS * _SHOTS[-1], seed)))
-        bank = as_bank_for(some, test)
+        candidates = screen(Subset(train, at_most(train, SPLITS * _SHOTS[-1], seed)))
+        bank = as_bank_for(candidates, test)
     if bank:
         notes += bank.remarks(copied='scored')
         train, test = bank, match_classes(test, bank, '--data')
     else:
         half = hold_out(test, len(test) // 2, seed)
         if len(half) < 2:
-            raise UserError(f'The classes in {where} have too few images to halve.')
+            raise UserError(
+                f'The classes in {where} have too few images to split into training '
+                'and test halves.'
+            )
         train = Subset(test, np.setdiff1d(np.arange(len(test)), half))
         test = Subset(test, half)
-    most = min(np.median(np.bincount(train.labels)), max_images // len(train.classes))
-    shots = [count for count in _SHOTS if count <= max(most, 1)]
+    max_shots = min(
+        np.median(np.bincount(train.labels)), max_images // len(train.classes)
+    )
+    shots = [count for count in _SHOTS if count <= max(max_shots, 1)]
     test = sample(test, max_images, seed)
-    exam = LowShotSplit(train, test, shots, source, str(where), not bank, notes)
-    if rare := exam.rare_classes():
+    split = LowShotSplit(train, test, shots, source, str(where), not bank, notes)
+    if rare := split.rare_classes():
         notes.append(
-            f'{len(rare):,} class(es) have fewer than {shots[-1]} images to learn '
-            f'from, and gave all that they have: {format_examples(rare)}'
+            f'{len(rare):,} class(es) have fewer than {shots[-1]} training images, '
+            f'so they use all that they have: {format_examples(rare)}'
         )
-    return exam
+    return split
 
 
-def _of_classes(images: ImageSource, names: Collection[str]) -> Subset:
+def _select_classes(images: ImageSource, names: Collection[str]) -> Subset:
+    """Return the images of the named classes, with the labels renumbered."""
     kept = [n for n, name in enumerate(images.classes) if normalize_name(name) in names]
-    part = Subset(images, np.flatnonzero(np.isin(images.labels, kept)))
-    part.classes = [images.classes[number] for number in kept]
-    part.labels = np.searchsorted(kept, part.labels)
-    return part
+    subset = Subset(images, np.flatnonzero(np.isin(images.labels, kept)))
+    subset.classes = [images.classes[index] for index in kept]
+    subset.labels = np.searchsorted(kept, subset.labels)
+    return subset

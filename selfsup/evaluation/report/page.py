@@ -1,4 +1,4 @@
-"""From measurements to one HTML file, which needs no other file and runs no script."""
+"""Render the measurements as one self-contained HTML file without scripts."""
 
 import base64
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _CURVES = {
     'knn_top1': 'kNN top-1 (%)',
     'probe_top1': 'online probe top-1 (%)',
     'spread': 'spread of embeddings',
-    'embedding_rank': 'directions of embeddings',
+    'embedding_rank': 'effective rank of embeddings',
     'prototypes_used': 'prototypes used in a batch',
     'feature_spread': 'spread of features',
     'feature_rank': 'effective rank of features',
@@ -23,11 +23,12 @@ _CURVES = {
 
 
 def colour(number: int) -> str:
+    """Return the chart colour for an index, cycling through the palette."""
     return charts.COLOURS[number % len(charts.COLOURS)]
 
 
 def draw_curves(runs: Sequence[Run]) -> dict[str, bytes]:
-    """Draw a chart of each scalar that any of the runs logged."""
+    """Return an SVG chart, by title, for each known scalar that any run logged."""
     drawn = {}
     for key, title in _CURVES.items():
         lines = [
@@ -45,6 +46,7 @@ def _data_uri(contents: bytes, kind: str) -> str:
 
 
 def render(**values: Any) -> bytes:
+    """Fill the page.html template with `values`, and return it as UTF-8."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader('selfsup.evaluation.report', '.'),
         autoescape=True,
@@ -54,4 +56,4 @@ def render(**values: Any) -> bytes:
     )
     environment.filters['uri'] = _data_uri
     page = environment.get_template('page.html').render(colour=colour, **values)
-    return page.encode(errors='replace')  # A file's name need not be valid text.
+    return page.encode(errors='replace')  # File names may not be valid Unicode.

@@ -1,4 +1,4 @@
-"""What a work dir tells of its run. Nothing that it names is imported or run."""
+"""Read a run from its work dir, without importing or running code that it names."""
 
 import json
 from collections import defaultdict
@@ -18,21 +18,28 @@ _PATH_SOURCES = ('ImageFolder', 'ImageList', 'ImageShards')
 
 
 class Run:
-    """A run, finished or not, as of its last checkpoint.
+    """A finished or unfinished run, as of its last checkpoint.
 
     Attributes:
-        curves: Each logged scalar's values by step.
-        views: The JPEG sheet of its first batch's views, if it saved one.
-        best: The `step` and `top1` of its best checkpoint, if it kept one.
+        name: The work dir as the user gave it.
+        config: The config stored in the checkpoint.
+        step: The step of the checkpoint.
+        images: The number of training images.
+        encoder: The checkpoint's encoder, from the requested `branch`.
+        curves: The values of each logged scalar, by step.
+        views: A JPEG of the first batch's augmented views, if the run saved one.
+        best: The `step` and `top1` of the best checkpoint, if the run kept one.
     """
 
     def __init__(self, work_dir: str | Path, branch: str | None) -> None:
         self.name, self.folder = str(work_dir), Path(work_dir).expanduser()
         if not (last := newest_checkpoint(self.folder)):
-            fault = 'holds no checkpoint' if self.folder.is_dir() else 'is no folder'
+            problem = (
+                'holds no checkpoint' if self.folder.is_dir() else 'is not a folder'
+            )
             raise UserError(
-                f'{work_dir} {fault}. Pass the work dir of a run, and other WEIGHTS '
-                'with --compare.'
+                f'{work_dir} {problem}. Pass the work dir of a run. To include other '
+                'WEIGHTS, use --compare.'
             )
         checkpoint = read_checkpoint(last)
         self.config, self.step = checkpoint['config'], checkpoint['step']
@@ -49,34 +56,36 @@ class Run:
 
     @property
     def data(self) -> str | None:
-        """The images that it trained on, if a path names them."""
+        """The path of the training images, or None if a path cannot describe them."""
         dataset = self.config['train_dataloader'].get('dataset', {})
         return _path_of(dataset)
 
     @property
     def val_data(self) -> str | None:
+        """The path of the monitor hook's validation images, or None."""
         monitor = self.config['default_hooks'].get('monitor') or {}
         return _path_of(monitor.get('val_data'))
 
     @property
     def supervised(self) -> bool:
-        """Tell a run of `eval` or `transfer` from pretraining."""
+        """Whether this is an `eval` or `transfer` run rather than pretraining."""
         return self.config['model']['type'] == 'Classifier' or bool(self._task)
 
     @property
     def start_name(self) -> str | None:
-        """What to call the weights that it started from, if it was given any."""
+        """A display name for the initial weights, or None if they were random."""
         if self._task:
             return f'the weights {self._task["weights"]}'
         given = initial_weights_of(self.config)
         return given['type'] if isinstance(given, dict) else given
 
     def untrained(self) -> Encoder:
+        """Return the same backbone, randomly initialised with the run's seed."""
         encoder, seed = self.encoder, self.config['randomness']['seed']
         return untrained(encoder.config, encoder.preprocessing, seed, 'untrained')
 
     def start(self) -> Encoder | None:
-        """Return the weights that it started from, unless they are lost."""
+        """Return the run's initial encoder, or None if its file is missing."""
         if not self.start_name:
             return self.untrained()
         if self.config['model'].get('frozen'):
@@ -85,12 +94,12 @@ class Run:
         return read_weights(path) if path.is_file() else None
 
     def last(self, key: str) -> float | None:
-        """Return the latest value of a scalar."""
+        """Return the last logged value of a scalar, or None if it was never logged."""
         return next(reversed(self.curves.get(key, {}).values()), None)
 
 
 def _path_of(dataset: Any) -> str | None:
-    """Return the path of a stored data set config, if that alone opens it."""
+    """Return a dataset config's path, if the path alone is enough to open it."""
     if (
         isinstance(dataset, dict)
         and dataset.get('type', 'ImageFolder') in _PATH_SOURCES
@@ -100,12 +109,12 @@ def _path_of(dataset: Any) -> str | None:
 
 
 def _read_curves(work_dir: Path) -> dict[str, dict[int, float]]:
-    """Join the logs of all starts. A later one replaces the steps that it repeats."""
+    """Merge the logs of all (re)starts. For repeated steps, the later log wins."""
     rows: list[dict] = []
     for log in sorted(work_dir.glob('*/vis_data/scalars.json')):
         new = []
         for line in log.read_bytes().splitlines():
-            with suppress(ValueError):  # A killed run may leave half a line.
+            with suppress(ValueError):  # A killed run may leave a partial line.
                 new.append(json.loads(line))
         if new:
             rows = [row for row in rows if row['step'] < new[0]['step']] + new

@@ -1,4 +1,4 @@
-"""What an encoder makes of some images: neighbours, a map and saliency."""
+"""Visualise an encoder's features: nearest neighbours, t-SNE and saliency."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -22,7 +22,15 @@ _QUERIES, _NEIGHBOURS = 6, 5
 
 @dataclass
 class Structure:
-    """Shows at least two `images` as `extract` sees them."""
+    """Extracts the features of some images, and visualises them.
+
+    Attributes:
+        images: At least two images.
+        seed: The seed of t-SNE.
+        features: The (N, D) features of `images`.
+        rank: The effective rank of `features`.
+        queries: The indices of the images whose neighbours and saliency are shown.
+    """
 
     extract: FeatureExtractor
     images: ImageSource
@@ -43,7 +51,7 @@ class Structure:
         return classes[self.images.labels[index]] if classes else ''
 
     def neighbours(self) -> list[list[dict[str, Any]]]:
-        """Return a row for each query: itself, then its nearest other images."""
+        """Return one row per query: the query image, then its nearest neighbours."""
         k = min(_NEIGHBOURS + 1, len(self.images))
         cosines, rows = next(nearest(self.features, self.features[self.queries], k))
         table = []
@@ -67,14 +75,17 @@ class Structure:
         common = sorted(n for n, _ in Counter(labels).most_common(len(charts.COLOURS)))
         legend = dict(zip(common, charts.COLOURS, strict=False))
         colours = [legend.get(label, charts.GREY) for label in labels]
-        chart = charts.scatter(_flattened(self.features, self.seed), colours)
+        chart = charts.scatter(_tsne(self.features, self.seed), colours)
         others = len(set(labels)) - len(legend)
         return dict(
             chart=chart, legend=legend if self.images.classes else {}, others=others
         )
 
     def saliency(self) -> list[tuple[bytes, bytes]]:
-        """Return each query with and without its map; none if there are no maps."""
+        """Return JPEGs of each query image without and with its saliency map.
+
+        The list is empty if the backbone cannot produce saliency maps.
+        """
         try:
             maps = self.extract.saliency(Subset(self.images, self.queries)).numpy()
         except UserError:
@@ -85,10 +96,11 @@ class Structure:
         ]
 
 
-def _flattened(features: Tensor, seed: int) -> np.ndarray:
+def _tsne(features: Tensor, seed: int) -> np.ndarray:
+    """Project (N, D) features to (N, 2) with t-SNE."""
     from sklearn.manifold import TSNE  # slow to import
 
     perplexity = min(30, (len(features) - 1) / 3)
-    # A random start, since the default, PCA, divides by zero for a collapsed encoder.
+    # The default initialisation, PCA, divides by zero for a collapsed encoder.
     tsne = TSNE(perplexity=perplexity, init='random', random_state=seed)
     return tsne.fit_transform(F.normalize(features, dim=1).numpy())

@@ -1,4 +1,4 @@
-"""The sentence that a report opens with."""
+"""The verdict: the opening sentence of a report, on whether training helped."""
 
 from dataclasses import dataclass
 
@@ -15,15 +15,21 @@ _OUTCOMES = {
 
 @dataclass
 class Finding:
-    """What was measured of one run.
+    """The measurements of one run and its baseline.
 
     Attributes:
+        name: The run's name.
         what: 'Pretraining', or 'Training' for a run with labels.
-        baseline: What it is compared with, in words. None if its start is lost.
-        signs: Those of a collapse, in what it logged last.
-        hits: Its own and the baseline's (shots, splits, images) hits, given labels.
-        with_equal_statistics: Its lead and that lead's error, with the batch norm
-            statistics of both fitted in the same way. No learning gives exactly 0.
+        baseline: A description of the baseline. None if the run's initial weights are
+            missing.
+        signs: Descriptions of any signs of collapse in the last logged values.
+        rank: The effective rank of the run's features.
+        baseline_rank: The same for the baseline. Set only if there are no labels.
+        hits: The run's and the baseline's (shots, splits, images) bool arrays of
+            correct predictions. None if there are no labels.
+        with_equal_statistics: The gain and its error, in percentage points, after the
+            batch norm statistics of both encoders are estimated in the same way. The
+            gain is exactly 0 if the weights did not change.
     """
 
     name: str
@@ -35,10 +41,10 @@ class Finding:
     hits: tuple[np.ndarray, np.ndarray] | None = None
     with_equal_statistics: tuple[float, float] | None = None
 
-    def verdict(self, exam: LowShotSplit | None) -> tuple[str, str]:
-        """Return 'good', 'bad' or 'open', and the sentence."""
-        collapse = f'{self.signs[0]}, as after a collapse' if self.signs else ''
-        if exam is None or self.hits is None:
+    def verdict(self, split: LowShotSplit | None) -> tuple[str, str]:
+        """Return the status ('good', 'bad' or 'open') and the verdict sentence."""
+        collapse = f'{self.signs[0]}, which indicates a collapse' if self.signs else ''
+        if split is None or self.hits is None:
             if collapse:
                 return 'bad', f'{self.what} failed: {collapse}.'
             if self.baseline is None:
@@ -47,43 +53,45 @@ class Finding:
                     'it started from are not in its work dir. Pass them with --compare.'
                 )
             return 'open', (
-                'Accuracy was not measured, for want of labels, so it is open whether '
-                f'{self.what.lower()} helped. Nothing shows a collapse: the features '
-                'use '
-                f'{self.rank:.0f} directions ({self.baseline_rank:.0f} for '
-                f'{self.baseline}), and a collapse leaves about one.'
+                'Accuracy was not measured because there are no labels, so it is open '
+                f'whether {self.what.lower()} helped. There is no sign of a collapse: '
+                f'the features have an effective rank of {self.rank:.0f} '
+                f'({self.baseline_rank:.0f} for {self.baseline}), and a collapse gives '
+                'about 1.'
             )
         gain, error = lead(*(hits[-1] for hits in self.hits))
-        sign, doubt = _clear_sign(gain, error), ''
-        if (alike := self.with_equal_statistics) and _clear_sign(*alike) != sign:
+        sign, caveat = _clear_sign(gain, error), ''
+        if (refit := self.with_equal_statistics) and _clear_sign(*refit) != sign:
             sign = 0
-            doubt = (
-                " With both networks' batch norm statistics fitted alike, the "
-                f'difference is {alike[0]:+.1f} ± {alike[1]:.1f} points.'
+            caveat = (
+                " With both networks' batch norm statistics estimated in the same way, "
+                f'the difference is {refit[0]:+.1f} ± {refit[1]:.1f} points.'
             )
-        mood, outcome = _OUTCOMES[sign]
+        status, outcome = _OUTCOMES[sign]
         ours, theirs = (100 * hits[-1].mean() for hits in self.hits)
-        shots = exam.shots[-1]
-        return 'bad' if collapse else mood, (
-            f'{self.what} {outcome}: with {"up to " if exam.rare_classes() else ""}'
-            f'{shots} label{"s" * (shots > 1)} for each of '
-            f"{len(exam.train.classes)} classes, a linear classifier's top-1 is "
+        shots = split.shots[-1]
+        up_to = 'up to ' if split.rare_classes() else ''
+        labels = 'labels' if shots > 1 else 'label'
+        collapse_clause = f', and {collapse}' if collapse else ''
+        return 'bad' if collapse else status, (
+            f'{self.what} {outcome}: with {up_to}{shots} {labels} for each of '
+            f"{len(split.train.classes)} classes, a linear classifier's top-1 is "
             f'{ours:.1f}%, against {theirs:.1f}% for {self.baseline} '
-            f'({gain:+.1f} ± {error:.1f} points){collapse and ", and " + collapse}.'
-            + doubt
+            f'({gain:+.1f} ± {error:.1f} points){collapse_clause}.{caveat}'
         )
 
 
 def _clear_sign(gain: float, error: float) -> int:
+    """Return the sign of `gain`, or 0 if it is within `error` of zero."""
     return int(np.sign(gain)) if abs(gain) > error else 0
 
 
-def overall(findings: list[Finding], exam: LowShotSplit | None) -> tuple[str, str]:
-    """Give the verdict on the run that scores best, or else on the first."""
+def overall(findings: list[Finding], split: LowShotSplit | None) -> tuple[str, str]:
+    """Return the status and verdict of the best run, or without labels the first."""
     best = max(findings, key=lambda f: f.hits[0][-1].mean() if f.hits else 0)
-    mood, sentence = best.verdict(exam)
+    status, sentence = best.verdict(split)
     if len(findings) > 1:
-        which = 'best' if exam else 'first'
+        which = 'best' if split else 'first'
         opening = f'In {best.name}, the {which} of {len(findings)} runs, '
         sentence = opening + sentence[0].lower() + sentence[1:]
-    return mood, sentence
+    return status, sentence

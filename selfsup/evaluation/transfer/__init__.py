@@ -1,1 +1,1 @@
-"""Putting a backbone under a detector, a segmenter or a depth head."""
+"""Transfer of a backbone to detection, segmentation and depth estimation."""

@@ -1,4 +1,4 @@
-"""Augmenting an image together with its target, and the view that is scored."""
+"""Joint augmentation of an image and its target, and the test-time view."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +31,12 @@ _Sample = dict[str, Any]
 
 
 class RandomScale:
-    """Resizes by a factor, or to a long side, drawn from the given range."""
+    """Resizes a sample by a random factor, or to a random length of its long side.
+
+    Args:
+        factor: The range of the scale factor.
+        long_side: The range of the long side in pixels, before `factor` is applied.
+    """
 
     def __init__(
         self,
@@ -50,10 +55,16 @@ class RandomScale:
 
 
 class Pipeline:
-    """Applies 'RandomScale', 'torchvision.NAME' (its v2), and our colour transforms.
+    """Applies a list of transforms to an image and its target together.
+
+    Args:
+        transforms: Configs whose type is 'RandomScale', 'torchvision.NAME' (from
+            transforms.v2), or one of selfsup's colour transforms.
+        view: The preprocessing, which provides the mean colour.
+        masks: Whether the targets have instance masks.
 
     Attributes:
-        mean_colour: What images are padded with. It is about 0 once normalised.
+        mean_colour: The padding colour of images. It is about 0 after normalisation.
     """
 
     def __init__(
@@ -72,29 +83,34 @@ class Pipeline:
         if name == 'RandomScale':
             return construct(RandomScale, options)
         if is_torchvision(cfg):
-            theirs = build_torchvision(cfg, fill=self._fill)
-            is_centre_crop = isinstance(theirs, v2.CenterCrop)
-            return self._centre_crop(theirs) if is_centre_crop else theirs
-        ours = TRANSFORMS.build(cfg)
-        if not isinstance(ours, ImageTransform):
+            transform = build_torchvision(cfg, fill=self._fill)
+            is_centre_crop = isinstance(transform, v2.CenterCrop)
+            return self._centre_crop(transform) if is_centre_crop else transform
+        colour_transform = TRANSFORMS.build(cfg)
+        if not isinstance(colour_transform, ImageTransform):
             raise UserError(
-                f"{name} would leave the annotation behind. Use torchvision's, as in "
-                'torchvision.RandomHorizontalFlip.'
+                f'{name} would transform the image but not its annotation. Use a '
+                'torchvision transform, such as torchvision.RandomHorizontalFlip.'
             )
 
         def recolour(sample: _Sample) -> _Sample:
             results = dict(img=to_array(sample['image']))
-            return dict(sample, image=_to_image(ours(results)['img']))
+            return dict(sample, image=_to_image(colour_transform(results)['img']))
 
         return recolour
 
     def _centre_crop(self, crop: Any) -> Callable[[_Sample], _Sample]:
-        """Never pad: torchvision's would fill a class map with class 0."""
+        """Crop without padding: torchvision would pad class maps with class 0."""
         return lambda sample: v2.CenterCrop(
             list(map(min, crop.size, sample['image'].shape[1:]))
         )(sample)
 
     def __call__(self, image: np.ndarray, target: Target) -> tuple[np.ndarray, Target]:
+        """Transform an (H, W, C) image and its target.
+
+        Boxes are clipped to the image, and removed if a side is below 1 px. The
+        returned target also has `size`, the new height and width.
+        """
         sample: _Sample = {'image': _to_image(image)}
         if 'map' in target:
             sample['map'] = tv_tensors.Mask(target['map'])
@@ -130,12 +146,16 @@ def _to_image(array: np.ndarray) -> tv_tensors.Image:
 
 @dataclass(frozen=True)
 class ScoredView:
-    """A config's `test_view`. Predictions are resized back, and scored at full size.
+    """The `test_view` section of a config: how test images are cropped and resized.
+
+    Predictions are resized back and scored at the original resolution.
 
     Attributes:
         crop: Score only a centre window of at most this height and width.
-        scale: A factor on the size that the network is given.
-        short_side: Resize to this, or less if the long side would pass `max_side`.
+        scale: A factor that multiplies the size of the network input.
+        short_side: Resize the short side to this many pixels, or to fewer if the long
+            side would exceed `max_side`.
+        max_side: The limit on the long side, in pixels. Used only with `short_side`.
     """
 
     crop: Sequence[int] | None = None
@@ -146,16 +166,18 @@ class ScoredView:
     def __post_init__(self) -> None:
         check_positive('scale', self.scale)
         if self.crop is not None and len(self.crop) != 2:
-            raise UserError('crop is (height, width).')
+            raise UserError('crop must be (height, width).')
         for side in (*(self.crop or ()), self.short_side or 1, self.max_side):
             check_count('A side', side)
 
     def window(self, image: np.ndarray) -> tuple[slice, slice]:
+        """Return the row and column slices to score in an (H, W, C) image."""
         sides = zip(image.shape[:2], self.crop or image.shape[:2], strict=True)
         rows, columns = (slice(max(0, (a - b) // 2), (a + b) // 2) for a, b in sides)
         return rows, columns
 
     def resized(self, image: np.ndarray) -> np.ndarray:
+        """Resize an (H, W, C) image to the size of the network input."""
         size, factor = image.shape[:2], self.scale
         if self.short_side:
             factor *= min(self.short_side / min(size), self.max_side / max(size))

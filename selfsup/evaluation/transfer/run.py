@@ -1,4 +1,4 @@
-"""Training a dense task on an encoder, and scoring it."""
+"""Train a dense task on top of an encoder, and score it."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -59,14 +59,21 @@ def run_transfer(
     branch: str | None,
     seed: int | None,
 ) -> dict[str, Any]:
-    """Carry out `selfsup.transfer` for a loaded config that the user calls `name`."""
+    """Run `selfsup.transfer` with a loaded config, and return the result.
+
+    Args:
+        name: The config's name or path as the user gave it. See `selfsup.transfer` for
+            the other arguments.
+    """
     options = construct(DataOptions, cfg.pop('data'), 'data')
     view = construct(ScoredView, cfg.pop('test_view'), 'test_view')
-    kind = _annotations(cfg)
+    kind = _annotation_type(cfg)
     if view.crop and kind in ('boxes', 'instances'):
-        raise UserError('Objects are scored on whole images. Leave test_view.crop out.')
+        raise UserError(
+            'Detection is scored on uncropped images. Remove test_view.crop.'
+        )
     inputs = (data, val_data, weights)
-    target = None if out is None else prepare_output(out, '.json', inputs)
+    out_path = None if out is None else prepare_output(out, '.json', inputs)
     if cfg.get('work_dir'):
         check_work_dir(Path(cfg.work_dir).expanduser(), (data, val_data))
     folders = Path(data).expanduser(), Path(val_data).expanduser() if val_data else None
@@ -78,16 +85,18 @@ def run_transfer(
                 [train, test], weights, branch, seed, cfg.get('preprocess')
             )
         )
-        _complete(cfg, encoder, train)
+        _complete_config(cfg, encoder, train)
         preprocess = Preprocess(**cfg.preprocess)
-        asked = bool(val_data or options.test_split) and are_same_files(train, test)
-        scored = _screen(cfg, train, test, preprocess, asked)
+        score_train = bool(val_data or options.test_split) and are_same_files(
+            train, test
+        )
+        scored = _screen(cfg, train, test, preprocess, score_train)
         print_notes(*train.remarks, *test.remarks, *scored.remarks())
         fit_if_untrained(encoder, train, preprocess, device)
         task = dict(
             weights=encoder.fingerprint(),
             images=train.identity(),
-            labels=_meaning_of_labels(train, options),
+            labels=_label_settings(train, options),
         )
         job = [recipe_of(storable(values_of(cfg))), task]
         folder = cfg.get('work_dir') or job_dir(Path(name).stem, job, resume)
@@ -110,7 +119,7 @@ def run_transfer(
                 images=len(scored) - len(scores['unreadable']) + len(scored.faults),
                 copies=scored.paths(scored.copies),
             ),
-            images_in_both_sets=len(scored if asked else scored.copies),
+            images_in_both_sets=len(scored if score_train else scored.copies),
             remarks=[*train.remarks, *test.remarks],
             settings=settings,
             work_dir=str(folder),
@@ -118,55 +127,66 @@ def run_transfer(
         result = as_json(result)
         if runner.rank == 0:
             print(_summary(scores, result))
-            _keep_other_result(folder / 'result.json', result)
-        write_result(result, folder / 'result.json', target)
+            _preserve_earlier_result(folder / 'result.json', result)
+        write_result(result, folder / 'result.json', out_path)
     return result
 
 
 def _screen(
-    cfg: Config, train: Annotated, test: Annotated, view: Preprocess, same: bool
+    cfg: Config, train: Annotated, test: Annotated, view: Preprocess, score_train: bool
 ) -> Screened:
-    """Return the images to score: no training image, unless the sets are `same`."""
+    """Return the usable test images, without copies of training images.
+
+    If `score_train` is true, the user asked to score the training set, so it is
+    returned instead.
+    """
     loader = cfg.train_dataloader
     workers = resolve_workers(loader.get('num_workers', 'auto'))
-    how = (view.conform, workers, loader.get('max_unreadable', MAX_UNREADABLE))
+    screen_args = (view.conform, workers, loader.get('max_unreadable', MAX_UNREADABLE))
     for images in (train, test):
         images.expect_channels(len(view.mean))
-    known = screen(train, *how)
-    train.pixel_ids = known.ids
-    if same:
-        return known
-    scored = screen(test, *how).drop_copies_of(known)
-    check_few_copies(scored, f'Take them out of {train.split} or {test.split}.')
+    screened_train = screen(train, *screen_args)
+    train.pixel_ids = screened_train.ids
+    if score_train:
+        return screened_train
+    scored = screen(test, *screen_args).drop_copies_of(screened_train)
+    check_few_copies(scored, f'Remove them from {train.split} or {test.split}.')
     return scored
 
 
-def _meaning_of_labels(train: Annotated, options: DataOptions) -> list[Any]:
-    """Return what a resume must keep, in the checkpoint's form. Scoring may change."""
+def _label_settings(train: Annotated, options: DataOptions) -> list[Any]:
+    """Return the label settings that must not change on resume, in their stored form.
+
+    Settings that only affect scoring are omitted, so they may change.
+    """
     void = 255 if options.void == 'auto' else options.void
     # Checkpoints store millimetres as None.
     unit = None if options.metres_per_unit == 0.001 else options.metres_per_unit
     return [train.classes, void, unit, options.annotated_on]
 
 
-def _keep_other_result(path: Path, result: Mapping[str, Any]) -> None:
-    """Do not let a finished run's score on other images replace the one it has."""
+def _preserve_earlier_result(path: Path, result: Mapping[str, Any]) -> None:
+    """Rename an earlier result for other images or settings, to avoid replacing it."""
     if (earlier := read_result(path)) and any(
         earlier[key] != result[key] for key in ('val_data', 'settings')
     ):
-        print(f'The earlier result is now {path.rename(unused_name(path))}')
+        print(f'The earlier result was moved to {path.rename(unused_name(path))}')
 
 
-def _annotations(cfg: Config) -> str:
+def _annotation_type(cfg: Config) -> str:
+    """Return the annotation type that the config's model needs."""
     task: Any = find_component(MODELS, cfg.model.get('type'))
     check_subclass(task, DenseTask, 'selfsup.evaluation.transfer.models')
     return 'instances' if cfg.model.get('masks') else task.annotations
 
 
-def _complete(cfg: Config, encoder: Encoder, train: Annotated) -> None:
-    """Add what the weights and the data decide."""
+def _complete_config(cfg: Config, encoder: Encoder, train: Annotated) -> None:
+    """Fill in the config values that depend on the weights and the data."""
     if set(changes := cfg.model.get('backbone', {})) - {'drop_path_rate'}:
-        raise UserError('The backbone is that of WEIGHTS. Set only its drop_path_rate.')
+        raise UserError(
+            'The backbone comes from WEIGHTS. In model.backbone, set only '
+            'drop_path_rate.'
+        )
     cfg.model.backbone = encoder.config_with(changes.get('drop_path_rate'))
     if train.classes:
         cfg.model.num_classes = len(train.classes)
@@ -176,7 +196,10 @@ def _complete(cfg: Config, encoder: Encoder, train: Annotated) -> None:
     if (steps := cfg.train_cfg.pop('max_steps', None)) is not None:
         check_count('train_cfg.max_steps', steps)
         if 'max_epochs' in cfg.train_cfg:
-            raise UserError('Pass --epochs, or set train_cfg.max_steps=None beside it.')
+            raise UserError(
+                'train_cfg has both max_epochs and max_steps. Pass --epochs, or also '
+                'set train_cfg.max_steps=None.'
+            )
         cfg.train_cfg.setdefault('max_iters', steps)
 
 
@@ -188,17 +211,19 @@ def _summary(scores: Mapping[str, Any], result: Mapping[str, Any]) -> str:
         f'{scored["images"]:,} images of {scored["split"]} in {scored["path"]}; '
         f'{result["branch"]} weights of {result["weights"]}',
     ]
-    if left := scores['unreadable']:
-        lines.append(f'{len(left):,} unreadable image(s) were left out.')
+    if unreadable := scores['unreadable']:
+        lines.append(f'{len(unreadable):,} unreadable image(s) were skipped.')
     if unscored := scores.get('unscored_classes'):
         lines.append(
-            f'{len(unscored):,} class(es) have no object to score: {format_examples(unscored)}'
+            f'{len(unscored):,} class(es) have no object to score: '
+            f'{format_examples(unscored)}'
         )
     if copies := scored['copies']:
         lines.append(f'{len(copies):,} copies of training images were not scored.')
     elif shared := result['images_in_both_sets']:
         lines.append(
-            f'{shared:,} of them were trained on, so the score shows only the fit.'
+            f'{shared:,} of them are training images, so the score shows only the fit '
+            'to the training data.'
         )
     lines.append(f'Pictures are in {Path(result["work_dir"], "predictions")}')
     return '\n'.join(lines)

@@ -1,4 +1,4 @@
-"""Our runner, fed with annotated images."""
+"""The runner and sample maker for training on annotated images."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +15,14 @@ from selfsup.evaluation.transfer.pipeline import Pipeline
 
 
 class AnnotatedSampleMaker(SampleMaker):
-    """Gives one view, 'image', padded to a rank's largest image, and `targets`."""
+    """Makes batches with one view, 'image', and a list of `targets`.
+
+    Images and target maps are padded to the largest size in this rank's batch.
+    """
 
     make_views: Pipeline
     dataset: Any
-    # Tuning cuDNN anew for each shape would cost more than it gains.
+    # Shapes vary, and cuDNN benchmarking for each one would cost more than it saves.
     fixed_size = False
 
     def sample(self, index: int) -> Any:

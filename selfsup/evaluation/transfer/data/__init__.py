@@ -1,1 +1,1 @@
-"""Images with boxes, class maps or depth maps, in the layouts that people have."""
+"""Datasets of images with boxes, class maps or depth maps, in common layouts."""

@@ -1,4 +1,4 @@
-"""What the three kinds of annotated images share."""
+"""The base class and options of datasets with boxes, class maps or depth maps."""
 
 import hashlib
 import pickle
@@ -22,8 +22,9 @@ from selfsup.distributed.limits import usable_cores
 from selfsup.errors import Unreadable, UserError, check_choice
 
 T = TypeVar('T')
-# `boxes` (N, 4) as x0, y0, x1, y1, with `labels` from 0 and perhaps N `masks` (H, W);
-# or a `map` (H, W) of class numbers or metres, which is VOID where it does not count.
+# For detection: `boxes` (N, 4) as x0, y0, x1, y1 in pixels, `labels` (N,) from 0, and
+# optionally N `masks` (H, W). Otherwise: a `map` (H, W) of class indices or of depths
+# in metres, with VOID at ignored pixels.
 Target = dict[str, Any]
 Size = tuple[int, ...]  # height and width
 VOID = -1
@@ -31,21 +32,23 @@ VOID = -1
 
 @dataclass(frozen=True)
 class DataOptions:
-    """A transfer config's `data`.
+    """The `data` section of a transfer config.
 
     Attributes:
-        train_split: The name of the split to learn from, if not the usual one.
+        train_split: The name of the training split, if it is not the default one.
         test_split: The same for the split to score.
-        years: In a VOCdevkit, those to learn from; by default all. The first is scored.
-        eleven_points: Score VOC boxes as in 2007, not by the area under the curve.
-        classes: The number or the names of the labels 0, 1, … in class maps. By default
-            the lines of classes.txt, or else the values in the training maps.
-        void: The values in class maps that do not count. 'auto' is 255, unless that is
-            the foreground of two classes.
-        metres_per_unit: Of depth maps, whose files do not tell it.
-        annotated_on: For images with an EXIF turn, whether they were annotated as
-            'shown' by a viewer or as 'stored'. By default the annotations must tell.
-        image_folder: The folder, below the data, in which a COCO file's images lie.
+        years: The years of a VOCdevkit to train on; by default all. The first year is
+            the one that is scored.
+        eleven_points: Use the 11-point AP of VOC 2007, not the area under the curve.
+        classes: The number of classes in class maps, or the names of labels 0, 1, … By
+            default the lines of classes.txt, or else the values in the training maps.
+        void: The values to ignore in class maps. 'auto' means 255, unless 255 is the
+            foreground of a two-class problem.
+        metres_per_unit: The unit of depth maps, which their files do not store.
+        annotated_on: For images with an EXIF rotation, whether they were annotated as
+            'shown' by a viewer or as 'stored' in the file. By default this must be
+            clear from the annotations.
+        image_folder: The folder with a COCO file's images, relative to the data folder.
     """
 
     train_split: str | None = None
@@ -65,7 +68,10 @@ class DataOptions:
 
 
 class Packed(Generic[T]):
-    """A list in two arrays, which workers share; Python objects would be copied."""
+    """A read-only list, pickled into two arrays so that loader workers share it.
+
+    A list of Python objects would be copied into each worker's memory.
+    """
 
     def __init__(self, items: Iterable[T]) -> None:
         blobs = [pickle.dumps(item) for item in items]
@@ -79,12 +85,12 @@ class Packed(Generic[T]):
 
 
 class Annotated(ImageFiles):
-    """One split: images, each with a target, and the way to score predictions.
+    """Base class of a split: its images, their targets, and how to score predictions.
 
     Attributes:
-        split: Where its list of images came from, for the log and the result.
-        remarks: Sentences on any reading of the annotations that is not the plain one.
-        most_objects: The most that one image has.
+        split: The name of the split or of its annotation file, for logs and results.
+        remarks: Notes for the user on any non-obvious reading of the annotations.
+        most_objects: The largest number of objects in one image.
     """
 
     most_objects = 0
@@ -98,16 +104,16 @@ class Annotated(ImageFiles):
         self.split, self.classes = split, []
         self.labels = np.full(len(names), -1)
         self.options, self.remarks = options, list[str]()
-        self._turns_to_undo = np.ones(len(names), np.uint8)
+        self._orientations_to_undo = np.ones(len(names), np.uint8)
         self._annotations_digest = ''
 
     def decoded(self, index: int, max_downscale: MaxDownscale | None) -> np.ndarray:
         return as_stored(
-            super().decoded(index, max_downscale), self._turns_to_undo[index]
+            super().decoded(index, max_downscale), self._orientations_to_undo[index]
         )
 
     def note_annotations(self, annotations: Iterable[Any]) -> None:
-        """Hash each image's annotation, as plain data, so that a resume can compare."""
+        """Hash the annotations (plain data, one per image) to compare on resume."""
         digest = hashlib.sha256()
         for each in annotations:
             digest.update(ascii(each).encode())
@@ -118,48 +124,65 @@ class Annotated(ImageFiles):
 
     @abstractmethod
     def target(self, index: int, size: tuple[int, ...]) -> Target:
-        """Return what to learn of an image of this height and width."""
+        """Return the target of an image whose height and width are `size`."""
 
     @abstractmethod
     def record(
         self, index: int, prediction: Target, window: tuple[slice, slice]
     ) -> Any:
-        """Keep what `score` needs of a prediction for a window of the image."""
+        """Reduce one image's prediction to the data that `score` needs.
+
+        Args:
+            window: The rows and columns of the image that the prediction covers.
+        """
 
     @abstractmethod
     def score(self, records: dict[int, Any]) -> dict[str, Any]:
-        """Score the images that have a record. They come in their order."""
+        """Compute the metrics from `records`, which are keyed and sorted by index."""
 
     def annotated_size(
-        self, index: int, declared: Size | None, file: object, turn: int | None = None
+        self,
+        index: int,
+        declared: Size | None,
+        file: object,
+        own_orientation: int | None = None,
     ) -> Size | None:
-        """Match an annotation with its image, and return their height and width.
+        """Check an annotation's size against its image, and return (height, width).
+
+        If the image was annotated as stored, this also records its EXIF rotation, to
+        undo it when decoding. For an unreadable image it returns `declared`.
 
         Args:
-            declared: The size that the annotation gives, if any.
-            turn: For an annotation that is an image itself, its EXIF orientation.
+            declared: The height and width that the annotation gives, if any.
+            file: The annotation file, for error messages.
+            own_orientation: The EXIF orientation of the annotation, if it is an image.
         """
         try:
             shown = shown_size(path := self.path(index))
-        except Unreadable:  # It is named where it is met, if it is there at all.
+        except Unreadable:
+            # Raise only if the file is missing. A corrupt one is reported when read.
             Path(path).stat()
             return declared
-        orientation, how = orientation_of(path), self.options.annotated_on
+        orientation, annotated_on = orientation_of(path), self.options.annotated_on
         stored = shown[::-1] if orientation >= 5 else shown
-        if not how and orientation not in (1, turn) and declared in (None, stored):
+        if (
+            not annotated_on
+            and orientation not in (1, own_orientation)
+            and declared in (None, stored)
+        ):
             raise UserError(
-                f'{path} has an EXIF turn, and {file} does not tell whether it was '
-                'drawn before or after it. Set data.annotated_on=stored or '
-                'data.annotated_on=shown.'
+                f'{path} has an EXIF rotation, and {file} does not specify whether it '
+                'was annotated before or after that rotation. Set '
+                'data.annotated_on=stored or data.annotated_on=shown.'
             )
-        size = stored if how == 'stored' else shown
-        if how == 'stored':
-            self._turns_to_undo[index] = orientation
-        # Some tools show the image turned, and then write the size in its header.
-        if declared not in (None, size, stored if turn is None else size):
+        size = stored if annotated_on == 'stored' else shown
+        if annotated_on == 'stored':
+            self._orientations_to_undo[index] = orientation
+        # Some tools display the rotated image, but write the size from its header.
+        if declared not in (None, size, stored if own_orientation is None else size):
             assert declared is not None
             raise UserError(
-                f'{file} is for an image of {declared[1]}×{declared[0]} px, and {path} '
+                f'{file} is for an image of {declared[1]}×{declared[0]} px, but {path} '
                 f'is {size[1]}×{size[0]}. Fix one of the two.'
             )
         return size
@@ -167,25 +190,27 @@ class Annotated(ImageFiles):
     def check_boxes(
         self, index: int, boxes: np.ndarray, size: Size, file: object
     ) -> None:
-        """Refuse any of (N, 4) corners that lie wholly outside their image."""
+        """Raise if any (N, 4) x0, y0, x1, y1 box is entirely outside its image."""
         outside = (boxes[:, :2] > size[::-1]).any(1) | (boxes[:, 2:] < 0).any(1)
-        for box in boxes[outside][:1].tolist():
+        if outside.any():
+            box = boxes[outside][0].tolist()
             raise UserError(
                 f'{file} has a box from ({box[0]:g}, {box[1]:g}) to ({box[2]:g}, '
                 f'{box[3]:g}), outside the {size[1]}×{size[0]} px of '
-                f'{self.path(index)}.'
+                f'{self.path(index)}. Fix or remove the box.'
             )
 
     def check_box_units(self, largest_side: float) -> None:
+        """Raise if the boxes seem to be in normalised coordinates, not in pixels."""
         if 0 < largest_side <= 1:
             raise UserError(
-                f'No box of {self.split} in {self.root} is larger than 1 px, as if '
-                "they were fractions of the image's sides. Give them in pixels."
+                f'No box of {self.split} in {self.root} is larger than 1 px, so the '
+                'boxes seem to be fractions of the image size. Give them in pixels.'
             )
 
 
 def in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """Map a function that mostly reads files. The first fault ends it."""
+    """Map an I/O-bound function in a thread pool. The first error cancels the rest."""
     pool = ThreadPoolExecutor(2 * usable_cores())
     try:
         return list(pool.map(function, items))

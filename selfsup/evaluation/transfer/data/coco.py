@@ -18,20 +18,25 @@ from selfsup.evaluation.transfer.data.base import (
     Target,
     in_threads,
 )
+from selfsup.evaluation.transfer.data.layouts import TRAINVAL_SPLIT
 from selfsup.evaluation.transfer.data.masks import LayeredMasks
 from selfsup.fileio import is_work_dir
 from selfsup.metrics.coco import coco_scores
 
 
 def find_file(root: Path, splits: Sequence[str]) -> Path | None:
-    """Find the JSON file with a split's name in its path, at most one folder down."""
+    """Find the JSON file with a split name in its path, at most one folder deep.
+
+    The names in `splits` are tried in order. Returns None if none matches.
+    """
     files = [*root.glob('[!.]*.json'), *root.glob('[!.]*/[!.]*.json')]
     files = [f for f in files if not (f.parent != root and is_work_dir(f.parent))]
     files = [file for file in files if 'instances' in file.name] or files
     for split in splits:
         named = [f for f in files if split.lower() in str(f.relative_to(root)).lower()]
-        # 'val' must not find trainval.json, and nor must 'train'.
-        named = [f for f in named if 'trainval' not in f.name or 'trainval' in split]
+        # Neither 'train' nor 'val' may match trainval.json.
+        if TRAINVAL_SPLIT not in split:
+            named = [f for f in named if TRAINVAL_SPLIT not in f.name]
         if len(named) > 1:
             raise UserError(
                 f'Both {named[0]} and {named[1]} could be the {split} split. Name one '
@@ -43,11 +48,18 @@ def find_file(root: Path, splits: Sequence[str]) -> Path | None:
 
 
 class COCOInstances(Annotated):
-    """A split. With no `like`, the training split, it reads its classes itself.
+    """A split with boxes, and optionally masks, from a COCO instances file.
+
+    Args:
+        file: The JSON annotation file.
+        train: The training split, whose classes are reused. None if this is the
+            training split, which reads its classes from `file`.
+        masks: Whether to read instance masks too.
 
     Attributes:
-        crowd_classes: Those whose training objects are all marked `iscrowd`, as some
-            exporters mark any mask that is stored as runs. They count as objects.
+        crowd_classes: The classes whose training objects are all marked `iscrowd`. They
+            are treated as normal objects, because some exporters set `iscrowd` on every
+            run-length encoded (RLE) mask.
     """
 
     crowd_classes: set[int]
@@ -57,26 +69,30 @@ class COCOInstances(Annotated):
         root: Path,
         file: Path,
         options: DataOptions,
-        like: Any,
+        train: Any,
         masks: bool,
     ) -> None:
-        classes = like and like.classes
+        classes = train and train.classes
         self.file, self.masks = file, masks
         try:
-            listed = json.loads(file.read_bytes())
-            images = listed['images']
+            content = json.loads(file.read_bytes())
+            images = content['images']
             names = [image['file_name'].replace('\\', '/') for image in images]
             folder = _image_folder(root, file, names[0], options) if names else root
             super().__init__(folder, names, str(file.relative_to(root)), options)
-            kinds = dict(sorted((c['id'], c['name']) for c in listed['categories']))
-            self.classes = list(classes or dict.fromkeys(kinds.values()))
+            categories = dict(
+                sorted((c['id'], c['name']) for c in content['categories'])
+            )
+            self.classes = list(classes or dict.fromkeys(categories.values()))
             self._sizes = np.array([[i['height'], i['width']] for i in images], int)
             ((number, count),) = Counter(i['id'] for i in images).most_common(1)
             if count > 1:
                 raise UserError(f'{file} gives {count} images the id {number!r}.')
             by_image = defaultdict(list)
-            for listing in listed['annotations']:
-                by_image[listing['image_id']].append(self._read(listing, kinds))
+            for annotation in content['annotations']:
+                by_image[annotation['image_id']].append(
+                    self._read(annotation, categories)
+                )
             objects = [by_image.pop(image['id'], []) for image in images]
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
@@ -84,31 +100,38 @@ class COCOInstances(Annotated):
             ) from error
         if by_image:
             raise UserError(
-                f'{file} annotates image {next(iter(by_image))}, which it lacks.'
+                f'{file} annotates image {next(iter(by_image))}, which is not in its '
+                'list of images.'
             )
         self.note_annotations(objects)
         self.most_objects = max(map(len, objects))
-        every = [each for own in objects for each in own]
-        self.check_box_units(max((max(each['bbox'][2:]) for each in every), default=0))
-        self._decide_crowds(every, like)
+        all_objects = [each for image_objects in objects for each in image_objects]
+        self.check_box_units(
+            max((max(each['bbox'][2:]) for each in all_objects), default=0)
+        )
+        self._resolve_crowds(all_objects, train)
         self._objects = Packed(objects)
         in_threads(self._check_sizes, range(len(self)))
 
-    def _decide_crowds(self, objects: list[dict[str, Any]], like: Any) -> None:
-        single = {each['category_id'] for each in objects if not each['iscrowd']}
-        own = {each['category_id'] for each in objects} - single
-        self.crowd_classes = getattr(like, 'crowd_classes', set()) if like else own
+    def _resolve_crowds(self, objects: list[dict[str, Any]], train: Any) -> None:
+        """Set `crowd_classes`, and clear `iscrowd` on the objects of these classes."""
+        non_crowd = {each['category_id'] for each in objects if not each['iscrowd']}
+        crowd_only = {each['category_id'] for each in objects} - non_crowd
+        self.crowd_classes = (
+            getattr(train, 'crowd_classes', set()) if train else crowd_only
+        )
         for each in objects:
             each['iscrowd'] &= each['category_id'] not in self.crowd_classes
-        if self.crowd_classes and not like:
+        if self.crowd_classes and not train:
             names = ', '.join(self.classes[n] for n in sorted(self.crowd_classes))
             self.remarks.append(
-                f'Every object of {names} is marked iscrowd, so they count as objects.'
+                f'Every object of {names} is marked iscrowd, so they are treated as '
+                'normal objects.'
             )
         if crowds := sum(each['iscrowd'] for each in objects):
             self.remarks.append(
                 f'{crowds:,} of the {len(objects):,} objects of {self.split} are '
-                'marked iscrowd, and do not count.'
+                'marked iscrowd and are ignored.'
             )
 
     def _check_sizes(self, index: int) -> None:
@@ -118,47 +141,56 @@ class COCOInstances(Annotated):
         self.check_boxes(index, _corners(objects), tuple(size), self.file)
         for each in objects:
             if (
-                isinstance(runs := each['segmentation'], dict)
-                and runs.get('size') != size
+                isinstance(mask := each['segmentation'], dict)
+                and mask.get('size') != size
             ):
                 raise UserError(
                     f'{self.file} has a mask of another size than {self.path(index)}.'
                 )
 
-    def _read(self, listing: dict[str, Any], kinds: dict[int, str]) -> dict[str, Any]:
-        where = f'Annotation {listing.get("id")} in {self.file}'
-        if (name := kinds.get(listing['category_id'])) not in self.classes:
+    def _read(
+        self, annotation: dict[str, Any], categories: dict[int, str]
+    ) -> dict[str, Any]:
+        """Validate one annotation, and return the fields that are used."""
+        where = f'Annotation {annotation.get("id")} in {self.file}'
+        if (name := categories.get(annotation['category_id'])) not in self.classes:
             raise UserError(
-                f'{where} has category {name or listing["category_id"]!r}, which is '
-                "not among the training file's."
+                f'{where} has category {name or annotation["category_id"]!r}, which is '
+                'not a category of the training file.'
             )
-        _, _, width, height = box = [float(value) for value in listing['bbox']]
+        _, _, width, height = box = [float(value) for value in annotation['bbox']]
         if not (np.isfinite(box).all() and min(width, height) >= 0):
-            raise UserError(f'{where} has the impossible box {box}.')
-        outline = (listing.get('segmentation') or []) if self.masks else None
-        if isinstance(outline, list):
-            flat = outline and not isinstance(outline[0], list)
-            outline = [p for p in ([outline] if flat else outline) if len(p) >= 6]
-        if self.masks and not outline and min(width, height) >= 1:
+            raise UserError(f'{where} has the invalid box {box}.')
+        segmentation = (annotation.get('segmentation') or []) if self.masks else None
+        if isinstance(segmentation, list):
+            flat = segmentation and not isinstance(segmentation[0], list)
+            segmentation = [
+                p for p in ([segmentation] if flat else segmentation) if len(p) >= 6
+            ]
+        if self.masks and not segmentation and min(width, height) >= 1:
             raise UserError(
-                f'{where} has no mask. For boxes alone, set model.masks=False.'
+                f'{where} has no mask. To use only boxes, set model.masks=False.'
             )
         return dict(
             bbox=box,
             category_id=self.classes.index(name),
-            iscrowd=int(listing.get('iscrowd', 0)),
-            area=listing.get('area', width * height),
-            segmentation=outline,
+            iscrowd=int(annotation.get('iscrowd', 0)),
+            area=annotation.get('area', width * height),
+            segmentation=segmentation,
         )
 
-    def _encoded(self, outline: Any, index: int) -> Any:
-        """Return any of COCO's forms of a mask as compressed runs."""
+    def _encoded(self, segmentation: Any, index: int) -> Any:
+        """Convert a mask in any COCO format to compressed RLE."""
         height, width = self._sizes[index].tolist()
-        if isinstance(outline, dict):
-            packed = not isinstance(outline['counts'], list)
-            return outline if packed else rle.frPyObjects(outline, height, width)
-        if outline:
-            return rle.merge(rle.frPyObjects(outline, height, width))
+        if isinstance(segmentation, dict):
+            compressed = not isinstance(segmentation['counts'], list)
+            return (
+                segmentation
+                if compressed
+                else rle.frPyObjects(segmentation, height, width)
+            )
+        if segmentation:
+            return rle.merge(rle.frPyObjects(segmentation, height, width))
         return rle.encode(np.zeros((height, width), np.uint8, 'F'))
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:
@@ -180,70 +212,76 @@ class COCOInstances(Annotated):
             *(prediction[k].tolist() for k in ('labels', 'scores')),
             strict=True,
         )
-        found = [
+        detections = [
             dict(image_id=index, bbox=b, category_id=c, score=s) for b, c, s in rows
         ]
-        for each, mask in zip(found, prediction.get('masks', ()), strict=False):
+        for each, mask in zip(detections, prediction.get('masks', ()), strict=False):
             each['segmentation'] = rle.encode(np.asfortranarray(mask, np.uint8))
-        return found
+        return detections
 
     def score(self, records: dict[int, Any]) -> dict[str, Any]:
-        found = [each for record in records.values() for each in record]
+        detections = [each for record in records.values() for each in record]
         truths = [dict(o, image_id=i) for i in records for o in self._objects[i]]
-        for each in found:
+        for each in detections:
             each.update(area=each['bbox'][2] * each['bbox'][3], iscrowd=0)
-        scores: dict[str, Any] = coco_scores(found, truths, self._sizes, 'bbox')
+        scores: dict[str, Any] = coco_scores(detections, truths, self._sizes, 'bbox')
         if self.masks:
             for each in truths:
                 each['segmentation'] = self._encoded(
                     each['segmentation'], each['image_id']
                 )
-            for each in found:
+            for each in detections:
                 each['area'] = float(rle.area(each['segmentation']))
-            of_masks = coco_scores(found, truths, self._sizes, 'segm')
-            scores |= {f'mask_{name}': value for name, value in of_masks.items()}
+            mask_scores = coco_scores(detections, truths, self._sizes, 'segm')
+            scores |= {f'mask_{name}': value for name, value in mask_scores.items()}
         counted = {each['category_id'] for each in truths if not each['iscrowd']}
         unscored = [name for n, name in enumerate(self.classes) if n not in counted]
         return dict(scores, unscored_classes=unscored)
 
 
 def _corners(objects: list[dict[str, Any]]) -> np.ndarray:
+    """Convert the objects' x, y, w, h boxes to an (N, 4) array of x0, y0, x1, y1."""
     boxes = np.array([each['bbox'] for each in objects], np.float32).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     return boxes
 
 
-def _image_folder(root: Path, file: Path, first: str, options: DataOptions) -> Path:
-    """Find the one folder with the first image that is not another split's."""
+def _image_folder(
+    root: Path, file: Path, first_image: str, options: DataOptions
+) -> Path:
+    """Find the one folder that has the first image and is not for another split."""
     start = root / (options.image_folder or '')
     if not start.is_dir():
         raise UserError(f'{start} is not a folder. Check data.image_folder.')
     folders = {start}
     for _ in range(2):
-        # Not by glob, which would look at each of 100,000 images.
+        # scandir, because glob would inspect each of about 100,000 images.
         folders |= {Path(e.path) for f in folders for e in os.scandir(f) if e.is_dir()}
-    holding = [folder for folder in sorted(folders) if (folder / first).is_file()]
-    # Where COCO and its exporters put them. Elsewhere may lie drawn-on copies.
-    homes = (start, start / 'images')
+    candidates = [
+        folder for folder in sorted(folders) if (folder / first_image).is_file()
+    ]
+    # Prefer where COCO and its exporters put images. Other folders may contain copies
+    # with the annotations drawn on them.
+    standard_dirs = (start, start / 'images')
     usual = [
         folder
-        for folder in holding
-        if folder in (file.parent, *homes)
-        or (folder.parent in homes and folder.name in file.name)
+        for folder in candidates
+        if folder in (file.parent, *standard_dirs)
+        or (folder.parent in standard_dirs and folder.name in file.name)
     ]
-    # Beside a folder that is named like the file lie those of the other splits.
-    named = {f.parent: f for f in holding if f.name in file.name}
+    # If a folder is named like the annotation file, its siblings are other splits.
+    named = {f.parent: f for f in candidates if f.name in file.name}
     others = [
-        folder for folder in holding if named.get(folder.parent, folder) == folder
+        folder for folder in candidates if named.get(folder.parent, folder) == folder
     ]
     if len(found := usual or others) != 1:
-        fault = (
+        location = (
             f'in {" and in ".join(map(str, found))}'
             if found
-            else f'nowhere below {start}'
+            else f'not found under {start}'
         )
         raise UserError(
-            f'{file} lists {first}, which is {fault}. Name the folder of the images '
-            'with data.image_folder.'
+            f'{file} lists {first_image}, which is {location}. Set data.image_folder '
+            'to the folder of the images.'
         )
     return found[0]

@@ -1,4 +1,4 @@
-"""Finding a split's images and their annotation files."""
+"""Find the images and annotation files of a split, in each supported layout."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -9,11 +9,16 @@ from selfsup.datasets import ImageFolder
 from selfsup.errors import UserError
 from selfsup.evaluation.transfer.data.base import DataOptions
 
-_SCORED = ('val', 'valid', 'validation', 'test')
+# The default split names. Each tuple is in order of preference.
+TRAIN_SPLIT = 'train'
+TRAINVAL_SPLIT = 'trainval'
+_TEST_SPLIT = 'test'
+_SCORED_SPLITS = ('val', 'valid', 'validation', _TEST_SPLIT)
+_VOC_TRAIN_SPLITS = ('train_aug', 'trainaug', TRAIN_SPLIT)
 
 
 class Listing(NamedTuple):
-    """A split's name, and its images and annotation files, below the data folder."""
+    """A split's name, and its image and annotation paths relative to the data root."""
 
     split: str
     images: list[str]
@@ -21,12 +26,14 @@ class Listing(NamedTuple):
 
 
 def split_names(role: str, options: DataOptions) -> tuple[str, ...]:
-    """List the names that the 'train' or the 'test' split may have, likeliest first."""
-    given = options.train_split if role == 'train' else options.test_split
-    return (given,) if given else ('train',) if role == 'train' else _SCORED
+    """Return the split names to try for the role 'train' or 'test', best first."""
+    if role == 'train':
+        return (options.train_split or TRAIN_SPLIT,)
+    return (options.test_split,) if options.test_split else _SCORED_SPLITS
 
 
 def read_lines(file: Path) -> list[str]:
+    """Return the stripped, non-empty lines of a UTF-8 text file."""
     try:
         return [
             line.strip()
@@ -34,15 +41,19 @@ def read_lines(file: Path) -> list[str]:
             if line.strip()
         ]
     except UnicodeDecodeError as error:
-        raise UserError(f'{file} is not UTF-8 text. Save it as that.') from error
+        raise UserError(f'{file} is not UTF-8 text. Save it as UTF-8.') from error
 
 
 def _by_stem(root: Path, files: Iterable[str], folder: Path) -> dict[str, str]:
+    """Map each path within `folder`, without suffix, to its path within `root`."""
     found: dict[str, str] = {}
     for file in files:
         stem = os.path.splitext(os.path.relpath(file, folder))[0]  # noqa: PTH122
         if found.setdefault(stem, name := os.path.relpath(file, root)) != name:
-            raise UserError(f'{root / found[stem]} and {file} have one name. Keep one.')
+            raise UserError(
+                f'{root / found[stem]} and {file} differ only in their suffix. Keep '
+                'one of them.'
+            )
     return found
 
 
@@ -66,16 +77,28 @@ def _find(stems: Iterable[str], files: dict[str, str], folder: Path) -> list[str
 def paired(
     root: Path, role: str, options: DataOptions, suffixes: Sequence[str]
 ) -> Listing | None:
-    """List `images/SPLIT/NAME.*`, each with `annotations/SPLIT/NAME.*`."""
+    """List `images/SPLIT/NAME.*` with the matching `annotations/SPLIT/NAME.*`.
+
+    Returns None if `root` has no such split. Only annotation files with one of
+    `suffixes` are used.
+    """
     for split in split_names(role, options):
-        ours, theirs = root / 'images' / split, root / 'annotations' / split
-        if ours.is_dir() and (files := _annotations(root, theirs, suffixes)):
-            images = _images(root, ours)
-            return Listing(split, list(images.values()), _find(images, files, theirs))
+        image_dir, annotation_dir = (
+            root / 'images' / split,
+            root / 'annotations' / split,
+        )
+        if image_dir.is_dir() and (
+            files := _annotations(root, annotation_dir, suffixes)
+        ):
+            images = _images(root, image_dir)
+            return Listing(
+                split, list(images.values()), _find(images, files, annotation_dir)
+            )
     return None
 
 
 def cityscapes(root: Path, role: str, options: DataOptions) -> Listing | None:
+    """List a Cityscapes split with its fine labels, or return None if it is absent."""
     split = split_names(role, options)[0]
     if not (folder := root / 'leftImg8bit' / split).is_dir():
         return None
@@ -86,45 +109,62 @@ def cityscapes(root: Path, role: str, options: DataOptions) -> Listing | None:
 
 
 def voc(root: Path, role: str, options: DataOptions, boxes: bool) -> Listing | None:
-    """List a Pascal VOC folder, or some years of a VOCdevkit."""
-    homes = sorted(root.glob('VOC[0-9][0-9][0-9][0-9]'))
-    if homes and options.years:
-        homes = [root / f'VOC{year}' for year in options.years]
-    if absent := [home for home in homes if not home.is_dir()]:
-        raise UserError(f'There is no {absent[0]}. Add it, or set data.years.')
-    homes = homes or [root]
+    """List a split of a Pascal VOC folder, or of some years of a VOCdevkit.
+
+    Returns None if `root` has no such split.
+
+    Args:
+        boxes: List the detection XML files instead of the segmentation maps.
+    """
+    year_dirs = sorted(root.glob('VOC[0-9][0-9][0-9][0-9]'))
+    if year_dirs and options.years:
+        year_dirs = [root / f'VOC{year}' for year in options.years]
+    if absent := [year_dir for year_dir in year_dirs if not year_dir.is_dir()]:
+        raise UserError(f'{absent[0]} does not exist. Add it, or set data.years.')
+    year_dirs = year_dirs or [root]
     lists = Path('ImageSets', 'Main' if boxes else 'Segmentation')
 
-    def first(home: Path, names: Iterable[str]) -> str | None:
-        return next((n for n in names if (home / lists / f'{n}.txt').is_file()), None)
+    def first_existing(year_dir: Path, names: Iterable[str]) -> str | None:
+        return next(
+            (n for n in names if (year_dir / lists / f'{n}.txt').is_file()), None
+        )
 
-    # The boxes' protocol scores test, and so may learn from val too.
-    tests = boxes and not options.test_split
-    scored = first(homes[0], ('test',) * tests + split_names('test', options))
-    usual = ('trainval',) * (scored == 'test') + ('train_aug', 'trainaug', 'train')
-    learned = [options.train_split] if options.train_split else usual
+    # The standard detection protocol scores the test split, so it can train on val too.
+    test_names = split_names('test', options)
+    if boxes and not options.test_split:
+        test_names = (_TEST_SPLIT, *test_names)
+    scored = first_existing(year_dirs[0], test_names)
+    if options.train_split:
+        train_names = [options.train_split]
+    elif scored == _TEST_SPLIT:
+        train_names = [TRAINVAL_SPLIT, *_VOC_TRAIN_SPLITS]
+    else:
+        train_names = list(_VOC_TRAIN_SPLITS)
     listing = Listing('', [], [])
-    for home in homes if role == 'train' else homes[:1]:
-        if not (split := first(home, learned) if role == 'train' else scored):
-            if home == homes[0]:
+    for year_dir in year_dirs if role == 'train' else year_dirs[:1]:
+        split = first_existing(year_dir, train_names) if role == 'train' else scored
+        if not split:
+            if year_dir == year_dirs[0]:
                 return None
-            raise UserError(f'{home / lists} has no {learned[0]}.txt. Set data.years.')
-        folder = home / ('Annotations' if boxes else 'SegmentationClass')
+            raise UserError(
+                f'{year_dir / lists} has no {train_names[0]}.txt. Set data.years.'
+            )
+        folder = year_dir / ('Annotations' if boxes else 'SegmentationClass')
         if not boxes and 'aug' in split:
-            folder = home / 'SegmentationClassAug'
-        images = _images(root, home / 'JPEGImages')
+            folder = year_dir / 'SegmentationClassAug'
+        images = _images(root, year_dir / 'JPEGImages')
         lines = (
             line.replace('\\', '/')
-            for line in read_lines(home / lists / f'{split}.txt')
+            for line in read_lines(year_dir / lists / f'{split}.txt')
         )
-        # A line may be a file's name, or its path, as in the augmented list.
+        # A line is an image name, or a file path as in the augmented list.
         stems = [
             n if n in images else Path(n.split()[0]).stem for n in dict.fromkeys(lines)
         ]
-        listing.images.extend(_find(stems, images, home / 'JPEGImages'))
+        listing.images.extend(_find(stems, images, year_dir / 'JPEGImages'))
         files = _annotations(root, folder, ['.xml' if boxes else '.png'])
         listing.annotations.extend(_find(stems, files, folder))
-        name = os.path.relpath(home / split, root)
+        name = os.path.relpath(year_dir / split, root)
         listing = listing._replace(
             split=f'{listing.split} + {name}'.removeprefix(' + ')
         )

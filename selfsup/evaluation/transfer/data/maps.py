@@ -1,4 +1,4 @@
-"""A label or a depth for each pixel, in image files that are read as raw values."""
+"""Per-pixel class and depth annotations, read as raw values from image files."""
 
 from pathlib import Path
 from typing import Any
@@ -22,15 +22,15 @@ from selfsup.evaluation.transfer.data.class_values import ClassValues, MapValues
 from selfsup.evaluation.transfer.data.layouts import Listing
 from selfsup.metrics import pixels
 
-# JPEG would change the values.
+# Lossless formats only: JPEG compression would change the values.
 MAP_SUFFIXES = ('.png', '.tif', '.tiff', '.bmp', '.pgm')
 
 
 def read_values(file: Path) -> np.ndarray:
-    """Return the H×W numbers in a file; for a palette, its indices, not its colours."""
+    """Return a file's raw (H, W) values. For a palette image, these are the indices."""
     try:
         with Image.open(file) as image:
-            # Pillow would rescale a PGM, and cut 16-bit colour down to 8 bits.
+            # Pillow would rescale a PGM, and reduce 16-bit colour to 8 bits.
             altered = image.format == 'PPM' or image.mode in ('RGB', 'RGBA')
             values: Any = np.asarray(ImageOps.exif_transpose(image))
         if altered:
@@ -38,19 +38,20 @@ def read_values(file: Path) -> np.ndarray:
             values = cv2.imdecode(np.fromfile(file, np.uint8), flags)
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(
-            f'{file} is empty, cut short, too large or not an image.'
+            f'{file} is empty, truncated, too large or not an image.'
         ) from error
     if values.ndim == 2:
         return values.astype(np.uint8) if values.dtype == bool else values
     if values.shape[2] > 2 and (values[..., 1:3] != values[..., :1]).any():
         raise UserError(
-            f'{file} is in colour. Save one value for each pixel: grey or a palette.'
+            f'{file} is in colour. Save it with one value per pixel, as a greyscale or '
+            'palette image.'
         )
     return values[..., 0]
 
 
 def _read_palette(file: Path) -> np.ndarray | None:
-    """Return the (256, 3) colours of a file's indices, if it has a palette."""
+    """Return a file's (256, 3) RGB palette, or None if it has none."""
     with Image.open(file) as image:
         if image.mode != 'P':
             return None
@@ -58,27 +59,37 @@ def _read_palette(file: Path) -> np.ndarray | None:
 
 
 class _Maps(Annotated):
+    """Base class of splits with one annotation image for each image."""
+
     def __init__(self, root: Path, listing: Listing, options: DataOptions) -> None:
         super().__init__(root, listing.images, listing.split, options)
         self._files = Packed(listing.annotations)
 
     def file(self, index: int) -> Path:
+        """Return the path of an image's annotation file."""
         return self.root / self._files[index]
 
     def values(self, index: int) -> np.ndarray:
+        """Return the raw (H, W) values, oriented like the decoded image."""
         values = read_values(file := self.file(index))
         if self.options.annotated_on == 'stored':
             return as_stored(values, orientation_of(file))
         return values
 
     def checked_values(self, index: int) -> np.ndarray:
+        """Return `values`, after checking that their size matches the image."""
         values, file = self.values(index), self.file(index)
         self.annotated_size(index, values.shape, file, orientation_of(file))
         return values
 
 
 class ClassMaps(_Maps):
-    """A split. With no `like`, the training split, it reads its classes itself."""
+    """A semantic segmentation split.
+
+    Args:
+        train: The training split, whose classes are reused. None if this is the
+            training split, which infers the classes from its own maps.
+    """
 
     class_values: ClassValues
 
@@ -87,12 +98,12 @@ class ClassMaps(_Maps):
         root: Path,
         listing: Listing,
         options: DataOptions,
-        like: 'ClassMaps | None',
+        train: 'ClassMaps | None',
     ) -> None:
         super().__init__(root, listing, options)
-        files, ids = zip(*in_threads(self._survey, range(len(self))), strict=True)
-        if like:
-            self.class_values = like.class_values
+        files, ids = zip(*in_threads(self._scan, range(len(self))), strict=True)
+        if train:
+            self.class_values = train.class_values
         elif listing.annotations[0].endswith('_gtFine_labelIds.png'):
             self.class_values = ClassValues.of_cityscapes(root)
         else:
@@ -106,14 +117,14 @@ class ClassMaps(_Maps):
         self._tables = Packed(tables)
         self.note_annotations(zip(ids, tables, strict=True))
 
-    def _survey(self, index: int) -> tuple[MapValues, int]:
+    def _scan(self, index: int) -> tuple[MapValues, int]:
         values = self.checked_values(index)
         return MapValues.of(values, _read_palette(self.file(index))), pixel_id(values)
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:
-        present, numbers = self._tables[index]
-        places = np.searchsorted(present, self.values(index))
-        return dict(map=np.array(numbers, np.int16)[places])
+        present, class_indices = self._tables[index]
+        positions = np.searchsorted(present, self.values(index))
+        return dict(map=np.array(class_indices, np.int16)[positions])
 
     def record(
         self, index: int, prediction: Target, window: tuple[slice, slice]
@@ -126,37 +137,48 @@ class ClassMaps(_Maps):
 
 
 class DepthMaps(_Maps):
-    """Zero, an integer type's highest value, and non-finite values are void."""
+    """A depth estimation split. Targets are in metres.
 
-    kind: np.dtype
+    Zero, the maximum of an integer dtype, and non-finite values are void.
+
+    Args:
+        train: The training split, whose dtype the maps must have. None if this is the
+            training split.
+
+    Attributes:
+        dtype: The dtype that all depth files share.
+    """
+
+    dtype: np.dtype
 
     def __init__(
         self,
         root: Path,
         listing: Listing,
         options: DataOptions,
-        like: 'DepthMaps | None',
+        train: 'DepthMaps | None',
     ) -> None:
         super().__init__(root, listing, options)
         if options.metres_per_unit is None:
             raise UserError(
-                'Depth maps do not tell their unit. Set --cfg-options '
+                'Depth maps do not store their unit. Set --cfg-options '
                 'data.metres_per_unit: 0.001 for millimetres, 0.00390625 for KITTI, or '
                 '1 for metres.'
             )
         check_positive('metres_per_unit', options.metres_per_unit)
         self.metres_per_unit = options.metres_per_unit
-        kinds, ids = zip(*in_threads(self._survey, range(len(self))), strict=True)
+        dtypes, ids = zip(*in_threads(self._scan, range(len(self))), strict=True)
         self.note_annotations(ids)
-        self.kind = like.kind if like else kinds[0]
-        for index, kind in enumerate(kinds):
-            if kind != self.kind:
+        self.dtype = train.dtype if train else dtypes[0]
+        for index, dtype in enumerate(dtypes):
+            if dtype != self.dtype:
                 raise UserError(
-                    f'{self.file(index)} holds {kind} and other depth maps hold '
-                    f'{self.kind}, so their units may differ. Save all alike.'
+                    f'{self.file(index)} is {dtype} but other depth maps are '
+                    f'{self.dtype}, so their units may differ. Save all of them with '
+                    'the same dtype and unit.'
                 )
 
-    def _survey(self, index: int) -> tuple[np.dtype, int]:
+    def _scan(self, index: int) -> tuple[np.dtype, int]:
         values = self.checked_values(index)
         return values.dtype, pixel_id(values)
 

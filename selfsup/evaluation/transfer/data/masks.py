@@ -1,4 +1,4 @@
-"""Holding an image's masks in the memory of one, however many objects it has."""
+"""Compact instance masks: about the memory of one mask, for any number of objects."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ import torch
 
 @dataclass
 class LayeredMasks:
-    """N masks, which may overlap, as one map of the regions that they cut it into.
+    """N possibly overlapping masks, stored as one map of disjoint regions.
 
-    A transform that takes the nearest pixel moves the map as it would each mask.
+    A nearest-neighbour transform of `regions` is equivalent to the same transform of
+    each mask. Indexing returns uint8 masks, each of shape (H, W).
 
     Attributes:
-        regions: (H, W) numbers. Region 0 lies in no mask.
-        members: (N, regions): whether each region lies in each mask.
+        regions: The (H, W) region index of each pixel. Region 0 is outside all masks.
+        members: (N, regions) flags for whether each mask contains each region.
     """
 
     regions: np.ndarray
@@ -24,13 +25,14 @@ class LayeredMasks:
 
     @classmethod
     def of(cls, masks: Iterable[np.ndarray], size: tuple[int, ...]) -> 'LayeredMasks':
+        """Combine binary (H, W) masks, where `size` is (H, W)."""
         regions = np.zeros(size, np.int32)
         owners: list[tuple[int, ...]] = [()]
         count = 0
         for count, mask in enumerate(masks, 1):
-            columns, rows = np.nonzero(mask.T)  # COCO's masks lie column by column.
-            old, places = np.unique(regions[rows, columns], return_inverse=True)
-            regions[rows, columns] = len(owners) + places
+            columns, rows = np.nonzero(mask.T)  # COCO masks are column-major.
+            old, inverse = np.unique(regions[rows, columns], return_inverse=True)
+            regions[rows, columns] = len(owners) + inverse
             owners += [(*owners[region], count - 1) for region in old]
         members = np.zeros((count, len(owners)), np.uint8)
         for region, inside in enumerate(owners):
@@ -46,7 +48,13 @@ class LayeredMasks:
 
 @dataclass
 class PastedMasks:
-    """Predicted (N, 1, M, M) patches, each pasted into its box when it is asked for."""
+    """Predicted masks that are pasted into a full-size (H, W) array on access.
+
+    Attributes:
+        patches: (N, 1, M, M) mask probabilities, each relative to its box.
+        boxes: (N, 4) boxes as x0, y0, x1, y1 in pixels.
+        size: The height and width of the image.
+    """
 
     patches: np.ndarray
     boxes: np.ndarray

@@ -1,4 +1,4 @@
-"""Opening a data folder's two splits, in whichever layout it has."""
+"""Detect the layout of a data folder, and open its training and test splits."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,11 +23,13 @@ _LAYOUTS = {
 def open_splits(
     kind: str, data: Path, val_data: Path | None, options: DataOptions
 ) -> tuple[Annotated, Annotated]:
-    """Return the splits to learn from and to score, with all annotations checked.
+    """Return the training and test splits, with all annotations validated.
 
     Args:
-        kind: A key of `_LAYOUTS`.
-        val_data: A folder whose scored split, or else whose training split, is scored.
+        kind: The annotation type: 'boxes', 'instances', 'classes' or 'depth'.
+        data: The folder with the training split, and by default the test split.
+        val_data: Another folder to score. If it has no validation or test split, its
+            training split is scored.
     """
     for folder in filter(None, (data, val_data)):
         if not folder.is_dir():
@@ -39,8 +41,9 @@ def open_splits(
         )
     test = _open(kind, val_data or data, 'test', options, train)
     if test is None and val_data and not options.test_split:
-        only = replace(options, test_split=options.train_split or 'train')
-        test = _open(kind, val_data, 'test', only, train)
+        (train_split,) = layouts.split_names('train', options)
+        fallback = replace(options, test_split=train_split)
+        test = _open(kind, val_data, 'test', fallback, train)
     if test is None:
         raise UserError(
             f'{val_data or data} has no split to score, such as val. Pass one with '
@@ -50,6 +53,7 @@ def open_splits(
 
 
 def are_same_files(train: Annotated, test: Annotated) -> bool:
+    """Return whether both are the same split of the same folder and files."""
     same_root = train.root.resolve() == test.root.resolve()
     return same_root and (train.split, train.fingerprint()) == (
         test.split,
@@ -60,6 +64,7 @@ def are_same_files(train: Annotated, test: Annotated) -> bool:
 def _open(
     kind: str, root: Path, role: str, options: DataOptions, train: Any
 ) -> Annotated | None:
+    """Open the 'train' or 'test' split in the first matching layout, if any."""
     if kind == 'depth':
         listing = layouts.paired(root, role, options, MAP_SUFFIXES)
         return listing and DepthMaps(root, listing, options, train)

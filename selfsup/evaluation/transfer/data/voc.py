@@ -20,7 +20,12 @@ from selfsup.metrics.voc import Boxes, voc_scores
 
 
 class VOCBoxes(Annotated):
-    """A split. With no `classes`, those of the training split, it reads its own."""
+    """A detection split with one Pascal VOC XML file for each image.
+
+    Args:
+        classes: The classes of the training split. None if this is the training split,
+            which collects the classes from its own annotations.
+    """
 
     def __init__(
         self,
@@ -45,9 +50,11 @@ class VOCBoxes(Annotated):
         self.check_box_units(
             max((max(b[2] - b[0], b[3] - b[1]) for b in boxes), default=0)
         )
-        self._truths = Packed(map(self._numbered, objects, files))
+        self._truths = Packed(map(self._to_boxes, objects, files))
 
     def _parse(self, index: int, file: Path) -> list[tuple[str, list[float], bool]]:
+        """Validate an XML file, and return each object's name, box and `difficult`."""
+
         def number(node: Any, tag: str, default: str = '') -> float:
             if not np.isfinite(value := float(node.findtext(tag) or default)):
                 raise ValueError(f'{tag} is {value}')
@@ -71,24 +78,26 @@ class VOCBoxes(Annotated):
             ]
         except (AttributeError, ElementTree.ParseError, ValueError) as error:
             raise UserError(
-                f'{file} is not a whole VOC annotation: {error}.'
+                f'{file} is not a valid VOC annotation: {error}.'
             ) from error
         declared = tuple(size) if all(size) else None  # Some tools write 0.
-        if shown := self.annotated_size(index, declared, file):
+        if image_size := self.annotated_size(index, declared, file):
             corners = np.array([each[1] for each in objects]).reshape(-1, 4)
-            self.check_boxes(index, corners, shown, file)
+            self.check_boxes(index, corners, image_size, file)
         for name, (x0, y0, x1, y1), _ in objects:
             if x1 < x0 or y1 < y0:
                 raise UserError(
-                    f'{file} has a box of {name!r} that ends before it starts.'
+                    f'{file} has a box of {name!r} with xmax < xmin or ymax < ymin.'
                 )
         return objects
 
-    def _numbered(self, objects: list[tuple], file: Path) -> Boxes:
+    def _to_boxes(self, objects: list[tuple], file: Path) -> Boxes:
+        """Convert parsed objects to arrays, with class indices and 0-based boxes."""
         for name, *_ in objects:
             if name not in self.classes:
                 raise UserError(
-                    f'{file} has a {name!r}, and no training image has one.'
+                    f'{file} has an object of class {name!r}, which does not occur in '
+                    'the training split.'
                 )
         boxes = np.array([o[1] for o in objects], float).reshape(-1, 4)
         boxes[:, :2] -= 1  # VOC counts pixels from 1, and includes both ends.
@@ -97,8 +106,9 @@ class VOCBoxes(Annotated):
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:
         boxes, labels, _ = self._truths[index]
-        drawn = (boxes[:, 2:] - boxes[:, :2] > 1).all(1)  # Others are stray clicks.
-        return dict(boxes=boxes[drawn], labels=labels[drawn])
+        # A box with a side of 1 px or less is an accidental click by the annotator.
+        valid = (boxes[:, 2:] - boxes[:, :2] > 1).all(1)
+        return dict(boxes=boxes[valid], labels=labels[valid])
 
     def record(
         self, index: int, prediction: Target, window: tuple[slice, slice]

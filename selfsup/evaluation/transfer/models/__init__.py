@@ -1,4 +1,4 @@
-"""The tasks' networks, as algorithms for our runner."""
+"""The models of the dense tasks, implemented as algorithms for `SelfSupRunner`."""
 
 from selfsup.evaluation.transfer.models.base import DenseTask
 from selfsup.evaluation.transfer.models.depth import DepthEstimator

@@ -1,4 +1,4 @@
-"""What the dense tasks share."""
+"""The base class of dense tasks, and helpers for feature maps."""
 
 import math
 from abc import abstractmethod
@@ -18,10 +18,14 @@ Size = tuple[int, int]
 
 
 class DenseTask(Algorithm):
-    """A network on a backbone's feature maps. It learns from `batch['targets']`.
+    """A model on top of a backbone's feature maps, trained on `batch['targets']`.
+
+    Args:
+        backbone: The backbone, or its config.
+        frozen: Whether to freeze the backbone.
 
     Attributes:
-        annotations: What it learns from: 'boxes', 'classes' or 'depth'.
+        annotations: The annotation type that it needs: 'boxes', 'classes' or 'depth'.
     """
 
     required_views = ('image',)
@@ -36,33 +40,35 @@ class DenseTask(Algorithm):
 
     @abstractmethod
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
-        """Predict the target of one (1, C, H, W) image, as it would be at `size`."""
+        """Predict the target of one (1, C, H, W) image, rescaled to `size` (H, W)."""
 
     def expect_objects(self, count: int) -> None:
-        """Get ready to predict images with up to this many objects."""
+        """Prepare to predict images with up to `count` objects. A no-op by default."""
 
     def images_of(self, batch: Batch) -> Tensor:
+        """Return the batch's (N, C, H, W) images, and sample the drop path masks."""
         view = batch['views']['image']
         draw_drop_paths(self.online.drop_paths, view.seeds[0])
         return view.images[0]
 
     def reduced(self) -> torch.autocast:
-        """Multiply in the run's precision."""
+        """Return an autocast context for the run's precision."""
         return autocast(next(self.parameters()).device, self.online.precision)
 
     def maps(self, images: Tensor) -> dict[int, Tensor]:
-        """Return the backbone's maps by strides that are powers of two."""
+        """Return the backbone's (N, C, h, w) feature maps by stride, a power of two."""
         backbone, size = self.online.backbone, images.shape[-2:]
         if (patch := getattr(backbone, 'patch_size', None)) is None:
             return backbone.feature_maps(images)
-        # A ViT would leave out the pixels past its last whole patch.
-        whole = [max(1, round(side / patch)) * patch for side in size]
-        (tokens,) = backbone.feature_maps(resized(images, whole)).values()
+        # Resize, because a ViT would drop the pixels beyond its last full patch.
+        input_size = [max(1, round(side / patch)) * patch for side in size]
+        (tokens,) = backbone.feature_maps(resized(images, input_size)).values()
         stride = 2 ** round(math.log2(patch))
-        return {stride: resized(tokens, [-(-side // stride) for side in size])}
+        return {stride: resized(tokens, [math.ceil(side / stride) for side in size])}
 
     @torch.no_grad()
     def map_widths(self) -> dict[int, int]:
+        """Return the number of channels of each feature map, by stride."""
         backbone = self.online.backbone
         try:
             with backbone.evaluating():
@@ -75,19 +81,28 @@ class DenseTask(Algorithm):
 
 
 def resized(maps: Tensor, size: Any) -> Tensor:
+    """Resize (N, C, H, W) maps bilinearly to `size` (height, width)."""
     if tuple(maps.shape[-2:]) == tuple(size):
         return maps
     return F.interpolate(maps, tuple(size), mode='bilinear')
 
 
 def padded(images: Tensor, multiple: int) -> Tensor:
-    """Add the mean colour at the right and the bottom."""
+    """Pad (N, C, H, W) images at the right and bottom to a multiple of `multiple`.
+
+    The padding is 0, which is the mean colour after normalisation.
+    """
     return F.pad(
         images, (0, -images.shape[-1] % multiple, 0, -images.shape[-2] % multiple)
     )
 
 
-def conv_bn(before: int, after: int, kernel: int, dilation: int = 1) -> nn.Sequential:
+def conv_bn(
+    in_channels: int, out_channels: int, kernel: int, dilation: int = 1
+) -> nn.Sequential:
+    """Return a size-preserving convolution followed by batch norm."""
     padding = dilation * (kernel // 2)
-    conv = nn.Conv2d(before, after, kernel, 1, padding, dilation, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(after))
+    conv = nn.Conv2d(
+        in_channels, out_channels, kernel, 1, padding, dilation, bias=False
+    )
+    return nn.Sequential(conv, nn.BatchNorm2d(out_channels))

@@ -1,4 +1,4 @@
-"""A depth for each pixel, as BYOL learns it after Laina et al. (2016)."""
+"""Depth estimation as in BYOL, which follows Laina et al. (2016)."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -15,9 +15,11 @@ from selfsup.structures import Batch
 
 
 def reverse_huber(predicted: Tensor, truth: Tensor) -> Tensor:
-    """Return the mean of |e| up to c, and of (e² + c²)/2c beyond, where `truth` > 0.
+    """Return the mean reverse Huber loss over the pixels where `truth` > 0.
 
-    c is a fifth of the global batch's largest error, and gets no gradient.
+    For an error e, the loss is |e| up to c, and (e² + c²)/2c above c. The threshold c
+    is a fifth of the largest error in the global batch, and gets no gradient. Both
+    inputs are (N, H, W) depths in metres.
     """
     valid = truth > 0
     error = torch.where(valid, predicted - truth, 0).abs()
@@ -27,23 +29,30 @@ def reverse_huber(predicted: Tensor, truth: Tensor) -> Tensor:
 
 
 class UpProjection(nn.Module):
-    """Doubles the size by unpooling, then a residual block of 5×5 convolutions."""
+    """Doubles the map size: unpooling, then a residual block of 5×5 convolutions."""
 
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        # A convolution of a map with zeros put between its pixels, without the zeros.
-        self.both = nn.ConvTranspose2d(before, 2 * after, 5, 2, 2, 1, bias=False)
-        self.norm = nn.BatchNorm2d(2 * after)
-        self.second = conv_bn(after, after, 3)
+        # Equivalent to unpooling with zeros and then convolving, for both branches.
+        self.both = nn.ConvTranspose2d(
+            in_channels, 2 * out_channels, 5, 2, 2, 1, bias=False
+        )
+        self.norm = nn.BatchNorm2d(2 * out_channels)
+        self.second = conv_bn(out_channels, out_channels, 3)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map (N, in_channels, H, W) to (N, out_channels, 2H, 2W)."""
         main, shortcut = self.norm(self.both(x)).chunk(2, 1)
         return (self.second(main.relu()) + shortcut).relu()
 
 
 @MODELS.register_module()
 class DepthEstimator(DenseTask):
-    """One up-projection for each of `channels` on the last map, then metres."""
+    """Predicts a depth in metres for each pixel, from the last feature map.
+
+    Args:
+        channels: The output channels of each up-projection block.
+    """
 
     annotations = 'depth'
 
@@ -62,7 +71,7 @@ class DepthEstimator(DenseTask):
         with self.reduced():
             maps = self.maps(images)
             features = self.head(maps[max(maps)])
-        # In full precision: bf16 would round a depth of 5 m to 3 cm.
+        # Use full precision: at a depth of 5 m, bf16 has a resolution of only 3 cm.
         return resized(self.metres(at_least_fp32(features)), size)[:, 0]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Faster and Mask R-CNN, from torchvision's parts."""
+"""Faster R-CNN and Mask R-CNN, built from torchvision components."""
 
 import inspect
 import math
@@ -25,9 +25,9 @@ from selfsup.ops.precision import at_least_fp32
 from selfsup.registry import MODELS
 from selfsup.structures import Batch
 
-_RATIOS = (0.5, 1.0, 2.0)
-_CROWDED = 75  # objects in an image, past which 100 detections are too few
-_SETTINGS = [
+_ASPECT_RATIOS = (0.5, 1.0, 2.0)
+_CROWDED = 75  # Above this many objects per image, 100 detections are too few.
+_RCNN_SETTINGS = [
     name
     for name, option in inspect.signature(FasterRCNN).parameters.items()
     if name.startswith(('rpn_', 'box_')) and option.default is not None
@@ -35,14 +35,20 @@ _SETTINGS = [
 
 
 class Detector(DenseTask):
-    """Boxes and losses are computed in fp32, and the networks in the run's precision.
+    """Base class of R-CNN detectors.
+
+    The networks run in the run's precision. Boxes and losses are computed in fp32.
 
     Args:
-        masks: Predict each object's mask too.
+        masks: Whether to also predict a mask for each object.
+
+    Attributes:
+        multiple: Images are padded to a multiple of this size, so that the anchors
+            align with the cells of the feature maps.
     """
 
     annotations = 'boxes'
-    multiple = 32  # of the padded images' sides, so that anchors lie on the maps' cells
+    multiple = 32
 
     def __init__(self, backbone: Any, frozen: bool, masks: bool) -> None:
         super().__init__(backbone, frozen)
@@ -55,38 +61,51 @@ class Detector(DenseTask):
         settings: Mapping[str, Any],
         **box: Any,
     ) -> None:
-        """Build `rpn` and `roi_heads` for maps of `width`, with the given box parts."""
+        """Build `rpn` and `roi_heads`.
+
+        Args:
+            width: The number of channels of the feature maps.
+            anchors: The anchor sizes of each level, in pixels.
+            settings: The `rpn_*` and `box_*` settings of torchvision's `FasterRCNN`.
+            **box: Its `box_roi_pool`, `box_head` and `box_predictor`.
+        """
         for key in settings:
-            check_choice('rcnn option', key, _SETTINGS)
-        stand_in: Any = nn.Identity()
-        stand_in.out_channels = width
-        generator = AnchorGenerator(tuple(anchors), (_RATIOS,) * len(anchors))
-        whole = FasterRCNN(stand_in, rpn_anchor_generator=generator, **box, **settings)
-        self.rpn, self.roi_heads = whole.rpn, whole.roi_heads
-        self.rpn.head = self.in_reduced(self.rpn.head)
-        # detectron2's start, without which the first steps' box losses are large.
+            check_choice('rcnn option', key, _RCNN_SETTINGS)
+        dummy_backbone: Any = nn.Identity()
+        dummy_backbone.out_channels = (
+            width  # all that FasterRCNN reads from its backbone
+        )
+        generator = AnchorGenerator(tuple(anchors), (_ASPECT_RATIOS,) * len(anchors))
+        rcnn = FasterRCNN(
+            dummy_backbone, rpn_anchor_generator=generator, **box, **settings
+        )
+        self.rpn, self.roi_heads = rcnn.rpn, rcnn.roi_heads
+        self.rpn.head = self.with_autocast(self.rpn.head)
+        # detectron2's initialisation. Without it, the first box losses are large.
         predictor = self.roi_heads.box_predictor
         nn.init.normal_(predictor.cls_score.weight, std=0.01)
         nn.init.normal_(predictor.bbox_pred.weight, std=0.001)
 
-    def in_reduced(self, module: nn.Module) -> nn.Module:
-        return _Reduced(module, self.reduced)
+    def with_autocast(self, module: nn.Module) -> nn.Module:
+        """Wrap a module so that it runs under autocast and returns fp32."""
+        return _Autocast(module, self.reduced)
 
     @abstractmethod
     def levels(self, images: Tensor) -> list[Tensor]:
-        """Return the maps that proposals are made on, finest first."""
+        """Return the (N, C, h, w) feature maps for region proposals, finest first."""
 
     def _run(self, images: Tensor, sizes: list[Any], targets: Any) -> tuple[Any, dict]:
+        """Return the detections (in eval mode) and the losses (in training mode)."""
         images = padded(images, self.multiple)
         with self.reduced():
             levels = self.levels(images)
-        named = {str(number): at_least_fp32(x) for number, x in enumerate(levels)}
+        named = {str(index): at_least_fp32(x) for index, x in enumerate(levels)}
         proposals, rpn_losses = self.rpn(ImageList(images, sizes), named, targets)
-        found, losses = self.roi_heads(named, proposals, sizes, targets)
-        return found, rpn_losses | losses
+        detections, losses = self.roi_heads(named, proposals, sizes, targets)
+        return detections, rpn_losses | losses
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        # torchvision keeps class 0 for the background.
+        # torchvision reserves class 0 for the background.
         targets = [dict(each, labels=each['labels'] + 1) for each in batch['targets']]
         sizes = [each.pop('size') for each in targets]
         losses = self._run(self.images_of(batch), sizes, targets)[1]
@@ -101,16 +120,19 @@ class Detector(DenseTask):
                 limits['testing'] = max(limits['testing'], 10 * count)
 
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
-        (found,), _ = self._run(image, [tuple(image.shape[2:])], None)
-        found['boxes'] = resize_boxes(found['boxes'], list(image.shape[2:]), list(size))
-        found['labels'] -= 1
-        if 'masks' in found:
-            found['mask_patches'] = found.pop('masks')  # At full size they take GBs.
-        return found
+        (detections,), _ = self._run(image, [tuple(image.shape[2:])], None)
+        detections['boxes'] = resize_boxes(
+            detections['boxes'], list(image.shape[2:]), list(size)
+        )
+        detections['labels'] -= 1
+        if 'masks' in detections:
+            # Keep the masks as small patches: at full size they would take gigabytes.
+            detections['mask_patches'] = detections.pop('masks')
+        return detections
 
 
-class _Reduced(nn.Module):
-    """Runs a network under autocast, and gives fp32."""
+class _Autocast(nn.Module):
+    """Runs a network under autocast, and casts its outputs to at least fp32."""
 
     def __init__(self, network: nn.Module, context: Callable[[], Any]) -> None:
         super().__init__()
@@ -126,7 +148,7 @@ class _Reduced(nn.Module):
 
 def _pooler(strides: Sequence[int], size: int, samples: int) -> MultiScaleRoIAlign:
     pooler = MultiScaleRoIAlign([str(n) for n in range(len(strides))], size, samples)
-    # It would guess these from its first image's size, and wrongly for a small one.
+    # torchvision would infer these from the first image, wrongly if that is small.
     pooler.scales = [1 / stride for stride in strides]
     pooler.map_levels = LevelMapper(*(int(math.log2(strides[end])) for end in (0, -1)))
     return pooler
@@ -134,11 +156,13 @@ def _pooler(strides: Sequence[int], size: int, samples: int) -> MultiScaleRoIAli
 
 @MODELS.register_module()
 class PyramidDetector(Detector):
-    """R-CNN on a feature pyramid: an FPN, or for a ViT the simple one.
+    """R-CNN on a feature pyramid: an FPN, or ViTDet's simple pyramid for a ViT.
 
     Args:
-        anchor_scale: A level's anchors are this many of its cells wide.
-        hidden: The width of the box head's two layers.
+        strides: The strides of the pyramid levels.
+        channels: The number of channels of each level.
+        anchor_scale: The anchor size of a level, as a multiple of its stride.
+        hidden: The width of the two layers of the box head.
         rcnn: The `rpn_*` and `box_*` settings of torchvision's `FasterRCNN`.
     """
 
@@ -162,35 +186,36 @@ class PyramidDetector(Detector):
             [(anchor_scale * stride,) for stride in (*strides, self.multiple)],
             rcnn or {},
             box_roi_pool=_pooler(strides, 7, 2),
-            box_head=self.in_reduced(TwoMLPHead(channels * 7**2, hidden)),
+            box_head=self.with_autocast(TwoMLPHead(channels * 7**2, hidden)),
             box_predictor=FastRCNNPredictor(hidden, num_classes + 1),
         )
         if masks:
             heads = self.roi_heads
             heads.mask_roi_pool = _pooler(strides, 14, 2)
-            heads.mask_head = self.in_reduced(
+            heads.mask_head = self.with_autocast(
                 MaskRCNNHeads(channels, [channels] * 4, 1)
             )
-            heads.mask_predictor = self.in_reduced(
+            heads.mask_predictor = self.with_autocast(
                 _mask_predictor(channels, channels, num_classes)
             )
 
     def levels(self, images: Tensor) -> list[Tensor]:
         levels = self.pyramid(self.maps(images))
-        return [*levels, levels[-1][..., ::2, ::2]]  # one more, for proposals alone
+        return [*levels, levels[-1][..., ::2, ::2]]  # extra level, for proposals only
 
 
-def _mask_predictor(before: int, channels: int, num_classes: int) -> nn.Module:
-    predictor = MaskRCNNPredictor(before, channels, num_classes + 1)
+def _mask_predictor(in_channels: int, channels: int, num_classes: int) -> nn.Module:
+    predictor = MaskRCNNPredictor(in_channels, channels, num_classes + 1)
     nn.init.normal_(predictor[-1].weight, std=0.001)
     return predictor
 
 
 @MODELS.register_module()
 class C4Detector(Detector):
-    """R-CNN on a ResNet's third stage. Its last stage is the head, with a BN after it.
+    """R-CNN on a ResNet's third stage. The last stage and a batch norm are the head.
 
     Args:
+        anchors: The anchor sizes, in pixels.
         rcnn: The `rpn_*` and `box_*` settings of torchvision's `FasterRCNN`.
     """
 
@@ -216,15 +241,15 @@ class C4Detector(Detector):
             [tuple(anchors)],
             rcnn or {},
             box_roi_pool=_pooler([4 * resnet.stem_stride], 14, 0),
-            box_head=self._pooled,
+            box_head=self._box_head,
             box_predictor=FastRCNNPredictor(width, num_classes + 1),
         )
         if masks:
             heads = self.roi_heads
             self._sample = heads.select_training_samples
-            heads.select_training_samples = self._noted_sample
+            heads.select_training_samples = self._sample_and_record
             heads.mask_roi_pool, heads.mask_head = self._mask_maps, nn.Identity()
-            heads.mask_predictor = self.in_reduced(
+            heads.mask_predictor = self.with_autocast(
                 _mask_predictor(width, 256, num_classes)
             )
 
@@ -238,19 +263,25 @@ class C4Detector(Detector):
             regions = regions.contiguous(memory_format=torch.channels_last)
             return self.norm(resnet.layer4(regions))
 
-    def _pooled(self, regions: Tensor) -> Tensor:
+    def _box_head(self, regions: Tensor) -> Tensor:
+        """The box head: map (R, C, 14, 14) region features to (R, 2C) vectors."""
         maps = self._last_stage(regions)
         if self.training and self.masks:
-            self._object_maps = maps[self._on_objects]
+            self._object_maps = maps[self._is_foreground]
         return at_least_fp32(maps.mean((2, 3)))
 
-    def _noted_sample(self, *inputs: Any) -> Any:
+    def _sample_and_record(self, *inputs: Any) -> Any:
+        """Sample the training regions, and record which of them are foreground."""
         sampled = self._sample(*inputs)
-        self._on_objects = torch.cat(sampled[2]) > 0  # their labels
+        self._is_foreground = torch.cat(sampled[2]) > 0  # sampled[2] is the labels
         return sampled
 
     def _mask_maps(self, *inputs: Any) -> Tensor:
-        """In training, reuse the boxes' pass: a second would give BN only objects."""
+        """Return the features for the mask head.
+
+        In training, this reuses the box head's forward pass. A second pass would give
+        batch norm a batch of only foreground regions.
+        """
         if self.training:
             return self.__dict__.pop('_object_maps')
         return self._last_stage(self.roi_heads.box_roi_pool(*inputs))

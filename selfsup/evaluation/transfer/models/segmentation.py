@@ -1,4 +1,4 @@
-"""A class for each pixel."""
+"""Semantic segmentation models."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -26,25 +26,27 @@ _MAX_LOGITS = 2**25
 
 
 class Segmenter(DenseTask):
+    """Base class of models that predict a class per pixel, with cross-entropy loss."""
+
     annotations = 'classes'
 
     @abstractmethod
     def logits(self, images: Tensor) -> Tensor:
-        """Return (N, classes, H, W) in fp32, for the images' own pixels."""
+        """Return fp32 (N, classes, H, W) logits for (N, C, H, W) images."""
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         truth = torch.stack([target['map'] for target in batch['targets']]).long()
         logits = self.logits(self.images_of(batch))
         total = F.cross_entropy(logits, truth, ignore_index=-1, reduction='sum')
-        # Over the global batch's counted pixels, of which a rank may have none.
-        counted = mean_over_ranks((truth >= 0).sum().to(total.dtype))
-        return {'loss': total / counted.clamp_min(1e-6)}
+        # Average over the non-void pixels of the global batch: a rank may have none.
+        num_valid = mean_over_ranks((truth >= 0).sum().to(total.dtype))
+        return {'loss': total / num_valid.clamp_min(1e-6)}
 
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
         logits = self.logits(image)
         best = logits.new_full(size, -torch.inf)
         labels = torch.zeros_like(best, dtype=torch.int64)
-        # A few classes at a time: all would take gigabytes for a large photograph.
+        # Resize a few classes at a time: all at once takes gigabytes for a large image.
         step = max(1, _MAX_LOGITS // best.numel())
         for first in range(0, logits.shape[1], step):
             value, label = resized(logits[:, first : first + step], size)[0].max(0)
@@ -55,9 +57,9 @@ class Segmenter(DenseTask):
 
 @MODELS.register_module()
 class FCN(Segmenter):
-    """MoCo's and BYOL's head: two dilated 3×3 convolutions on the last map.
+    """The head of MoCo and BYOL: two dilated 3×3 convolutions on the last map.
 
-    A ResNet's last stage is dilated, for a stride of 16.
+    The last stage of a ResNet is dilated, which gives an output stride of 16.
     """
 
     def __init__(
@@ -90,7 +92,10 @@ class FCN(Segmenter):
 
 
 def at_cell_centres(coarse: Tensor, stride: int, size: Sequence[int]) -> Tensor:
-    """Enlarge a map whose cell j is centred on pixel stride·j, as a ResNet's is."""
+    """Upsample (N, C, h, w) maps to `size`, with cell j centred on pixel stride·j.
+
+    This is how the feature maps of a ResNet are aligned with its input.
+    """
     rows, columns = (stride * (side - 1) + 1 for side in coarse.shape[2:])
     fine = F.interpolate(coarse, (rows, columns), mode='bilinear', align_corners=True)
     return F.pad(fine, (0, size[1] - columns, 0, size[0] - rows), 'replicate')
@@ -98,7 +103,10 @@ def at_cell_centres(coarse: Tensor, stride: int, size: Sequence[int]) -> Tensor:
 
 @MODELS.register_module()
 class PyramidSegmenter(Segmenter):
-    """Sums a pyramid's levels at its finest stride. It suits ViTs, and thin objects."""
+    """Sums the levels of a feature pyramid at the finest stride, and classifies them.
+
+    It works well for ViTs and for thin objects.
+    """
 
     def __init__(
         self,
@@ -118,10 +126,10 @@ class PyramidSegmenter(Segmenter):
         )
 
     def logits(self, images: Tensor) -> Tensor:
-        whole = padded(images, self.strides[-1])
+        inputs = padded(images, self.strides[-1])
         with self.reduced():
-            finest, *coarser = self.pyramid(self.maps(whole))
+            finest, *coarser = self.pyramid(self.maps(inputs))
             summed = sum((resized(x, finest.shape[2:]) for x in coarser), finest)
             coarse = at_least_fp32(self.head(summed))
         rows, columns = images.shape[2:]
-        return resized(coarse, whole.shape[2:])[..., :rows, :columns]
+        return resized(coarse, inputs.shape[2:])[..., :rows, :columns]
