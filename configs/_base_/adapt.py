@@ -1,9 +1,9 @@
-# What the `adapt` recipes share. They name no backbone: --init brings it.
+# Shared settings of the `adapt` recipes. The backbone comes from --init.
 _base_ = ['./imagenet.py', './moco_views.py', './runtime.py']
 
-# Statistics measured anew on augmented views would undo much of what the weights know.
+# Re-estimating BN statistics on augmented views would undo much of the pretraining.
 norm_eval = True
-preprocess = dict(_delete_=True)  # The test view stays that of the weights.
+preprocess = dict(_delete_=True)  # Keep the preprocessing stored with the weights.
 
 _crop, *_after_crop = _base_.views.view1.transforms
 _view = [dict(_crop, scale=(0.6, 1.0)), *_after_crop]
@@ -16,8 +16,8 @@ optim_wrapper = dict(
     optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.04),
     param_rules=[
         dict(max_ndim=1, decay_mult=0),
-        # It waits for the new heads, whose first gradients are noise. A ResNet takes
-        # ten times this rate well, but DINOv2 loses ten points at that.
+        # The backbone is frozen at first, while the new heads give noisy gradients. A
+        # ResNet trains well at ten times this rate, but DINOv2 then loses ten points.
         dict(name='online.backbone', lr_mult=0.01, frozen_epochs=2),
     ],
     max_grad_norm=3.0,

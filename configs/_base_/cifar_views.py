@@ -1,4 +1,4 @@
-# SimSiam's two views for CIFAR-10: those for ImageNet at 32 px, without the blur.
+# SimSiam's two views for CIFAR-10: its ImageNet views at 32 px, without blur.
 _view = [
     dict(type='RandomResizedCrop', size=32, scale=(0.2, 1.0)),
     dict(

@@ -1,11 +1,11 @@
-# What every config gets unless it says otherwise.
+# Runtime defaults. Any config can override them.
 runner_type = 'selfsup.SelfSupRunner'  # for MMEngine's RUNNERS.build(cfg)
 randomness = dict(seed=0, deterministic=False)
 
-precision = 'auto'  # bf16 where the hardware has it, else fp16 on a GPU, else fp32
-compile = 'auto'  # each block of the backbone, on GPUs
-micro_batch = 'auto'  # images per rank in a chunk of the backbone: the most that fit
-accumulate = 1  # parts of a batch that each have their own loss; this changes the maths
+precision = 'auto'  # bf16 if the hardware supports it, else fp16 on a GPU, else fp32
+compile = 'auto'  # on GPUs, compile each block of the backbone
+micro_batch = 'auto'  # backbone chunk size per rank; 'auto' is the largest that fits
+accumulate = 1  # parts per batch, each with its own loss; this changes the maths
 fsdp = False  # shard weights, gradients and optimizer state over the ranks
 find_unused_parameters = False
 

@@ -1,5 +1,5 @@
-# For 32 px recipes. Photographs are shrunk as they are read, which leaves the smallest
-# crops their detail and lets a large folder fit in memory.
+# For 32 px recipes. Photographs are downscaled when read, so that a large folder fits
+# in memory while the smallest crops still keep their detail.
 train_dataloader = dict(
     dataset=dict(type='ImageFolder', root='data/cifar10/train', short_side=96),
     batch_size=128,

@@ -1,5 +1,5 @@
-# What the `tiny` recipes share. They were tuned on a split of CIFAR-10's training set.
-# Crops of 24 px cost about half as much as 32 px ones, and teach more per second.
+# Shared settings of the `tiny` recipes, tuned on a split of CIFAR-10's training set.
+# Crops of 24 px cost about half as much as 32 px crops, so the model learns faster.
 _view = [
     dict(type='RandomResizedCrop', size=24, scale=(0.3, 1.0)),
     dict(

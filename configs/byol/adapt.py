@@ -1,4 +1,4 @@
-# BYOL from the weights of --init, for 1,000 to 100,000 images.
+# BYOL starting from the --init weights, for 1,000 to 100,000 images.
 _base_ = ['../_base_/adapt.py']
 
 _mlp = dict(type='MLPNeck', hidden_channels=[2048], out_bias=False)

@@ -1,5 +1,5 @@
-# BYOL on CIFAR-10. The paper has no such recipe: this is its own for a batch of 512,
-# with SimSiam's CIFAR network, views and length.
+# BYOL on CIFAR-10. The paper has no such recipe: this is its recipe for a batch of 512,
+# with SimSiam's CIFAR network, views and number of epochs.
 _base_ = [
     '../_base_/small_images.py',
     '../_base_/cifar_views.py',
@@ -12,7 +12,7 @@ model = dict(
     backbone=dict(type='ResNet', depth=18, cifar_stem=True, init='fan_in'),
     neck=dict(_mlp, out_channels=256),
     head=dict(type='BYOLHead', predictor=_mlp),
-    momentum=dict(start=0.996, end=1.0),  # as for 1000 epochs: the run has few steps
+    momentum=dict(start=0.996, end=1.0),  # 1000-epoch value: this run has few steps
 )
 train_dataloader = dict(batch_size=512)
 train_cfg = dict(max_epochs=800)

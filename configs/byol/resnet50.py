@@ -4,7 +4,7 @@ _base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 _mlp = dict(type='MLPNeck', hidden_channels=[4096], out_bias=False, init='fan_in')
 model = dict(
     type='BYOL',
-    # The released code starts residual branches at zero; the paper does not.
+    # The released code initialises residual branches to zero; the paper does not.
     backbone=dict(type='ResNet', depth=50, zero_init_residual=True, init='fan_in'),
     neck=dict(_mlp, out_channels=256),
     head=dict(type='BYOLHead', predictor=_mlp),
@@ -41,7 +41,7 @@ preprocess = dict(interpolation='bicubic')
 
 train_dataloader = dict(batch_size=4096)
 train_cfg = dict(max_epochs=1000)
-micro_batch = 512  # the most images that BN sees on each rank: all 4096 on 8 GPUs
+micro_batch = 512  # maximum BN batch size per rank: all 4096 on 8 GPUs
 
 optim_wrapper = dict(
     optimizer=dict(type='LARS', lr=0.2, momentum=0.9, weight_decay=1.5e-6),

@@ -8,5 +8,5 @@ model = dict(
     head=dict(type='BYOLHead', predictor=_mlp),
     momentum=dict(start=0.9, end=1.0),
 )
-preprocess = dict(resize=28, crop=28)  # near the scale of the crops
+preprocess = dict(resize=28, crop=28)  # close to the scale of the training crops
 train_cfg = dict(max_epochs=7)

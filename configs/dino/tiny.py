@@ -9,4 +9,4 @@ model = dict(
     head=dict(type='DINOHead', num_prototypes=512),
     momentum=dict(start=0.95, end=1.0),
 )
-preprocess = dict(resize=28, crop=28)  # near the scale of the crops
+preprocess = dict(resize=28, crop=28)  # close to the scale of the training crops

@@ -1,4 +1,4 @@
-# DINO with ViT-S/16 on ImageNet, by the defaults of facebookresearch/dino on 8 GPUs.
+# DINO with ViT-S/16 on ImageNet, with facebookresearch/dino's 8-GPU defaults.
 _base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
 model = dict(

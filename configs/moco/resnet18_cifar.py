@@ -1,5 +1,5 @@
-# MoCo v2 on CIFAR-10. The paper has no such recipe: this has SimSiam's CIFAR network,
-# views and optimizer, with a queue and a teacher that suit 50,000 images.
+# MoCo v2 on CIFAR-10. The paper has no such recipe: this uses SimSiam's CIFAR network,
+# views and optimizer, with a queue size and teacher momentum suited to 50,000 images.
 _base_ = [
     '../_base_/small_images.py',
     '../_base_/cifar_views.py',

@@ -1,4 +1,4 @@
-# MoCo v2 with ResNet-50 on ImageNet, by the defaults of facebookresearch/moco.
+# MoCo v2 with ResNet-50 on ImageNet, with the defaults of facebookresearch/moco.
 _base_ = ['../_base_/imagenet.py', '../_base_/moco_views.py', '../_base_/runtime.py']
 
 model = dict(

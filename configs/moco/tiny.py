@@ -8,4 +8,4 @@ model = dict(
     queue_size=1024,
     norm_groups=2,
 )
-preprocess = dict(resize=28, crop=28)  # near the scale of the crops
+preprocess = dict(resize=28, crop=28)  # close to the scale of the training crops

@@ -1,4 +1,4 @@
-# MSN from the weights of --init, for 1,000 to 100,000 images.
+# MSN starting from the --init weights, for 1,000 to 100,000 images.
 _base_ = ['../_base_/adapt.py']
 
 model = dict(

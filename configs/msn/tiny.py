@@ -42,7 +42,8 @@ views = dict(
 train_cfg = dict(max_epochs=6)
 
 optim_wrapper = dict(
-    # A large eps keeps rounding noise from moving the biases that BN cancels.
+    # BN cancels some biases, so their gradients are only rounding noise. A large eps
+    # keeps that noise from moving them.
     optimizer=dict(type='Muon', lr=8e-3, weight_decay=0.04, eps=1e-4),
     param_rules=[
         dict(max_ndim=1, decay_mult=0),

@@ -1,7 +1,8 @@
 # MSN with ViT-B/16 on ImageNet (Assran et al., 2022). The other sizes derive from it.
 _base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
-# The released code ends its schedules at 1.25 times the run; the paper omits this.
+# The released code stretches its schedules to 1.25× the run length. The paper does not
+# mention this.
 _stretch = 1.25
 
 model = dict(
@@ -54,14 +55,14 @@ train_cfg = dict(max_epochs=600)
 optim_wrapper = dict(
     optimizer=dict(type='AdamW', lr=1e-3, weight_decay=0.04, betas=(0.9, 0.999)),
     param_rules=[
-        dict(max_ndim=1, decay_mult=0),  # CLS and positions have three axes: decayed
+        dict(max_ndim=1, decay_mult=0),  # The 3-D CLS and position embeddings decay.
         dict(name='head.prototypes', decay_mult=0, clip=False),
     ],
     max_grad_norm=3.0,
 )
-# The paper uses one batch size; the rule for others is ours.
+# The paper uses one batch size. The scaling rule for other sizes is our choice.
 auto_scale_lr = dict(rule='sqrt', base_batch_size=1024)
-# Factors on the optimizer's values: lr 2e-4 → 1e-3 → 1e-6, and decay 0.04 → 0.4.
+# Multipliers of the optimizer's values: lr 2e-4 → 1e-3 → 1e-6, and decay 0.04 → 0.4.
 param_scheduler = dict(
     lr=dict(warmup_start=0.2, warmup_epochs=15, end=1e-3, stretch=_stretch),
     weight_decay=dict(end=10, stretch=_stretch),

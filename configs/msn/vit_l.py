@@ -1,5 +1,5 @@
 # MSN with ViT-L/16 on ImageNet.
-# The mask ratio is the best of the paper's ablation; it diverges at 0.3 and below.
+# The mask ratio is the best in the paper's ablation. Training diverges at 0.3 or less.
 _base_ = ['./vit_b.py']
 
 model = dict(backbone=dict(arch='large', patch_size=16), mask_ratio=0.5)

@@ -1,4 +1,4 @@
-# PIC from the weights of --init, for 1,000 to 100,000 images.
+# PIC starting from the --init weights, for 1,000 to 100,000 images.
 _base_ = ['../_base_/adapt.py']
 
 model = dict(
@@ -10,4 +10,4 @@ views = dict(_delete_=True, large=_base_.views.view1)
 train_dataloader = dict(
     sampler=dict(type='SlidingWindowSampler', window=1024, stride=128)
 )
-train_cfg = dict(max_epochs=40)  # of one view each
+train_cfg = dict(max_epochs=40)  # each epoch sees one view per image

@@ -1,5 +1,6 @@
-# PIC on CIFAR-10. The paper has no such recipe: this is its single-crop one, with
-# SimSiam's CIFAR network, view and weight decay. The window shrinks to suit the data.
+# PIC on CIFAR-10. The paper has no such recipe: this is its single-crop recipe, with
+# SimSiam's CIFAR network, view and weight decay. The sliding window is reduced to suit
+# the dataset size.
 _base_ = [
     '../_base_/small_images.py',
     '../_base_/cifar_views.py',

@@ -33,7 +33,7 @@ train_dataloader = dict(
     sampler=dict(type='SlidingWindowSampler', window=131072, stride=16384),
 )
 train_cfg = dict(max_epochs=200)
-micro_batch = 512  # the most images that BN sees on each rank
+micro_batch = 512  # maximum BN batch size per rank
 
 optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.03, **_sgd))
 auto_scale_lr = dict(rule='linear', base_batch_size=256)

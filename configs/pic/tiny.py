@@ -10,6 +10,6 @@ views = dict(_delete_=True, large=_base_.views.view1)
 train_dataloader = dict(
     sampler=dict(type='SlidingWindowSampler', window=2048, stride=256)
 )
-preprocess = dict(resize=28, crop=28)  # near the scale of the crops
+preprocess = dict(resize=28, crop=28)  # close to the scale of the training crops
 optim_wrapper = dict(optimizer=dict(lr=0.008))
 train_cfg = dict(max_epochs=12)

@@ -1,4 +1,4 @@
-# SimCLR from the weights of --init, for 1,000 to 100,000 images.
+# SimCLR starting from the --init weights, for 1,000 to 100,000 images.
 _base_ = ['../_base_/adapt.py']
 
 model = dict(

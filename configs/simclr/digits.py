@@ -1,4 +1,4 @@
-# The quickstart's recipe for handwritten digits, which a mirror would turn into others.
+# The quickstart's recipe for handwritten digits. No flips: they would change the digit.
 _base_ = ['./tiny.py']
 
 model = dict(backbone=dict(strides=[1, 2, 2, 2]), temperature=0.3)

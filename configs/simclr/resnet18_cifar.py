@@ -1,4 +1,4 @@
-# SimCLR on CIFAR-10, by the command in google-research/simclr, with SimSiam's views.
+# SimCLR on CIFAR-10, following google-research/simclr's command, with SimSiam's views.
 _base_ = [
     '../_base_/small_images.py',
     '../_base_/cifar_views.py',

@@ -1,4 +1,4 @@
-# SimCLR with ResNet-50 on ImageNet, by the defaults of google-research/simclr.
+# SimCLR with ResNet-50 on ImageNet, with the defaults of google-research/simclr.
 _base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
 model = dict(
@@ -21,7 +21,7 @@ _view = [
         type='RandomResizedCrop', size=224, scale=(0.08, 1.0), interpolation='bicubic'
     ),
     dict(type='RandomFlip', prob=0.5),
-    # The paper's PyTorch form of the jitter; the released code has TensorFlow's.
+    # The paper's PyTorch colour jitter. The released code uses TensorFlow's.
     dict(
         type='ColorJitter',
         brightness=0.8,
@@ -38,7 +38,7 @@ preprocess = dict(interpolation='bicubic', mean=(0, 0, 0), std=(1, 1, 1))
 
 train_dataloader = dict(batch_size=4096)
 train_cfg = dict(max_epochs=100)
-micro_batch = 512  # the most images that BN sees on each rank
+micro_batch = 512  # maximum BN batch size per rank
 
 optim_wrapper = dict(
     optimizer=dict(type='LARS', lr=0.3, weight_decay=1e-6, lr_in_momentum=True),

@@ -6,4 +6,4 @@ model = dict(
     neck=dict(type='MLPNeck', hidden_channels=[512], out_channels=128),
     temperature=0.2,
 )
-preprocess = dict(resize=28, crop=28)  # near the scale of the crops
+preprocess = dict(resize=28, crop=28)  # close to the scale of the training crops

@@ -19,7 +19,7 @@ model = dict(
 )
 train_dataloader = dict(batch_size=512)
 train_cfg = dict(max_epochs=100)
-micro_batch = 512  # the most images that BN sees on each rank
+micro_batch = 512  # maximum BN batch size per rank
 
 optim_wrapper = dict(
     optimizer=dict(type='SGD', lr=0.05, momentum=0.9, weight_decay=1e-4),

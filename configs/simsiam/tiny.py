@@ -17,5 +17,5 @@ model = dict(
     ),
 )
 optim_wrapper = dict(param_rules=[dict(name='head.predictor', fixed_lr=True)])
-preprocess = dict(resize=28, crop=28)  # near the scale of the crops
+preprocess = dict(resize=28, crop=28)  # close to the scale of the training crops
 train_cfg = dict(max_epochs=10)

@@ -1,4 +1,4 @@
-"""Deciding when things run."""
+"""The runner, the training and validation loops, hooks and optimizers."""
 
 from selfsup.engine.runner import SelfSupRunner
 

@@ -1,4 +1,4 @@
-"""Turning a loaded batch into an algorithm's input, and computing its loss."""
+"""Converts a loaded batch to an algorithm's input, and computes its loss."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from selfsup.transforms import Preprocess
 
 
 def make_batch(raw: RawBatch, preprocess: Preprocess, device: torch.device) -> Batch:
-    """Move all that is still on the host to `device`, and normalise the views."""
+    """Move a loaded batch to `device`, and normalise its views."""
 
     def move(tensor: Tensor) -> Tensor:
         return tensor.to(device, non_blocking=True)
@@ -32,7 +32,7 @@ def make_batch(raw: RawBatch, preprocess: Preprocess, device: torch.device) -> B
 
 
 def batch_part(batch: Batch, images: slice) -> Batch:
-    """Return the batch of some of the images."""
+    """Return the part of a batch that holds the given slice of its images."""
     views = {name: view.part(images) for name, view in batch['views'].items()}
     rows: Any = {key: value[images] for key, value in batch.items() if key != 'views'}  # type: ignore[index]
     return Batch(views=views, **rows)  # type: ignore[typeddict-item]

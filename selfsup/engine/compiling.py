@@ -1,4 +1,4 @@
-"""Compiling the backbones' blocks, where that can work."""
+"""Compiles the backbone's blocks, and checks whether `torch.compile` works."""
 
 import logging
 from collections.abc import Iterator
@@ -12,27 +12,28 @@ from selfsup.errors import UserError, one_line
 from selfsup.models.algorithms import Algorithm
 
 _DYNAMO_SETTINGS = dict(
-    # A block's class is compiled for each width, each view's or chunk's shape, and
-    # with and without gradients.
+    # A block class is compiled once per width, per view or chunk shape, and with and
+    # without gradients.
     cache_size_limit=256,
-    # Blocks already overlap with DDP's reduction. Splitting them further would give a
-    # chunk's recomputation, which runs outside DDP, another graph than its first pass.
+    # Blocks already overlap with DDP's all-reduce. If they were split further, a
+    # chunk's recomputation, which runs outside DDP, would use a different graph than
+    # its first forward pass.
     optimize_ddp=False,
 )
 
 
 def why_compiling_fails(device: torch.device) -> str | None:
-    """Compile a small function on all ranks, and return any rank's reason to fail."""
+    """Compile a small function on all ranks. Return the first error text, or None."""
 
     def probe(values: Tensor) -> Tensor:
         return (values + 1).sin()
 
     reason = None
     with with_heartbeat():
-        logging.disable(logging.ERROR)  # torch would log the failure at length.
+        logging.disable(logging.ERROR)  # torch would log a long traceback.
         try:
             torch.compile(probe)(torch.ones(8, device=device)).cpu()
-        except Exception as error:  # The causes are many, and so are their types.
+        except Exception as error:  # Compilation can fail with many exception types.
             reason = _cause(error)
         finally:
             logging.disable(logging.NOTSET)
@@ -46,7 +47,10 @@ def _cause(error: BaseException) -> str:
 
 @contextmanager
 def compiled(algorithm: Algorithm) -> Iterator[None]:
-    """Compile for training only: scoring has other shapes, and would compile anew."""
+    """Compile the algorithm's blocks inside this context only.
+
+    Evaluation uses other shapes, which would trigger recompilation.
+    """
     from torch._dynamo.exc import TorchDynamoException
 
     parts = algorithm.compiled_parts()
@@ -64,4 +68,4 @@ def compiled(algorithm: Algorithm) -> Iterator[None]:
         ) from error
     finally:
         for part in parts:
-            part._compiled_call_impl = None  # `Module.compile` has no inverse.
+            part._compiled_call_impl = None  # torch has no API to undo `compile`.

@@ -1,5 +1,6 @@
-"""Running a backbone over a set of images, on all ranks together."""
+"""Extracts a backbone's features for a dataset, split over all ranks."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -43,16 +44,23 @@ from selfsup.ops.precision import (
 )
 from selfsup.transforms import Preprocess, RandomMask
 
-# A default batch holds this many pixels: activations then stay in a CPU's caches.
+# Pixels per default batch. On a CPU, this keeps the activations in the cache.
 _BATCH_PIXELS = {'cpu': 16 * 224**2, 'cuda': 128 * 224**2}
-_MOVED_ROWS = 4096
+_ROWS_PER_COPY = 4096
 
 
 class FeatureExtractor:
-    """Maps each image's test view to one row, in the set's order.
+    """Computes one output row for each image's test view, in dataset order.
 
-    All ranks call its methods. Each takes a run of whole batches, so the batches are
-    the same on any number of ranks. Rank 0 gets all rows, on the CPU; others get none.
+    All ranks must call its methods. Each rank takes a contiguous range of complete
+    batches, so the batches are the same for any number of ranks. Rank 0 gets all rows,
+    on the CPU. The other ranks get an empty tensor.
+
+    Args:
+        batch_size: By default it is chosen from the device type and the crop size.
+
+    Attributes:
+        shows_progress: Whether to show a progress bar.
     """
 
     shows_progress = True
@@ -71,8 +79,8 @@ class FeatureExtractor:
         backbone.check_channels(len(preprocess.mean))
         self.preprocess, self.device = preprocess, device
         self.precision = resolve_precision(precision, device)
-        fitting = max(1, _BATCH_PIXELS[device.type] // preprocess.crop**2)
-        self.batch_size = fitting if batch_size is None else batch_size
+        default_size = max(1, _BATCH_PIXELS[device.type] // preprocess.crop**2)
+        self.batch_size = default_size if batch_size is None else batch_size
         check_count('batch_size', self.batch_size)
         self.workers = resolve_workers(num_workers)
 
@@ -82,27 +90,37 @@ class FeatureExtractor:
         before_norm: bool = False,
         then: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """Return (N, D) float32 features, or what `then` makes of each batch."""
+        """Return (N, D) float32 features. An unreadable image raises `Unreadable`.
+
+        Args:
+            before_norm: Skip the backbone's final norm layer.
+            then: A function applied to each batch of features. Its outputs are returned
+                instead of the features.
+        """
         with self.backbone.skip_final_norm() if before_norm else nullcontext():
             return self._map(images, lambda x, _: self.backbone(x), then)
 
     def of_usable(
         self, images: ImageSource, max_unreadable: float
     ) -> tuple[Tensor, ReadErrors]:
-        """Return the features of all but the faulty images, and those."""
-        faults: ReadErrors = {}
-        rows = self._map(images, lambda x, _: self.backbone(x), None, faults)
-        check_usable(images, faults, max_unreadable)
-        # In place, since a copy would double the memory.
-        bounds = [*faults, len(images)] if get_rank() == 0 else []
-        for gone, (first, end) in enumerate(pairwise(bounds), 1):
-            for start in range(first + 1, end, _MOVED_ROWS):
-                part = rows[start : min(start + _MOVED_ROWS, end)].clone()
-                rows[start - gone : start - gone + len(part)] = part
-        return rows[: len(images) - len(faults)], faults
+        """Return the (N, D) features of the readable images, and the others' errors.
+
+        Args:
+            max_unreadable: The largest allowed fraction of unreadable images.
+        """
+        errors: ReadErrors = {}
+        rows = self._map(images, lambda x, _: self.backbone(x), None, errors)
+        check_usable(images, errors, max_unreadable)
+        # Remove the unreadable rows in place, because a copy would double the memory.
+        bounds = [*errors, len(images)] if get_rank() == 0 else []
+        for removed, (first, end) in enumerate(pairwise(bounds), 1):
+            for start in range(first + 1, end, _ROWS_PER_COPY):
+                part = rows[start : min(start + _ROWS_PER_COPY, end)].clone()
+                rows[start - removed : start - removed + len(part)] = part
+        return rows[: len(images) - len(errors)], errors
 
     def check_mask(self, ratio: float) -> tuple[int, int]:
-        """Refuse a mask that the backbone cannot take, and return a view's grid."""
+        """Check that the backbone supports this mask ratio. Return the patch grid."""
         self.backbone.check_maskable()
         grid = self.backbone.patch_grid(self.preprocess.crop, self.preprocess.crop)
         RandomMask(ratio).count_kept(grid)
@@ -111,30 +129,33 @@ class FeatureExtractor:
     def masked(
         self, images: ImageSource, ratio: float, seed: int, before_norm: bool = False
     ) -> Tensor:
-        """Return the features of views that each lose a fraction of their patches."""
+        """Return (N, D) features, with a fraction `ratio` of the patches masked."""
         grid = self.check_mask(ratio)
 
-        def encode(inputs: Tensor, job: range) -> Tensor:
-            own = seeds.derive(torch.tensor(seed), seeds.SAMPLE, torch.tensor(job))
-            mask = RandomMask(ratio)(own.to(self.device), grid)
+        def encode(inputs: Tensor, indices: range) -> Tensor:
+            image_seeds = seeds.derive(
+                torch.tensor(seed), seeds.SAMPLE, torch.tensor(indices)
+            )
+            mask = RandomMask(ratio)(image_seeds.to(self.device), grid)
             return self.backbone.extract(inputs, ['pooled'], mask)['pooled']
 
         with self.backbone.skip_final_norm() if before_norm else nullcontext():
             return self._map(images, encode, None)
 
     def saliency(self, images: ImageSource) -> Tensor:
-        """Return (N, rows, columns) maps that each sum to 1."""
+        """Return (N, rows, columns) saliency maps that each sum to 1."""
 
-        def encode(inputs: Tensor, job: range) -> Tensor:
+        def encode(inputs: Tensor, indices: range) -> Tensor:
             maps = self.backbone.feature_maps(inputs)
             if (last := maps[max(maps)])[0, 0].numel() == 1:
                 raise UserError(
-                    'The last feature map is one place at this size, so it shows no '
+                    'The last feature map is 1×1 at this image size, so it shows no '
                     'saliency. Raise preprocess.resize and preprocess.crop.'
                 )
             return last
 
-        with self.backbone.skip_final_norm():  # which would even the lengths out
+        # The final norm would give the features at all positions similar lengths.
+        with self.backbone.skip_final_norm():
             return self._map(images, encode, saliency)
 
     def _map(
@@ -142,17 +163,19 @@ class FeatureExtractor:
         images: ImageSource,
         encode: Callable[[Tensor, range], Tensor],
         then: Callable[[Tensor], Tensor] | None,
-        faults: ReadErrors | None = None,
+        errors: ReadErrors | None = None,
     ) -> Tensor:
-        """Unless `faults` is there to note them, all ranks raise `Unreadable`."""
+        """Apply `encode` and then `then` to all batches, and gather the rows.
+
+        Read errors are added to `errors`. If that is None, all ranks raise `Unreadable`
+        instead.
+        """
         images.expect_channels(len(self.preprocess.mean))
-        batches = -(-len(images) // self.batch_size)
-        firsts = (
-            -(-batches * r // get_world_size()) for r in range(get_world_size() + 1)
-        )
-        bounds = [min(first * self.batch_size, len(images)) for first in firsts]
-        own = range(bounds[get_rank()], bounds[get_rank() + 1])
-        rows, broken, met = torch.empty(0), None, ReadErrors()
+        batches, ranks = math.ceil(len(images) / self.batch_size), get_world_size()
+        first_batches = (math.ceil(batches * rank / ranks) for rank in range(ranks + 1))
+        bounds = [min(first * self.batch_size, len(images)) for first in first_batches]
+        shard = range(bounds[get_rank()], bounds[get_rank() + 1])
+        rows, non_finite_path, new_errors = torch.empty(0), None, ReadErrors()
         with (
             with_heartbeat(),
             torch.no_grad(),
@@ -160,29 +183,29 @@ class FeatureExtractor:
             reuse_host_memory(self.device),
             full_fp32(self.precision),
         ):
-            for job, inputs in self._batches(images, own, met):
-                if met and faults is None:
+            for indices, inputs in self._batches(images, shard, new_errors):
+                if new_errors and errors is None:
                     break
                 with (
                     explain_out_of_memory(
-                        f'--cfg-options batch_size={-(-len(job) // 2)}'
+                        f'--cfg-options batch_size={math.ceil(len(indices) / 2)}'
                     ),
                     autocast(self.device, self.precision),
                 ):
-                    outputs = at_least_fp32(encode(inputs, job))
+                    outputs = at_least_fp32(encode(inputs, indices))
                 if not (finite := outputs.flatten(1).isfinite().all(1)).all():
-                    broken = images.path(job[int(finite.byte().argmin())])
+                    non_finite_path = images.path(indices[int(finite.byte().argmin())])
                     break
                 outputs = then(outputs) if then else outputs
-                if job.start == own.start:
-                    count = len(own) if get_rank() else len(images)
+                if indices.start == shard.start:
+                    count = len(shard) if get_rank() else len(images)
                     rows = outputs.new_empty(count, *outputs.shape[1:], device='cpu')
-                rows[job.start - own.start : job.stop - own.start] = outputs
-        if met := gather_read_errors(met):
-            if faults is None:
-                raise Unreadable(met[min(met)])
-            faults |= met
-        for path in filter(None, gather_objects(broken)):
+                rows[indices.start - shard.start : indices.stop - shard.start] = outputs
+        if new_errors := gather_read_errors(new_errors):
+            if errors is None:
+                raise Unreadable(new_errors[min(new_errors)])
+            errors |= new_errors
+        if path := next(filter(None, gather_objects(non_finite_path)), None):
             raise Diverged(
                 f'The feature of {path} is not finite in {self.precision}. Try '
                 '--precision fp32; if that fails too, the weights are broken.'
@@ -191,52 +214,60 @@ class FeatureExtractor:
         return rows if get_rank() == 0 else torch.empty(0)
 
     def _batches(
-        self, images: ImageSource, own: range, met: ReadErrors
+        self, images: ImageSource, shard: range, all_errors: ReadErrors
     ) -> Iterator[tuple[range, Tensor]]:
+        """Yield the image indices and normalised inputs of each batch in `shard`."""
         view = self.preprocess
-        # It holds a faulty image's place in the batch. Its row is never given out.
+        # A placeholder for unreadable images. Its output row is never returned.
         blank = view.test_view(np.zeros((1, 1, len(view.mean)), np.uint8))
 
-        def load(job: range) -> tuple[Tensor, ReadErrors]:
-            views, faults = [], {}
-            for index in job:
+        def load(indices: range) -> tuple[Tensor, ReadErrors]:
+            views, errors = [], {}
+            for index in indices:
                 try:
                     views.append(read_test_view(images, index, view))
-                except Unreadable as fault:
+                except Unreadable as error:
                     views.append(blank)
-                    faults[index] = str(fault)
-            return torch.from_numpy(stack_images(views)), faults
+                    errors[index] = str(error)
+            return torch.from_numpy(stack_images(views)), errors
 
         def regroup(
             pieces: list[tuple[Tensor, ReadErrors]],
         ) -> tuple[Pieces, ReadErrors]:
-            views, faults = zip(*pieces, strict=True)
-            return {'image': views}, {i: f for each in faults for i, f in each.items()}
+            views, errors = zip(*pieces, strict=True)
+            return {'image': views}, {i: e for each in errors for i, e in each.items()}
 
-        if not own:
+        if not shard:
             return
-        starts = range(0, len(own), self.batch_size)
-        jobs = [own[start : start + self.batch_size] for start in starts]
-        workers = min(self.workers, len(jobs) - 1)
+        starts = range(0, len(shard), self.batch_size)
+        batch_indices = [shard[start : start + self.batch_size] for start in starts]
+        workers = min(self.workers, len(batch_indices) - 1)
         loader = plan_loader(self.batch_size, blank.nbytes, workers)
-        pieces = (job[rows] for job in jobs for rows in loader.slices(len(job)))
+        pieces = (
+            indices[rows]
+            for indices in batch_indices
+            for rows in loader.slices(len(indices))
+        )
         batches = joined_on_device(map(regroup, loader.map(load, pieces)), self.device)
-        pairs: Iterable[tuple[range, Any]] = zip(jobs, batches, strict=True)
+        pairs: Iterable[tuple[range, Any]] = zip(batch_indices, batches, strict=True)
         if self.shows_progress:
-            pairs = progress_bar(pairs, f'Embedding {len(images):,} images', len(jobs))
-        for job, (views, faults) in pairs:
-            met |= faults
-            yield job, self.preprocess.normalize(views['image'])
+            pairs = progress_bar(
+                pairs, f'Embedding {len(images):,} images', len(batch_indices)
+            )
+        for indices, (views, errors) in pairs:
+            all_errors |= errors
+            yield indices, self.preprocess.normalize(views['image'])
 
 
 @dataclass
 class ExtractionOptions:
-    """The options of `embed`, which every protocol has too.
+    """The feature extraction options of `embed` and of every evaluation protocol.
 
     Attributes:
-        batch_size: By default what suits the device and the view's size.
-        preprocess: Changes to the test view that the weights carry.
-        max_unreadable: The fraction of unusable images past which the work stops.
+        batch_size: By default it is chosen from the device type and the crop size.
+        num_workers: The loader workers per rank, or 'auto'.
+        preprocess: Overrides for the test-time preprocessing stored with the weights.
+        max_unreadable: Stop with an error if a larger fraction of images is unusable.
     """
 
     batch_size: int | None = None
@@ -245,6 +276,7 @@ class ExtractionOptions:
     max_unreadable: float = MAX_UNREADABLE
 
     def test_view(self, encoder: Encoder) -> Preprocess:
+        """Return the encoder's preprocessing, with the `preprocess` overrides."""
         return encoder.preprocessing.changed(self.preprocess)
 
     def screened(
@@ -253,7 +285,10 @@ class ExtractionOptions:
         encoder: Encoder,
         needed: Callable[[ImageSource], np.ndarray] | None = None,
     ) -> Screened:
-        """Return the distinct images that `encoder` can take. All ranks call it."""
+        """Return the images that `encoder` can use, without duplicates.
+
+        All ranks must call it. `needed` is passed on to `screen`.
+        """
         view, workers = self.test_view(encoder), resolve_workers(self.num_workers)
         images.expect_channels(len(view.mean))
         return screen(images, view.conform, workers, self.max_unreadable, needed)
@@ -261,6 +296,7 @@ class ExtractionOptions:
     def extractor(
         self, encoder: Encoder, device: torch.device, precision: str
     ) -> FeatureExtractor:
+        """Build a `FeatureExtractor` for the encoder's backbone with these options."""
         return FeatureExtractor(
             encoder.backbone,
             self.test_view(encoder),

@@ -1,42 +1,45 @@
-"""Building a config's hooks, with ours in place of those of MMEngine that need it."""
+"""Builds the hooks of a config, replacing the MMEngine hooks that cannot work here."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from mmengine import hooks as stock
+from mmengine import hooks as mmengine_hooks
 from mmengine.hooks import Hook
 
 from selfsup.engine.optim.schedulers import is_scheduler_list
 from selfsup.errors import UserError, check_instance
 from selfsup.registry import HOOKS, find_component
 
-# The engine does their work itself.
+# These are skipped, because the engine already does their work.
 _BUILT_IN = (
-    stock.DistSamplerSeedHook,
-    stock.IterTimerHook,
-    stock.RuntimeInfoHook,
-    stock.SyncBuffersHook,
+    mmengine_hooks.DistSamplerSeedHook,
+    mmengine_hooks.IterTimerHook,
+    mmengine_hooks.RuntimeInfoHook,
+    mmengine_hooks.SyncBuffersHook,
 )
-# MMEngine's would break resuming. Ours have the same names and options.
-_REPLACED = (stock.CheckpointHook, stock.EarlyStoppingHook, stock.EMAHook)
+# These would break resuming. selfsup has hooks with the same names and options.
+_REPLACED = (
+    mmengine_hooks.CheckpointHook,
+    mmengine_hooks.EarlyStoppingHook,
+    mmengine_hooks.EMAHook,
+)
 _UNSUPPORTED = {
-    stock.NaiveVisualizationHook: 'Each run saves its views in views.jpg.',
-    stock.PrepareTTAHook: 'There is no test-time augmentation.',
-    stock.ParamSchedulerHook: (
-        'The engine applies param_scheduler itself, once for each update.'
+    mmengine_hooks.NaiveVisualizationHook: 'Each run saves its views in views.jpg.',
+    mmengine_hooks.PrepareTTAHook: 'There is no test-time augmentation.',
+    mmengine_hooks.ParamSchedulerHook: (
+        'The engine applies param_scheduler itself, once per optimizer step.'
     ),
 }
 
 
 def build_hooks(cfg: Mapping[str, Any]) -> list[Hook]:
-    """Return the hooks of a config's `default_hooks` and `custom_hooks`."""
+    """Build the hooks in a config's `default_hooks` and `custom_hooks`."""
     configs = [*cfg['default_hooks'].values(), *(cfg.get('custom_hooks') or ())]
     has_schedulers = is_scheduler_list(cfg.get('param_scheduler'))
     built = [build_hook(each, has_schedulers) for each in configs if each is not None]
     hooks = [HOOKS.build(dict(type='MessageHubHook')), *filter(None, built)]
-    if cfg.get('log_processor') and not any(
-        isinstance(h, stock.LoggerHook) for h in hooks
-    ):
+    has_mmengine_logger = any(isinstance(h, mmengine_hooks.LoggerHook) for h in hooks)
+    if cfg.get('log_processor') and not has_mmengine_logger:
         raise UserError(
             "Only MMEngine's own logger reads log_processor. Remove it, or set "
             "default_hooks.logger=dict(type='mmengine.LoggerHook')."
@@ -45,29 +48,41 @@ def build_hooks(cfg: Mapping[str, Any]) -> list[Hook]:
 
 
 def build_hook(cfg: Any, has_schedulers: bool = False) -> Hook | None:
-    """Build one hook. Return None if the engine does its work already."""
+    """Build one hook, or return None if the engine already does its work.
+
+    Args:
+        has_schedulers: Whether `param_scheduler` holds MMEngine schedulers. If so, a
+            `ParamSchedulerHook` is skipped instead of rejected.
+    """
     if not isinstance(cfg, Mapping):
-        return HOOKS.build(cfg)  # The runner checks it as it registers it.
-    kind = find_component(HOOKS, cfg.get('type'))
-    if kind in _BUILT_IN or (kind is stock.ParamSchedulerHook and has_schedulers):
+        return HOOKS.build(cfg)  # The runner checks it on registration.
+    hook_type = find_component(HOOKS, cfg.get('type'))
+    if hook_type in _BUILT_IN or (
+        hook_type is mmengine_hooks.ParamSchedulerHook and has_schedulers
+    ):
         return None
     options = {key: value for key, value in cfg.items() if key != 'priority'}
-    hook = HOOKS.build(dict(options, type=kind.__name__ if kind in _REPLACED else kind))
+    hook = HOOKS.build(
+        dict(options, type=hook_type.__name__ if hook_type in _REPLACED else hook_type)
+    )
     check_instance(hook, Hook, 'mmengine.hooks')
     hook.priority = cfg.get('priority', hook.priority)
     return hook
 
 
 def check_hook(hook: Hook) -> None:
-    """Refuse one of MMEngine's hooks, or a subclass, that cannot work here."""
+    """Raise `UserError` for an unsupported MMEngine hook or a subclass of one."""
     name = type(hook).__name__
-    for kind, reason in _UNSUPPORTED.items():
-        if isinstance(hook, kind):
+    for hook_type, reason in _UNSUPPORTED.items():
+        if isinstance(hook, hook_type):
             raise UserError(f'{name} is not supported. {reason} Remove the hook.')
-    for kind in _REPLACED:
-        if isinstance(hook, kind) and not isinstance(hook, HOOKS.get(kind.__name__)):
+    for hook_type in _REPLACED:
+        if isinstance(hook, hook_type) and not isinstance(
+            hook, HOOKS.get(hook_type.__name__)
+        ):
             raise UserError(
-                f"{name} is MMEngine's {kind.__name__} or derives from it, which would "
-                f'break resuming. Use selfsup.engine.hooks.{kind.__name__}, or '
-                f"dict(type='{kind.__name__}')."
+                f"{name} is MMEngine's {hook_type.__name__} or derives from it, which "
+                'would break resuming. Use '
+                f'selfsup.engine.hooks.{hook_type.__name__}, or '
+                f"dict(type='{hook_type.__name__}')."
             )

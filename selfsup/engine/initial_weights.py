@@ -1,4 +1,4 @@
-"""Fitting a config to the weights that a run starts from, and to its images."""
+"""Loads a run's initial weights, and adapts the config to them and to the images."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -39,10 +39,11 @@ def initial_weights_of(cfg: Mapping[str, Any]) -> Any:
 def find_initial_encoder(
     cfg: Config, images: ImageSource, resume_from: Path | None
 ) -> tuple[Encoder | None, dict[str, Any]]:
-    """Return the encoder that the run starts from, if any, and options for its config.
+    """Return the run's initial encoder, if any, and the config options it implies.
 
-    The options set the backbone, and the channels and statistics of the images. A
-    resumed run takes all this from its checkpoint, because the sources may be gone.
+    The options set the backbone, and the channels and normalisation of the images. A
+    resumed run reads all of this from its checkpoint, because the original sources may
+    no longer exist.
     """
     values = values_of(cfg)
     weights = initial_weights_of(values)
@@ -50,7 +51,7 @@ def find_initial_encoder(
         saved = read_checkpoint(resume_from)
         if weights is None and not saved['config'].get('load_from'):
             return None, options_from(values, saved['config']['preprocess'])
-        start = restore_encoder(saved, None, resume_from, _own_module(weights))
+        start = restore_encoder(saved, None, resume_from, _copy_if_module(weights))
     elif weights is None:
         check_backbone(values)
         return None, options_for(values, images)
@@ -59,24 +60,25 @@ def find_initial_encoder(
     return start, _options_of(start, values)
 
 
-def _own_module(weights: Any) -> nn.Module | None:
-    """Return a copy of a backbone that was given as an object."""
+def _copy_if_module(weights: Any) -> nn.Module | None:
+    """Return a copy of the backbone if `weights` is a module, or else None."""
     return read_weights(weights).backbone if isinstance(weights, nn.Module) else None
 
 
 def _options_of(start: Encoder, cfg: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options that give a config the backbone and statistics of `start`."""
+    """Return config options that set the backbone and preprocessing of `start`."""
     view, keys = start.preprocessing, ['mean', 'std', 'value_range']
-    if (
-        'mean' not in cfg['preprocess']
-    ):  # The config leaves the test view to the weights.
-        usual = asdict(Preprocess())
-        open_keys = usual.keys() - cfg['preprocess'].keys()
-        keys += sorted(key for key in open_keys if getattr(view, key) != usual[key])
+    # A config without `mean` takes all its unset preprocessing from the weights.
+    if 'mean' not in cfg['preprocess']:
+        defaults = asdict(Preprocess())
+        unset = defaults.keys() - cfg['preprocess'].keys()
+        keys += sorted(key for key in unset if getattr(view, key) != defaults[key])
     options: dict[str, Any] = {'preprocess': {key: getattr(view, key) for key in keys}}
     if isinstance(cfg['model'], Mapping):  # A built algorithm keeps its backbone.
-        own = cfg['model'].get('backbone')
-        drop_path_rate = own.get('drop_path_rate') if isinstance(own, Mapping) else None
+        backbone = cfg['model'].get('backbone')
+        drop_path_rate = (
+            backbone.get('drop_path_rate') if isinstance(backbone, Mapping) else None
+        )
         options['model.backbone'] = dict(
             start.config_with(drop_path_rate), _delete_=True
         )
@@ -84,7 +86,7 @@ def _options_of(start: Encoder, cfg: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_all_weights(algorithm: Algorithm, start: Encoder) -> None:
-    """For `load_from`: if `start` is part of a run's checkpoint, load all of that."""
+    """For `load_from`: if `start` is from a run's checkpoint, load all its weights."""
     if (path := start.run_checkpoint) is None:
         return
     try:
@@ -92,5 +94,5 @@ def load_all_weights(algorithm: Algorithm, start: Encoder) -> None:
     except UserError as error:
         raise UserError(
             f'load_from needs a run with the same networks. {error} To take only the '
-            'backbone, set init in its place.'
+            'backbone, set init instead.'
         ) from error

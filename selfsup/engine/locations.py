@@ -1,4 +1,4 @@
-"""Where a run's config says that its data and its work dir are."""
+"""Reads the data paths and the work dir from a run's config."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ from selfsup.fileio import check_work_dir
 
 
 def work_dir_of(cfg: Config) -> Path:
-    """Return the config's `work_dir`; by default `work_dirs/<folder>_<file>`."""
+    """Return the config's `work_dir`. The default is `work_dirs/<folder>_<file>`."""
     if cfg.get('work_dir'):
         return Path(cfg.work_dir).expanduser()
     if not cfg.filename:
@@ -30,14 +30,17 @@ def _root_of(dataset: Any) -> Any:
 
 
 def data_roots(cfg: Config) -> list[Any]:
-    """List the training and the validation data of a config: paths, objects or None."""
+    """Return a config's training and validation data: paths, objects or None."""
     monitor = cfg.default_hooks.get('monitor')
     val_data = monitor.get('val_data') if isinstance(monitor, Mapping) else None
     return [_root_of(cfg.train_dataloader.get('dataset')), _root_of(val_data)]
 
 
 def open_train_data(cfg: Config) -> ImageSource:
-    """Open the training images, unless the work dir would hide them. All ranks call it."""
+    """Check that the work dir would not hide any images, and open the training set.
+
+    All ranks must call it.
+    """
     root, _ = roots = data_roots(cfg)
     check_work_dir(work_dir_of(cfg), roots)
     if isinstance(root, str | Path) and not (root and Path(root).expanduser().exists()):

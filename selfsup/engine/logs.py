@@ -1,4 +1,4 @@
-"""The logger and the visualizer of one start of a run."""
+"""Builds the logger and the visualizer for one launch of a run."""
 
 import logging
 import sys
@@ -19,12 +19,12 @@ _LEVELS = ('DEBUG', 'INFO', 'WARNING', 'ERROR', 'CRITICAL')
 
 
 def unique_name(name: str) -> str:
-    """MMEngine's loggers and visualizers are global by name, so each needs its own."""
+    """Add a random suffix, because MMEngine caches loggers and visualizers by name."""
     return f'{name}_{uuid.uuid4().hex[:8]}'
 
 
 def check_log_settings(cfg: Config) -> None:
-    """Refuse an unknown log level or back end, before anything is written."""
+    """Raise `UserError` for an unknown log level or backend, without writing files."""
     if not isinstance(level := cfg.get('log_level', 'INFO'), int):
         check_choice('log_level', level, _LEVELS)
     visualizer = cfg.get('visualizer') or {}
@@ -34,7 +34,7 @@ def check_log_settings(cfg: Config) -> None:
 
 
 def build_logger(name: str, file: Path, level: int | str) -> MMLogger:
-    """Return a logger that writes to `file`, and short lines to the console."""
+    """Build a logger that writes to `file` and, in a shorter format, to the console."""
     logger = MMLogger.get_instance(
         unique_name(name), log_file=str(file), log_level=level, file_mode='a'
     )
@@ -46,7 +46,7 @@ def build_logger(name: str, file: Path, level: int | str) -> MMLogger:
 
 
 def build_visualizer(name: str, folder: str, cfg: Config) -> Visualizer:
-    """Build the `visualizer` of a config, and send it that config."""
+    """Build the config's `visualizer`, and record the config with it."""
     defaults = dict(type='Visualizer', name=unique_name(name), save_dir=folder)
     try:
         visualizer = VISUALIZERS.build(
@@ -55,7 +55,7 @@ def build_visualizer(name: str, folder: str, cfg: Config) -> Visualizer:
         visualizer.add_config(StoredConfig.of(cfg))
     except ImportError as error:
         raise UserError(
-            f'A back end of the visualizer is missing: {one_line(error)}'
+            f'A backend of the visualizer is missing: {one_line(error)}'
         ) from error
     return visualizer
 
@@ -66,7 +66,7 @@ def _escape_file_names(record: logging.LogRecord) -> bool:
 
 
 class _CurrentStdout:
-    """Follows `sys.stdout`, which the progress bar redirects to print above itself."""
+    """Forwards to the current `sys.stdout`, which the progress bar replaces."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.stdout, name)

@@ -1,9 +1,9 @@
-"""Predicting a step's peak memory from traced steps on a few images.
+"""Predicts a step's peak memory by tracing steps on a few images.
 
-Between two operators, the bytes that tensors hold are a linear function of the number
-of images. So traces at a few small sizes give the trace at any size, and its peak.
-Trying the real size would not do: a rank that runs out of memory in the middle of a
-step leaves the others waiting in a collective.
+Between two operators, the bytes held by tensors are a linear function of the number of
+images. So traces at a few small sizes predict the trace, and its peak, at any size.
+Trying the real size is not safe: a rank that runs out of memory during a step leaves
+the other ranks waiting in a collective.
 """
 
 import weakref
@@ -17,13 +17,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from selfsup.distributed.fsdp import is_sharded
 
-# In two even chunks, these are (2, 2), (2, 3) and (3, 3). Batch norm needs two images.
+# Split in two chunks, these give (2, 2), (2, 3) and (3, 3). Batch norm needs at least
+# two images per chunk.
 CHUNKED_SIZES = (4, 5, 6)
 UNCHUNKED_SIZES = (2, 3)
 
 
 class MemoryTrace(TorchDispatchMode):
-    """Notes, after each operator, the bytes of the new tensors that are alive."""
+    """Records the memory used by the tensors that are created inside this context.
+
+    Attributes:
+        bytes: After each operator, the total size of those that are still alive.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -31,7 +36,7 @@ class MemoryTrace(TorchDispatchMode):
         self._device_type, self._alive = device.type, 0
 
     def _storages(self, values: Any) -> Iterator[torch.UntypedStorage]:
-        """Walk an operator's tensors and lists. `tree_leaves` takes longer."""
+        """Yield the storages of tensors in nested lists, faster than `tree_leaves`."""
         for value in values:
             if isinstance(value, list | tuple):
                 yield from self._storages(value)
@@ -49,7 +54,7 @@ class MemoryTrace(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if any(map(is_sharded, types)):
-            return NotImplemented  # It comes back as operators on the local shards.
+            return NotImplemented  # It is dispatched again on the local shards.
         result = func(*args, **(kwargs or {}))
         if func.is_view:
             return result
@@ -63,11 +68,12 @@ class MemoryTrace(TorchDispatchMode):
 
 @dataclass(frozen=True)
 class MemoryModel:
-    """The bytes after each operator of a step.
+    """A linear model of the bytes in use after each operator of a step.
 
     Attributes:
-        per_held: For each image of the chunk that is being computed.
-        per_other: For each image of the other chunks.
+        fixed: (operators,) bytes that do not depend on the number of images.
+        per_held: (operators,) bytes per image of the chunk being computed.
+        per_other: (operators,) bytes per image of the other chunks.
     """
 
     fixed: np.ndarray
@@ -75,17 +81,18 @@ class MemoryModel:
     per_other: np.ndarray
 
     def peak(self, images: int, chunk: int) -> int:
+        """Return the peak bytes for `images` images, in chunks of `chunk` images."""
         others = self.per_other * (images - chunk)
         return int((self.fixed + self.per_held * chunk + others).max())
 
     @classmethod
     def fit(cls, traces: Sequence[Sequence[int]]) -> 'MemoryModel':
-        """Take the traces at `UNCHUNKED_SIZES`, or those at `CHUNKED_SIZES`."""
+        """Fit the model to the traces at `UNCHUNKED_SIZES` or at `CHUNKED_SIZES`."""
         if len({len(trace) for trace in traces}) > 1:
-            # The operators depend on the data. Scale the peak up with the chunk.
+            # The operators depend on the data, so scale the peak with the chunk size.
             per_image = np.array([max(traces[-1]) / UNCHUNKED_SIZES[-1]])
             return cls(0 * per_image, per_image, 0 * per_image)
-        # Each trace has one image more than the last, in one chunk or in the other.
+        # Each trace has one image more than the previous one, in one of the chunks.
         slopes = np.diff(traces, axis=0).clip(0)
         fixed = np.array(traces[0]) - 2 * slopes.sum(0)
         return cls(fixed, slopes.max(0), slopes.min(0))

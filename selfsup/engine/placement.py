@@ -1,4 +1,4 @@
-"""Putting an algorithm on its devices: whole under DDP, or sharded by FSDP2."""
+"""Moves an algorithm to its devices: replicated with DDP, or sharded with FSDP2."""
 
 import inspect
 from functools import partial
@@ -14,16 +14,17 @@ from selfsup.engine.plan import Plan
 from selfsup.models.algorithms import Algorithm
 from selfsup.models.layers.sync_batch_norm import synchronize_batch_norms
 
-# Three buckets hold a ResNet-50 with its heads; DDP's default of 25 makes seven.
+# Gives three buckets for a ResNet-50 with its heads. DDP's default, 25, gives seven.
 _BUCKET_MB = 64
-_CHANNEL_BLOCK = 16  # oneDNN's, with AVX-512
+_CHANNEL_BLOCK = 16  # oneDNN's channel block size with AVX-512.
 
 
 def place(algorithm: Algorithm, plan: Plan, device: torch.device) -> None:
+    """Move the algorithm to `device`, and set up SyncBN, precision and FSDP."""
     if get_world_size() > 1 and not algorithm.norm_groups:
         synchronize_batch_norms(algorithm)
     _subsample_before_narrow_convolutions(algorithm)
-    # FSDP2 takes only contiguous parameters.
+    # FSDP2 supports only contiguous parameters.
     layout = torch.contiguous_format if plan.fsdp else torch.channels_last
     algorithm.to(device, memory_format=layout)  # type: ignore[call-overload]
     branches = algorithm.branches()
@@ -36,11 +37,11 @@ def place(algorithm: Algorithm, plan: Plan, device: torch.device) -> None:
 
 
 def _subsample_before_narrow_convolutions(model: nn.Module) -> None:
-    """Compute narrow, strided 1×1 convolutions on subsampled inputs, which is equal.
+    """Replace the stride of narrow 1×1 convolutions by subsampling their input.
 
-    On channels-last inputs with less than a block of channels, oneDNN writes past a
-    buffer: their weights' gradients are wrong, or the process crashes.
-    See https://github.com/uxlfoundation/oneDNN/issues/6035.
+    The result is the same, and it avoids a oneDNN bug. On channels-last inputs with
+    fewer channels than one block, oneDNN writes past a buffer, which gives wrong weight
+    gradients or a crash. See https://github.com/uxlfoundation/oneDNN/issues/6035.
     """
     for layer in model.modules():
         if (
@@ -58,8 +59,9 @@ def _subsample(stride: tuple[int, ...], layer: nn.Module, inputs: Any) -> Tensor
 
 
 def with_ddp(model: nn.Module, find_unused_parameters: bool) -> nn.Module:
-    """MMEngine's wrapper assumes CUDA."""
-    # Synchronised BN keeps buffers alike. The option's name depends on the release.
+    """Wrap a model in torch's DDP. MMEngine's wrapper works only with CUDA."""
+    # Buffers are not broadcast, because SyncBN keeps them equal. The name of that
+    # option depends on the torch version.
     known = inspect.signature(DistributedDataParallel).parameters
     old, new = 'broadcast_buffers', 'forward_sync_buffers'
     options: dict[str, Any] = {new if new in known else old: False}

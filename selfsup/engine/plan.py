@@ -1,4 +1,4 @@
-"""A run's settings, checked, and what follows from them."""
+"""Checks a run's settings, and derives its length, batch split and precision."""
 
 import math
 from dataclasses import dataclass
@@ -24,17 +24,18 @@ from selfsup.ops.schedules import Progress
 
 @dataclass(frozen=True)
 class Plan:
-    """What the config, the data and the hardware make of a run.
+    """The settings of a run, derived from its config, data and hardware.
 
     Attributes:
-        steps: Global batches to draw.
-        accumulate: Parts that each batch is split into, each with a loss of its own.
-        pass_size: The images that a rank gives the backbone in one call.
-        micro_batch: The chunk size that the config or the BN group fixes, if it is
-            below `pass_size`.
-        fits_memory: Whether the engine is to choose what is recomputed.
-        norm_group: Images that the backbone's BN layers see at a time, over all ranks;
-            None if it has no such layer.
+        steps: The number of global batches in the run.
+        accumulate: The number of parts that each batch is split into. Each part has its
+            own loss.
+        pass_size: The images that one rank passes to the backbone in one call.
+        micro_batch: The chunk size set by the config or by the BN group. None unless it
+            is below `pass_size`.
+        fits_memory: Whether the engine chooses what to recompute to fit in memory.
+        norm_group: The images that the backbone's BN layers see at a time, over all
+            ranks. None if it has no BN layer in training mode.
     """
 
     epochs: float
@@ -51,11 +52,15 @@ class Plan:
     norm_group: int | None
 
     def progress(self, updates: int) -> Progress:
+        """Return the progress of the run after `updates` optimizer steps."""
         return Progress(updates, self.steps, self.steps_per_epoch)
 
 
 def limit_batch_size(batch_size: int, images: int) -> int:
-    """Cut a recipe's batch down to a smaller labelled set."""
+    """Limit a batch size to the dataset size.
+
+    That limit is rounded down to a multiple of the number of ranks.
+    """
     check_count('batch_size', batch_size)
     if images < max(2, get_world_size()):
         raise UserError(f'{images} training image(s) are too few for a batch.')
@@ -69,7 +74,12 @@ def make_plan(
     device: torch.device,
     norm_group: int | None = None,
 ) -> Plan:
-    """A resumed run's `norm_group` is kept, if smaller chunks can keep it."""
+    """Check a config against the data and the hardware, and return the run's plan.
+
+    Args:
+        norm_group: The BN group size of the run being resumed. It is kept if using
+            smaller chunks can achieve that.
+    """
     compile_blocks: Any = (
         device.type == 'cuda' if cfg.compile == 'auto' else cfg.compile
     )
@@ -79,8 +89,9 @@ def make_plan(
     check_count('accumulate', cfg.accumulate)
     if stream.batch_size % (parts := get_world_size() * cfg.accumulate):
         raise UserError(
-            f'{get_world_size()} rank(s) with accumulate={cfg.accumulate} cannot share a '
-            f'batch of {stream.batch_size}. Pass a multiple of {parts} as --batch-size.'
+            f'{get_world_size()} rank(s) with accumulate={cfg.accumulate} cannot '
+            f'evenly split a batch of {stream.batch_size}. Pass a multiple of {parts} '
+            'as --batch-size.'
         )
     images = stream.batch_size // parts
     norm_ranks = get_world_size()
@@ -100,8 +111,9 @@ def make_plan(
     chunks = math.ceil(images / chunk)
     backbones = (branch.backbone for branch in algorithm.branches())
     has_norm = any(layer.training for each in backbones for layer in batch_norms(each))
-    # With BN a number only fixes the group, and there are other ways to save memory.
-    is_free = cfg.micro_batch == 'auto' or (has_norm and cfg.micro_batch is not None)
+    # With BN, a numeric micro_batch only sets the BN group size. The engine can still
+    # save memory by recomputation.
+    automatic = cfg.micro_batch == 'auto' or (has_norm and cfg.micro_batch is not None)
     return Plan(
         epochs=stream.epochs,
         steps=stream.sampler.steps,
@@ -115,6 +127,6 @@ def make_plan(
         accumulate=cfg.accumulate,
         pass_size=images,
         micro_batch=chunk if chunks > 1 else None,
-        fits_memory=is_free and algorithm.takes_micro_batch,
+        fits_memory=automatic and algorithm.takes_micro_batch,
         norm_group=math.ceil(images / chunks) * norm_ranks if has_norm else None,
     )

@@ -1,4 +1,4 @@
-"""What must stay the same for a resumed run to be the same run."""
+"""Checks that a resumed run has the same recipe and data as its checkpoint."""
 
 import inspect
 import re
@@ -22,8 +22,9 @@ from selfsup.transforms.views import ViewRecipe
 
 _SAMPLED_BYTES, _SAMPLED_IMAGES = 30 * 10**6, (5, 256)
 
-# How a run is carried out or watched, as opposed to what it computes.
-_FREE_KEYS = frozenset(
+# These may change on resume. They affect how a run is executed or monitored, not what
+# it computes.
+_IGNORED_KEYS = frozenset(
     {
         'compile',
         'custom_hooks',
@@ -38,14 +39,14 @@ _FREE_KEYS = frozenset(
         'load_from',
         'log_level',
         'log_processor',
-        'micro_batch',  # Its effect on BN is the run's `norm_group`.
+        'micro_batch',  # Its effect on BN is compared as `norm_group`.
         'precision',
         'randomness.deterministic',
         'resume',
         'runner_type',
         'test_cfg',
         'train_dataloader.cache_gb',
-        'train_dataloader.dataset.data_prefix',  # The files are the run's `data`.
+        'train_dataloader.dataset.data_prefix',  # The files are compared as `data`.
         'train_dataloader.dataset.data_root',
         'train_dataloader.dataset.root',
         'train_dataloader.dataset.type',
@@ -57,7 +58,7 @@ _FREE_KEYS = frozenset(
 )
 _DEFAULT_SAMPLER = 'train_dataloader.sampler', dict(type='EpochSampler')
 _TOP_LEVEL_DEFAULTS = dict(accumulate=1, norm_eval=False)
-# What takes the options of each config section that has no `type`.
+# The class that takes the options of each config section without a `type`.
 _SECTIONS: dict[str, Callable[..., Any]] = {
     r'auto_scale_lr': LrScaling,
     r'optim_wrapper': ScheduledOptimWrapper,
@@ -81,7 +82,7 @@ def _lookup(table: Mapping[str, Any], path: str) -> Any:
 
 
 def _defaults(section: Mapping[str, Any], path: str) -> dict[str, Any]:
-    """Return the default of each option that a section of a config may leave out."""
+    """Return the default values of the options of the config section at `path`."""
     if not path:
         return _TOP_LEVEL_DEFAULTS
     factory, registry = _lookup(_SECTIONS, path), _lookup(_REGISTRIES, path)
@@ -91,36 +92,41 @@ def _defaults(section: Mapping[str, Any], path: str) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
-def _plain(value: Any) -> Any:
-    return [*map(_plain, value)] if isinstance(value, list | tuple) else storable(value)
+def _normalize(value: Any) -> Any:
+    return (
+        [*map(_normalize, value)]
+        if isinstance(value, list | tuple)
+        else storable(value)
+    )
 
 
-def _settings(value: Any, path: str = '') -> Iterator[tuple[str, Any]]:
-    if path in _FREE_KEYS or (path, value) == _DEFAULT_SAMPLER:
+def _flatten(value: Any, path: str = '') -> Iterator[tuple[str, Any]]:
+    """Yield (dotted key, value) pairs, without defaults and ignored keys."""
+    if path in _IGNORED_KEYS or (path, value) == _DEFAULT_SAMPLER:
         return
     if isinstance(value, Mapping):
         defaults = _defaults(value, path)
         for key, item in value.items():
-            if _plain(item) != _plain(defaults.get(key)):
-                yield from _settings(item, f'{path}.{key}' if path else str(key))
+            if _normalize(item) != _normalize(defaults.get(key)):
+                yield from _flatten(item, f'{path}.{key}' if path else str(key))
     elif isinstance(value, list | tuple):
         for number, item in enumerate(value):
             if item is not None:
-                yield from _settings(item, f'{path}.{number}')
+                yield from _flatten(item, f'{path}.{number}')
     else:
         yield path, value
 
 
 def recipe_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that decide what a run computes, by dotted key.
+    """Return the settings that determine what a run computes, by dotted key.
 
-    A setting that has its default value is left out. So spelling a default out does
-    not change a recipe, and neither does an option that a later version adds.
+    Settings with their default value are left out. So the recipe does not change when a
+    config writes a default explicitly, or when a later version adds an option.
 
     Args:
-        config: One that `storable` has made, with MMEngine's keys translated.
+        config: The output of `storable`, with MMEngine's keys already translated.
     """
-    return dict(_settings(config))
+    return dict(_flatten(config))
 
 
 def _recipe_of_run(run: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,7 +139,12 @@ def _recipe_of_run(run: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe_data(images: ImageSource, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Hash the labels, and as many images as a `saved` run did or as take a second."""
+    """Return hashes of the labels, the pixels and a sample of the images.
+
+    Args:
+        saved: The checkpoint being resumed, or an empty dict. The sample has the same
+            size as in that checkpoint, or else takes about a second to read.
+    """
     count = np.clip(_SAMPLED_BYTES // max(1, images.stored_bytes(0)), *_SAMPLED_IMAGES)
     count = len(saved.get('some_images', ())) or min(count, len(images))
     return dict(
@@ -146,10 +157,18 @@ def describe_data(images: ImageSource, saved: Mapping[str, Any]) -> dict[str, An
 def check_same_recipe(
     saved: Mapping[str, Any], current: Mapping[str, Any], source: Path
 ) -> int | None:
-    """Compare the configs, data and BN groups of two runs, and name changes.
+    """Raise `UserError` if two runs differ in config, data or batch norm group.
 
-    Return the place in `some_images` of an image that has changed, if only one has. It
-    may have been damaged or fixed, and that must not cost a long run.
+    One changed image is allowed. It may have been damaged or repaired, and that should
+    not prevent a long run from resuming.
+
+    Args:
+        saved: The checkpoint.
+        current: The `TrainSetup.identity` of this run.
+        source: The checkpoint's path, for the error message.
+
+    Returns:
+        The index in `some_images` of the one changed image, or None.
     """
     before, now = map(_recipe_of_run, (saved, current))
     changes = [
@@ -159,7 +178,7 @@ def check_same_recipe(
     ]
     pairs = zip(saved.get('some_images', ()), current['some_images'], strict=False)
     differing = [n for n, (old, new) in enumerate(pairs) if old and new and old != new]
-    # Each is None where it is not known.
+    # A hash is None if it is unknown, which does not count as a change.
     changed = {
         key
         for key in ('labels', 'pixels')

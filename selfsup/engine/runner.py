@@ -1,4 +1,4 @@
-"""MMEngine's Runner, with our own loops, optimizer wrapper and checkpoints."""
+"""A subclass of MMEngine's Runner with its own loops, optimizer and checkpoints."""
 
 import os
 import random
@@ -80,26 +80,27 @@ from selfsup.transforms import MultiView, Preprocess
 
 @RUNNERS.register_module()
 class SelfSupRunner(Runner):
-    """Trains and scores the method that a config describes. All ranks construct it.
+    """Trains and evaluates the method that a config describes.
 
-    Constructing it opens the data and builds the algorithm. Nothing is written to the
-    work dir until all is built and checked, which is why MMEngine's `__init__` is not
-    called.
+    Every rank must construct it. The constructor opens the data and builds the
+    algorithm. It does not call MMEngine's `__init__`, so that nothing is written to the
+    work dir until everything is built and checked.
 
     Args:
-        cfg: A config from `load_config`. `from_cfg` takes any other.
-        overrides: The user's options by dotted key, which are already in `cfg`. They
-            also override what the initial weights and the images would set.
-        start: Initial weights whose backbone and preprocessing `cfg` already has.
-        task: With `start`, hashes of the weights and the data, which a resumed run
+        cfg: A config from `load_config`. Use `from_cfg` for any other config.
+        overrides: The user's options by dotted key, already applied to `cfg`. They also
+            override the values derived from the initial weights or the images.
+        start: Initial weights. `cfg` must already have their backbone and
+            preprocessing.
+        task: Used with `start`. Hashes of the weights and the data, which a resumed run
             must match.
 
     Attributes:
-        algorithm: The method itself. `model` may be its DDP wrapper.
+        algorithm: The unwrapped algorithm. `model` may be its DDP wrapper.
         samples: Makes the views of the training images.
-        setup: The loader, the plan and the optimizer, from `prepare_training` on.
-        mode: 'train', 'val' or 'test': which of those methods is running.
-        resume_from: The checkpoint that the run continues from, if any.
+        setup: The loader, the plan and the optimizer. Set by `prepare_training`.
+        mode: 'train', 'val' or 'test', the name of the method that is running.
+        resume_from: The checkpoint that the run resumes from, if any.
         initial_encoder: The weights that a new run starts from, if any.
     """
 
@@ -129,10 +130,11 @@ class SelfSupRunner(Runner):
         options['work_dir'] = str(work_dir_of(cfg))
         if cfg.randomness.get('seed', 0) is None:
             options['randomness.seed'] = self._draw_seed()
-        self.cfg = cfg = changed_config(cfg, options, _about_inputs(overrides or {}))
+        user_options = _backbone_and_preprocess_options(overrides or {})
+        self.cfg = cfg = changed_config(cfg, options, user_options)
         randomness = construct(Randomness, cfg.randomness, 'randomness')
         self._seed, self._deterministic = randomness.seed, randomness.deterministic
-        if self._deterministic:  # cuBLAS reads this before its first product.
+        if self._deterministic:  # cuBLAS reads this before its first matmul.
             os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')
         self.precision = resolve_precision(cfg.precision, self.device)
         self.preprocess = construct(
@@ -155,7 +157,7 @@ class SelfSupRunner(Runner):
         self._env.apply()
         if launcher := cfg.get('launcher'):
             check_choice('launcher', launcher, LAUNCHERS)
-            os.environ.setdefault(LAUNCHER, launcher)  # --launcher has set it first.
+            os.environ.setdefault(LAUNCHER, launcher)  # --launcher takes precedence.
         self.device = init_distributed()
         self._rank, self._world_size = get_rank(), get_world_size()
         self._distributed = self._world_size > 1
@@ -170,12 +172,13 @@ class SelfSupRunner(Runner):
         self.message_hub = MessageHub.get_instance(unique_name(self._experiment_name))
 
     def _draw_seed(self) -> int:
+        """Return the resumed run's seed, or a random seed that all ranks share."""
         if self.resume_from:
             return read_checkpoint(self.resume_from)['config']['randomness']['seed']
         return gather_objects(random.SystemRandom().randrange(2**31))[0]
 
     def build_sample_maker(self, images: ImageSource) -> SampleMaker:
-        """Return what turns an image into the algorithm's input."""
+        """Build the `SampleMaker` that turns `images` into the config's views."""
         views = MultiView(values_of(self.cfg)['views'])
         return SampleMaker(images, views, self.preprocess)
 
@@ -215,7 +218,7 @@ class SelfSupRunner(Runner):
             self.register_hook(hook)
 
     def register_hook(self, hook: Any, priority: Any = None) -> None:
-        """Add a hook or its config, unless it is one that cannot work here."""
+        """Register a hook or a hook config. An unsupported hook is a `UserError`."""
         if isinstance(hook, Mapping):
             hook = build_hook(hook)
         if hook is not None:
@@ -224,15 +227,17 @@ class SelfSupRunner(Runner):
 
     @cached_property
     def _log_dir(self) -> str:
-        """Make the folder of this start on first use, and write the config into it."""
+        """Create this launch's log folder on first use, and save the config in it."""
         make_work_dir(Path(self.work_dir))
         (folder := Path(self.work_dir, self.timestamp)).mkdir(exist_ok=True)
-        if self.rank == 0:  # Not in the work dir itself, which may hold the user's.
+        if self.rank == 0:
+            # Not in the work dir itself, which may hold the user's own config.py.
             StoredConfig.of(self.cfg).dump(folder / 'config.py')
         return str(folder)
 
     @cached_property
     def logger(self) -> MMLogger:  # type: ignore[override]
+        """The logger, built on first use because it creates the log folder."""
         file = Path(self.log_dir, f'{self.timestamp}.log')
         return build_logger(
             self.experiment_name, file, self.cfg.get('log_level', 'INFO')
@@ -240,11 +245,15 @@ class SelfSupRunner(Runner):
 
     @cached_property
     def visualizer(self) -> Visualizer:  # type: ignore[override]
+        """The visualizer, built on first use because it creates the log folder."""
         return build_visualizer(self.experiment_name, self.log_dir, self.cfg)
 
     @property
     def val_loop(self) -> ValLoop | None:
-        """The loop of `val`. The `MonitorHook` has its options, and runs it in training."""
+        """The validation loop, or None if there is no `MonitorHook`.
+
+        That hook holds the loop's options and runs the loop during training.
+        """
         if self._val_loop is None and (options := self._val_options()):
             self._val_loop = ValLoop(self, options, 'val')
         return self._val_loop
@@ -255,7 +264,7 @@ class SelfSupRunner(Runner):
 
     @property
     def test_loop(self) -> ValLoop:
-        """The loop of `test`: that of `val`, changed by any `test_dataloader`."""
+        """The test loop: the validation options, overridden by `test_dataloader`."""
         if self._test_loop is None:
             base = self._val_options() or ValOptions()
             changes = values_of(self.cfg).get('test_cfg', {})
@@ -269,7 +278,10 @@ class SelfSupRunner(Runner):
         return self._train_loop  # type: ignore[return-value]
 
     def prepare_training(self) -> TrainSetup:
-        """Build the loader, the optimizer and the loop. `train` calls it if nobody has."""
+        """Build the loader, the optimizer and the training loop.
+
+        `train` calls it. Later calls return the same setup.
+        """
         if self._train_loop is not None:
             return self.setup
         work_dir = work_dir_of(self.cfg)
@@ -287,12 +299,12 @@ class SelfSupRunner(Runner):
             self._task,
         )
         self.optim_wrapper = setup.optim_wrapper
-        self._val_loop = self.val_loop  # This checks --val-data.
+        self._val_loop = self.val_loop  # Building it checks --val-data.
         self._warnings = list(warnings_of(setup))
-        tunes = self._env.cudnn_benchmark
-        if tunes is None:
-            tunes = self.device.type == 'cuda' and self.samples.fixed_size
-        torch.backends.cudnn.benchmark = tunes and not self._deterministic
+        benchmark = self._env.cudnn_benchmark
+        if benchmark is None:
+            benchmark = self.device.type == 'cuda' and self.samples.fixed_size
+        torch.backends.cudnn.benchmark = benchmark and not self._deterministic
         set_random_seed(self._seed, self._deterministic)
         if self.distributed and not setup.plan.fsdp:
             self.model = with_ddp(self.algorithm, self.cfg.find_unused_parameters)
@@ -300,14 +312,15 @@ class SelfSupRunner(Runner):
         return setup
 
     def train(self) -> Algorithm:
-        """Train to the end of the run, or until a hook stops it."""
+        """Train until the run ends or a hook stops it, and return the algorithm."""
         setup = self.prepare_training()
         with self._work_dir_locked():
             for line in describe_run(setup, self.initial_encoder):
                 self.logger.info(line)
             self.logger.info(f'Work dir: {self.work_dir}')
-            for line in self._warnings if self.rank == 0 else ():
-                self.logger.warning(line)
+            if self.rank == 0:
+                for line in self._warnings:
+                    self.logger.warning(line)
             with (
                 self._running('train'),
                 full_fp32(self.precision),
@@ -319,17 +332,21 @@ class SelfSupRunner(Runner):
         return self.algorithm
 
     def val(self) -> dict[str, Any]:
-        """Score the encoder on the validation images, and return the metrics."""
+        """Evaluate the encoder on the validation images, and return the metrics."""
         return self._score(self.val_loop, 'val')
 
     def test(self) -> dict[str, Any]:
-        """Score the encoder on the test images, or else on the validation images."""
+        """Evaluate the encoder on the test images, and return the metrics.
+
+        Without test images, it uses the validation images.
+        """
         return self._score(self.test_loop, 'test')
 
     def _score(self, loop: ValLoop | None, mode: str) -> dict[str, Any]:
         if loop is None or loop.images is None:
             raise UserError(
-                f'There are no images to score. Pass --val-data, or set {mode}_dataloader.'
+                'There are no images to score. Pass --val-data, or set '
+                f'{mode}_dataloader.'
             )
         with self._running(mode):
             return loop.run()
@@ -339,16 +356,15 @@ class SelfSupRunner(Runner):
         work_dir, marks = work_dir_of(self.cfg), job_marks()
         locks: list[IO[str]] = []
 
-        def take() -> None:
+        def acquire() -> None:
             locks.append(lock(work_dir, self.resume_from))
-            if (
-                self.initial_encoder and not self.algorithm.frozen
-            ):  # That is its own start.
+            # A frozen backbone never changes, so its initial weights need no copy.
+            if self.initial_encoder and not self.algorithm.frozen:
                 save_initial_weights(self.initial_encoder, work_dir / START)
             claim(work_dir, marks)
 
         try:
-            on_rank0(take)
+            on_rank0(acquire)
             yield
         finally:
             for file in locks:
@@ -364,34 +380,38 @@ class SelfSupRunner(Runner):
         finally:
             self.call_hook('after_run')
             visualizer.close()
-            del self.visualizer  # A closed back end takes nothing more.
+            del self.visualizer  # A closed backend cannot be reused.
 
     def load_or_resume(self) -> None:
-        """Restore the state in `resume_from`. Initial weights are loaded already."""
+        """Restore the state in `resume_from`. The constructor loads initial weights."""
         if self._has_loaded or self.resume_from is None:
             return
         checkpoint = read_checkpoint(self.resume_from)
         if self._train_loop is None:
             load_run_weights(self.algorithm, checkpoint, self.resume_from)
-        else:  # `TrainSetup` has loaded the weights.
+        else:  # `TrainSetup` has already loaded the weights.
             self.train_loop.load_state(checkpoint)
             self._has_loaded = True
         self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
 
     def resume(self, *args: Any, **kwargs: Any) -> None:
-        """Refuse, because the checkpoint decides how the run is built."""
-        raise UserError('Set cfg.resume or cfg.load_from before the runner is built.')
+        """Raise `UserError`: the checkpoint must be known when the runner is built."""
+        raise UserError(
+            'A runner cannot load a checkpoint after it is built. Set cfg.resume or '
+            'cfg.load_from before the runner is built.'
+        )
 
     load_checkpoint = resume  # type: ignore[assignment]
 
     def save_checkpoint(  # type: ignore[override]
         self, path: str | Path, filename: str = '', **extra: Any
     ) -> None:
-        """Write the run's state. All ranks call it.
+        """Save the full state of the run. All ranks must call it.
 
         Args:
-            path, filename: The file, or as in MMEngine its folder and its name.
-            extra: More keys for the checkpoint, with tensors and plain data.
+            path: The file to write or, as in MMEngine, its folder.
+            filename: The file's name, if `path` is a folder.
+            extra: More entries for the checkpoint. Values are tensors or plain data.
         """
         setup, algorithm = self.prepare_training(), self.algorithm
         checkpoint = dict(
@@ -411,7 +431,10 @@ class SelfSupRunner(Runner):
         on_rank0(lambda: write_checkpoint(checkpoint, Path(path, filename)))
 
 
-def _about_inputs(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Select the options that initial weights or the images might otherwise replace."""
+def _backbone_and_preprocess_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Select the backbone and preprocessing options.
+
+    These are the options that the initial weights or the images could replace.
+    """
     pattern = r'(model\.backbone|preprocess)(\..*)?'
     return {key: options[key] for key in options if re.fullmatch(pattern, key)}

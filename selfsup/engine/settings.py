@@ -16,17 +16,17 @@ from selfsup.errors import (
     check_positive,
 )
 
-# The workers are forked, so that they share the index and the cache.
+# Loader workers are forked, so that they share the dataset index and the image cache.
 _MP_CFG = dict(mp_start_method='fork', opencv_num_threads=0)
 
 
 @dataclass(frozen=True)
 class Randomness:
-    """A config's `randomness`.
+    """The `randomness` section of a config.
 
     Attributes:
-        seed: Decides the initial weights, the order, the views and the masks.
-        deterministic: Use only GPU kernels that give repeatable results.
+        seed: Determines the initial weights, the data order, the views and the masks.
+        deterministic: Use only deterministic GPU kernels.
     """
 
     seed: int = 0
@@ -40,12 +40,13 @@ class Randomness:
 
 @dataclass(frozen=True)
 class EnvCfg:
-    """A config's `env_cfg`, with MMEngine's keys.
+    """The `env_cfg` section of a config, with MMEngine's keys.
 
     Attributes:
-        cudnn_benchmark: By default on, if all batches have the same shapes.
-        dist_cfg: `timeout` in seconds, and `backend`. A CPU always uses gloo.
-        resource_limit: The least number of files that the process may open.
+        cudnn_benchmark: By default it is on if all batches have the same shapes.
+        mp_cfg: Only `mp_start_method='fork'` and `opencv_num_threads=0` are supported.
+        dist_cfg: `timeout` in seconds, and `backend`. A CPU run always uses gloo.
+        resource_limit: Raise the limit on open files to at least this number.
     """
 
     cudnn_benchmark: bool | None = None
@@ -72,7 +73,7 @@ class EnvCfg:
             )
 
     def apply(self) -> None:
-        """Set the limits of this process. Call it before the ranks connect."""
+        """Set the timeout and the open-file limit. Call it before the ranks connect."""
         if 'timeout' in self.dist_cfg:
             check_positive('dist_cfg.timeout', self.dist_cfg['timeout'])
             os.environ['SELFSUP_TIMEOUT'] = str(self.dist_cfg['timeout'])

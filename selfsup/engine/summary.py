@@ -1,4 +1,4 @@
-"""The log's first lines: what was derived from the config, data and hardware."""
+"""The first lines of the log: the settings derived from config, data and hardware."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from selfsup.models.layers.batch_norm import batch_norms
 
 
 def describe_run(setup: TrainSetup, start: Encoder | None = None) -> Iterator[str]:
-    """Yield the lines, for a run that begins with the weights of `start`."""
+    """Yield the summary lines of a run. `start` is its initial encoder, if any."""
     algorithm, plan, stream = setup.algorithm, setup.plan, setup.stream
     weights = sum(p.numel() for p in algorithm.online.backbone.parameters())
     yield (
@@ -42,13 +42,13 @@ def describe_run(setup: TrainSetup, start: Encoder | None = None) -> Iterator[st
 
 def _describe_data(setup: TrainSetup) -> Iterator[str]:
     stream, samples = setup.stream, setup.samples
-    place = 'kept in memory' if stream.cached else 'read from disk'
+    storage = 'kept in memory' if stream.cached else 'read from disk'
     views = ', '.join(
         f'{name} {view.crops}×{view.height} px' for name, view in samples.views.items()
     )
     yield (
         f'Data: {len(stream.dataset):,} images, about {stream.decoded_bytes / 1e9:.2f} '
-        f'GB decoded, {place}; {views if samples.fixed_size else "sizes vary"}'
+        f'GB decoded, {storage}; {views if samples.fixed_size else "sizes vary"}'
     )
     if classes := stream.dataset.classes:
         more = f' and {len(classes) - 5:,} more' if len(classes) > 5 else ''
@@ -116,7 +116,7 @@ def _describe_schedules(setup: TrainSetup) -> Iterator[str]:
 
 
 def warnings_of(setup: TrainSetup) -> Iterator[str]:
-    """Yield warnings about settings that are known to waste a run."""
+    """Yield warnings about settings that are known to give poor results."""
     algorithm = setup.algorithm
     if algorithm.needs_augmentation and (warning := views_too_alike(setup.samples)):
         yield warning

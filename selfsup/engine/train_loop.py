@@ -1,4 +1,4 @@
-"""The training loop: one global batch, and at most one update, in each step."""
+"""The training loop. Each step takes one global batch and makes at most one update."""
 
 import math
 import random
@@ -29,17 +29,17 @@ from selfsup.ops import seeds
 from selfsup.ops.collectives import mean_over_ranks
 from selfsup.structures import Batch
 
-# Enough for fp16's loss scale to come down from its start.
+# High enough for the fp16 loss scale to drop from its initial value.
 MAX_SKIPS_IN_A_ROW = 25
-_NAMED = 8  # images in a line of the log
+_MAX_LOGGED_PATHS = 8  # The most image paths in one log line.
 
 
 class StepSync(NamedTuple):
-    """What all ranks know before a step.
+    """The values that all ranks exchange before a step.
 
     Attributes:
-        images: The indices of the global batch.
-        replaced: Whether any of them replaces an unusable image.
+        images: (global batch size,) dataset indices, on the CPU.
+        replaced: Whether any image in the batch replaces an unusable one.
         signal: The number of a signal that any rank has received, or 0.
         stop: Whether a hook on any rank has set `stop_training`.
     """
@@ -51,18 +51,20 @@ class StepSync(NamedTuple):
 
 
 class TrainLoop(BaseLoop):
-    """Runs the plan's steps. Hooks get each step's scalars, averaged over the ranks.
+    """Runs the steps of the plan. Hooks get each step's scalars, averaged over ranks.
 
-    Two hook points are ours. `between_steps` follows all other hooks of a step, once
-    `iter` counts it. `before_stop` comes when the run ends early with a valid state.
+    It adds two hook points to MMEngine's. `between_steps` runs after all other hooks of
+    a step, when `iter` already includes that step. `before_stop` runs when training
+    ends early with a valid state.
 
     Attributes:
-        iter: The batches drawn, which is the position in the data.
-        updates: The optimizer steps made, which schedules and teachers follow. A step
-            whose loss or gradient is not finite makes none.
-        stop_training: A hook sets it to end the run before the next step.
+        iter: The number of batches consumed, which is the position in the data.
+        updates: The number of optimizer steps, which drives schedules and teachers. A
+            step with a non-finite loss or gradient is skipped and not counted.
+        stop_training: A hook sets this to end the run before the next step.
         needs_an_update: Whether a run that ends without any update is an error.
-        seconds: The time from this start to this step, equal on all ranks.
+        skips_in_a_row: The number of consecutive skipped steps, up to the latest.
+        seconds: The time from this launch to the current step, equal on all ranks.
     """
 
     def __init__(self, runner: Runner, setup: TrainSetup) -> None:
@@ -79,24 +81,25 @@ class TrainLoop(BaseLoop):
         self._stop = StopRequest()
         self._teachers = setup.algorithm.teachers()
         self._statistics = StatisticsBackup(setup.algorithm)
-        self._in_step = False
+        self._step_done = False
 
     @property
     def epoch(self) -> int:
+        """The current epoch, counted from 0."""
         return self.iter // self.plan.steps_per_epoch
 
     @property
     def finished_steps(self) -> int:
-        """Like `iter`, but it counts a step from `after_train_iter` on."""
-        return self.iter + self._in_step
+        """Like `iter`, but includes the current step from `after_train_iter` on."""
+        return self.iter + self._step_done
 
     def state(self) -> dict[str, Any]:
-        """Return the loop's part of a checkpoint. All ranks call it."""
+        """Return the loop's checkpoint entries. All ranks must call it."""
         optimizer = gather_state(self.setup.optim_wrapper.state_dict())
         return dict(optimizer=optimizer, step=self.finished_steps, updates=self.updates)
 
     def load_state(self, checkpoint: dict[str, Any]) -> None:
-        """Continue from a checkpoint."""
+        """Restore the optimizer and the step counters from a checkpoint."""
         self.setup.optim_wrapper.load_state_dict(checkpoint['optimizer'])
         self.iter, self.updates = checkpoint['step'], checkpoint['updates']
         logger = self.runner.logger
@@ -107,16 +110,23 @@ class TrainLoop(BaseLoop):
             )
 
     def run(self) -> None:
+        """Train until the last step, or until a hook stops the run.
+
+        Raises:
+            Stopped: A rank received a stop signal.
+            Diverged: Too many steps were skipped because of non-finite values.
+        """
         self._started = time.monotonic()
         with self._stop.listening():
             self.runner.call_hook('before_train')
             self._run_steps()
             if self.needs_an_update and not self.updates and not self.stop_training:
-                self._give_up()
+                self._raise_diverged()
             self.runner.call_hook('after_train')
-            # A signal during the last step must still end a longer job.
-            if number := max(gather_objects(self._stop.number)):
-                self._stop_for(number)
+            # This run may be part of a longer job, which a signal during the last step
+            # must still stop.
+            if signal := max(gather_objects(self._stop.number)):
+                self._stop_on_signal(signal)
 
     def _run_steps(self) -> None:
         runner, per_epoch, first = self.runner, self.plan.steps_per_epoch, self.iter
@@ -130,61 +140,66 @@ class TrainLoop(BaseLoop):
                 runner.call_hook('before_stop')
                 return
             if batch_idx + 1 == per_epoch or step + 1 == self.max_iters:
-                # As in MMEngine, `epoch` is still that of the epoch that has ended.
+                # As in MMEngine, `epoch` still refers to the epoch that just ended.
                 runner.call_hook('after_train_epoch')
-            self.iter, self._in_step = step + 1, False
+            self.iter, self._step_done = step + 1, False
             runner.call_hook('between_steps')
             if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-                self._give_up()
+                self._raise_diverged()
 
-    def _run_iter(self, batches: Iterator[RawBatch], batch_idx: int, done: int) -> bool:
-        """Make a step on the next batch, or return False if a hook has stopped the run.
+    def _run_iter(
+        self, batches: Iterator[RawBatch], batch_idx: int, steps_run: int
+    ) -> bool:
+        """Train on the next batch. Return False if a hook has stopped the run.
 
         Args:
-            done: The steps that this start has made.
+            steps_run: The number of steps since this launch.
         """
-        asked = time.perf_counter()
+        load_start = time.perf_counter()
         raw = next(batches)
-        waited = time.perf_counter() - asked
+        data_time = time.perf_counter() - load_start
         batch = make_batch(raw, self.setup.samples.preprocess, self.setup.device)
         sync = self.sync(raw)
         if sync.signal:
-            self._stop_for(sync.signal)
+            self._stop_on_signal(sync.signal)
         if sync.stop:
             self.stop_training = True
             return False
         if sync.replaced:
-            self._report_replaced(raw, done + 1)
-        del raw  # so that its memory is free during the step
-        if batch_idx == 0 or done == 0:
+            self._report_replaced(raw, steps_run + 1)
+        del raw  # Free its memory before the step.
+        if batch_idx == 0 or steps_run == 0:
             self.runner.call_hook('before_train_epoch')
             self.runner.model.train()
-        about = dict(batch_idx=batch_idx, data_batch=batch)
-        self.runner.call_hook('before_train_iter', **about)
-        scalars = self.step(batch, sync.images, waited)
-        self._in_step = True
-        self.runner.call_hook('after_train_iter', **about, outputs=scalars)
+        hook_args = dict(batch_idx=batch_idx, data_batch=batch)
+        self.runner.call_hook('before_train_iter', **hook_args)
+        scalars = self.step(batch, sync.images, data_time)
+        self._step_done = True
+        self.runner.call_hook('after_train_iter', **hook_args, outputs=scalars)
         return True
 
     def sync(self, raw: RawBatch) -> StepSync:
-        """All-gather the batch indices and the stop signals, without using the device."""
-        clock = round(1000 * (time.monotonic() - self._started))
-        flags = [len(raw.errors), self._stop.number, self.stop_training, clock]
+        """All-gather the batch indices and stop signals, on the CPU only."""
+        elapsed_ms = round(1000 * (time.monotonic() - self._started))
+        flags = [len(raw.errors), self._stop.number, self.stop_training, elapsed_ms]
         rows = stack_host_tensors(torch.cat([raw.index, torch.tensor(flags)]))
-        errors, signal, stop, clock = rows[:, -len(flags) :].numpy().max(0).tolist()
-        self.seconds = clock / 1000
+        errors, signal, stop, elapsed_ms = (
+            rows[:, -len(flags) :].numpy().max(0).tolist()
+        )
+        self.seconds = elapsed_ms / 1000
         return StepSync(
             rows[:, : -len(flags)].T.flatten(), errors > 0, signal, stop > 0
         )
 
-    def _stop_for(self, number: int) -> NoReturn:
+    def _stop_on_signal(self, signal: int) -> NoReturn:
         self.runner.call_hook('before_stop')
         self.runner.logger.info(
             f'Stopped by a signal after step {self.iter:,} of {self.max_iters:,}. To '
-            'go on, repeat the command with --resume.'
+            'continue, repeat the command with --resume.'
         )
-        gather_objects(None)  # A rank that left now would have the others killed.
-        raise Stopped(number)
+        # A barrier: if one rank exited early, the launcher would kill the others.
+        gather_objects(None)
+        raise Stopped(signal)
 
     def _report_replaced(self, raw: RawBatch, steps: int) -> None:
         stream, errors = self.setup.stream, gather_read_errors(raw.errors)
@@ -194,7 +209,16 @@ class TrainLoop(BaseLoop):
     def step(
         self, batch: Batch, global_index: Tensor, waited: float
     ) -> dict[str, float]:
-        """Learn from one batch, and return its scalars."""
+        """Run forward, backward and the optimizer on one batch, and return its scalars.
+
+        The update is skipped if the loss, the gradient or a batch norm statistic is not
+        finite.
+
+        Args:
+            batch: This rank's part of the global batch.
+            global_index: (global batch size,) dataset indices, on the CPU.
+            waited: The seconds spent waiting for the batch, logged as `data_time`.
+        """
         algorithm, optimizer = self.setup.algorithm, self.setup.optim_wrapper
         progress = algorithm.progress = self.plan.progress(self.updates)
         settings = optimizer.set_progress(progress)
@@ -209,7 +233,7 @@ class TrainLoop(BaseLoop):
         tensors['statistics'] = (
             torch.zeros_like(tensors['loss']) + self._statistics.largest()
         )
-        # The step's one read from the device. All ranks get the same answer.
+        # The only device-to-host copy of the step. All ranks get the same values.
         values = mean_over_ranks(torch.stack(list(tensors.values()))).tolist()
         scalars = dict(zip(tensors, values, strict=True)) | settings
 
@@ -226,17 +250,17 @@ class TrainLoop(BaseLoop):
             self.skips_in_a_row = 0
         else:
             self._statistics.restore()
-            self._skip(batch, global_index, scalars['loss'])
+            self._report_skipped_step(batch, global_index, scalars['loss'])
         optimizer.loss_scale.update(finite)
         optimizer.zero_grad()
         return scalars
 
     def _seed_step(self) -> None:
-        """Seed the global generators, so that a resumed run repeats their draws."""
-        of_step = seeds.derive(
+        """Seed the global RNGs, so that a resumed run draws the same numbers."""
+        step_seed = seeds.derive(
             torch.tensor(self.runner.seed), seeds.STEP, torch.tensor(self.iter)
         )
-        seed = int(of_step.numpy()) ^ get_rank()
+        seed = int(step_seed.numpy()) ^ get_rank()
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
@@ -244,12 +268,12 @@ class TrainLoop(BaseLoop):
             torch.cuda.manual_seed(seed)
 
     def _backward(self, batch: Batch) -> dict[str, Tensor]:
-        """Fill the gradients, and return the mean of the loss's scalars."""
+        """Accumulate gradients, and return the loss scalars averaged over the parts."""
         model, parts = self.runner.model, self.plan.accumulate
         size = len(batch['index']) // parts
         totals: dict[str, Any] = {}
         for part in range(parts):
-            # FSDP2 would have to keep whole gradients to put its reduction off.
+            # To defer its reduction, FSDP2 would have to keep unsharded gradients.
             defer = self.runner.distributed and not self.plan.fsdp and part + 1 < parts
             with model.no_sync() if defer else nullcontext():
                 images = slice(part * size, (part + 1) * size)
@@ -259,33 +283,39 @@ class TrainLoop(BaseLoop):
                 totals[key] = totals.get(key, 0) + value.detach().float() / parts
         return totals
 
-    def _skip(self, batch: Batch, global_index: Tensor, loss: float) -> None:
+    def _report_skipped_step(
+        self, batch: Batch, global_index: Tensor, loss: float
+    ) -> None:
         self.skips_in_a_row += 1
         logger, step = self.runner.logger, self.iter + 1
         if self.setup.optim_wrapper.loss_scale.value > 1 and math.isfinite(loss):
-            logger.info(f"Step {step} was skipped, and fp16's loss scale is halved.")
+            logger.info(f'Step {step} was skipped, and the fp16 loss scale is halved.')
             return
         views = (view.images.transpose(0, 1) for view in batch['views'].values())
-        sound = torch.stack([x.isfinite().flatten(1).all(1) for x in views]).all(0)
-        broken = list(chain(*gather_objects(batch['index'][~sound].tolist())))
+        finite = torch.stack([x.isfinite().flatten(1).all(1) for x in views]).all(0)
+        non_finite = list(chain(*gather_objects(batch['index'][~finite].tolist())))
         if get_rank() != 0:
             return
         path, images = self.setup.stream.dataset.path, global_index.tolist()
-        listed = Path(self.runner.log_dir, 'skipped_steps.txt')
-        with listed.open('a', errors='surrogateescape') as file:
+        list_file = Path(self.runner.log_dir, 'skipped_steps.txt')
+        with list_file.open('a', errors='surrogateescape') as file:
             file.writelines(f'{step}\t{path(index)}\n' for index in images)
-        which = 'Nor are the views of' if broken else 'Its images include'
+        if non_finite:
+            intro, examples = 'There are non-finite values in the views of', non_finite
+        else:
+            intro, examples = 'Its images include', images
+        paths = ', '.join(map(path, examples[:_MAX_LOGGED_PATHS]))
         logger.warning(
             f'Step {step} was skipped: its loss, gradient or batch norm statistics are '
-            f'not finite. {which} {", ".join(map(path, (broken or images)[:_NAMED]))}. '
-            f'{listed} lists the whole batch.'
+            f'not finite. {intro} {paths}. {list_file} lists the whole batch.'
         )
 
-    def _give_up(self) -> NoReturn:
+    def _raise_diverged(self) -> NoReturn:
         self.runner.call_hook('before_stop')
         raise Diverged(
             f'The loss or its gradient was not finite for {self.skips_in_a_row} '
-            'step(s) in a row, so the run has stopped with the weights from before '
-            'them. Try --resume with --precision fp32, or a new run with a lower '
-            'learning rate, which --init can start from an earlier checkpoint.'
+            'step(s) in a row, so the run has stopped. It keeps the weights from '
+            'before those steps. Try --resume with --precision fp32, or start a new '
+            'run with a lower learning rate. Use --init to start that run from an '
+            'earlier checkpoint.'
         )

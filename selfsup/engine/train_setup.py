@@ -1,4 +1,4 @@
-"""Building all that training needs beside the algorithm. Nothing is written to disk."""
+"""Builds everything that training needs except the algorithm. Writes no files."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,21 +32,26 @@ from selfsup.errors import construct
 from selfsup.models import Algorithm
 from selfsup.ops.schedules import RunLength
 
-_SHARD = 'more ranks with --cfg-options fsdp=True'
+_FSDP_ADVICE = 'more ranks with --cfg-options fsdp=True'
 
 
 class TrainSetup:
-    """Plans a run, and puts its algorithm on the device. All ranks construct it.
+    """Plans a run, builds its loader and optimizer, and places the algorithm.
+
+    Every rank must construct it.
 
     Args:
-        resume_from: A checkpoint with the same recipe and data, whose weights it loads.
+        resume_from: The checkpoint to load the weights from. It must have the same
+            recipe and data.
         task: For `eval` and `transfer`, hashes of the weights and the data.
 
     Attributes:
-        identity: The checkpoint's keys that a resumed run must match.
-        chunking: How the backbone runs, so that a step fits in memory.
-        compile_error: Why the run is eager although the config would compile it.
-        changed_image: The path of an image that has changed since the checkpoint.
+        stream: The training data loader.
+        plan: The settings derived from the config, the data and the hardware.
+        identity: The checkpoint entries that a resumed run must match.
+        chunking: How the backbone is chunked and recomputed to fit in memory.
+        compile_error: The error that made the run fall back to eager mode, if any.
+        changed_image: The path of an image that changed since the checkpoint, if any.
     """
 
     def __init__(
@@ -83,9 +88,9 @@ class TrainSetup:
         self.changed_image = None
         if resume_from:
             self.changed_image = self._check_resumable(saved, resume_from)
-            # Before any sharding, because a checkpoint holds full tensors.
+            # Load before sharding, because a checkpoint holds full tensors.
             load_run_weights(algorithm, saved, resume_from)
-        with explain_out_of_memory(_SHARD):
+        with explain_out_of_memory(_FSDP_ADVICE):
             place(algorithm, self.plan, device)
         self.optim_wrapper = self._build_optim_wrapper(values)
         self.chunking = self._choose_chunking(randomness.deterministic)
@@ -95,6 +100,7 @@ class TrainSetup:
             self.plan = replace(self.plan, compile=False)
 
     def _check_resumable(self, saved: Mapping[str, Any], source: Path) -> str | None:
+        """Check the recipe and data, and return a changed image's path, if any."""
         if (changed := check_same_recipe(saved, self.identity, source)) is None:
             return None
         images = self.samples.dataset
@@ -116,25 +122,26 @@ class TrainSetup:
         plan, algorithm = self.plan, self.algorithm
         if not plan.fits_memory:
             return Chunking(plan.micro_batch, recompute=bool(plan.micro_batch))
-        torch.backends.cudnn.benchmark = False  # These shapes do not come again.
+        # The traced shapes are not used again, so tuning for them would waste time.
+        torch.backends.cudnn.benchmark = False
         predict = MemoryPredictor(
             algorithm, self.optim_wrapper, self.stream, plan, self.device
         )
         usable = usable_memory(self.device, repeatable)
-        by_blocks = algorithm.online.backbone.can_recompute_blocks
-        with explain_out_of_memory(_SHARD):
-            return choose_chunking(plan, predict, usable, by_blocks)
+        can_recompute_blocks = algorithm.online.backbone.can_recompute_blocks
+        with explain_out_of_memory(_FSDP_ADVICE):
+            return choose_chunking(plan, predict, usable, can_recompute_blocks)
 
     def memory_advice(self) -> str:
-        """Return the option that about halves a step's memory, to follow "Try"."""
+        """Return advice that roughly halves a step's memory, to print after "Try"."""
         if not self.algorithm.takes_micro_batch:
             return f'--cfg-options accumulate={2 * self.plan.accumulate}'
         size = self.chunking.micro_batch or self.plan.pass_size
         can_shard = get_world_size() > 1 and not self.plan.fsdp
-        shards = ', or fsdp=True' if can_shard else ''
+        fsdp_hint = ', or fsdp=True' if can_shard else ''
         if not self.plan.norm_group and (size == 1 or not self.chunking.fits):
-            return f'more GPUs or a smaller --batch-size{shards}'
-        advice = f'--cfg-options micro_batch={max(1, size // 2)}{shards}'
+            return f'more GPUs or a smaller --batch-size{fsdp_hint}'
+        advice = f'--cfg-options micro_batch={max(1, size // 2)}{fsdp_hint}'
         if self.plan.norm_group:
             return f'{advice}, and keep the batch. Batch norm then sees fewer images'
         return f'{advice}, and keep the batch'

@@ -1,6 +1,7 @@
-"""Giving a baseline everything but the learning: fitted batch norm statistics.
+"""Fits the batch norm statistics of an untrained backbone, to make a fair baseline.
 
-Any run fits them, even at a learning rate of 0, and that alone can gain ten points.
+Every run fits these statistics, even with a learning rate of 0, and that alone can add
+ten points of accuracy.
 """
 
 from contextlib import suppress
@@ -29,7 +30,7 @@ def statistics_of(backbone: Backbone) -> list[Tensor]:
 
 
 def has_unfitted_statistics(backbone: Backbone) -> bool:
-    """Tell whether it has batch norm, and that has never seen an image."""
+    """Return whether the backbone has batch norm that has never seen an image."""
     found = statistics_of(backbone)
     return bool(found) and all(
         bool((mean == 0).all() & (variance == 1).all())
@@ -40,19 +41,28 @@ def has_unfitted_statistics(backbone: Backbone) -> bool:
 def fit_statistics(
     backbone: Backbone, images: ImageSource, view: Preprocess, device: torch.device
 ) -> None:
-    """Measure them anew on some test views, in fp32. All ranks call it."""
+    """Recompute the batch norm statistics on a sample of `images`, in fp32.
+
+    All ranks must call it.
+
+    Args:
+        view: The test-time preprocessing to apply to the images.
+    """
     backbone.to(device)
     fitted = on_rank0(lambda: _measure(backbone, images, view, device))
-    for own, value in zip(statistics_of(backbone), fitted, strict=True):
-        own.copy_(value)
+    for buffer, value in zip(statistics_of(backbone), fitted, strict=True):
+        buffer.copy_(value)
 
 
 def fit_if_untrained(
     encoder: Encoder, images: ImageSource, view: Preprocess, device: torch.device
 ) -> None:
-    """Make untrained weights a fair baseline. They keep their fingerprint."""
+    """Fit the batch norm statistics if they have never been fitted.
+
+    The encoder keeps its fingerprint.
+    """
     if has_unfitted_statistics(encoder.backbone):
-        encoder.keep_fingerprint()  # The statistics' last bits depend on the machine.
+        encoder.keep_fingerprint()  # The statistics' rounding depends on the machine.
         fit_statistics(encoder.backbone, images, view, device)
 
 
@@ -61,7 +71,7 @@ def _measure(
     backbone: Backbone, images: ImageSource, view: Preprocess, device: torch.device
 ) -> list[Tensor]:
     views = []
-    # In a random order, since a batch of one class would hide how classes differ.
+    # Shuffle, because single-class batches would miss the variance between classes.
     rng = np.random.default_rng(0)
     for index in rng.choice(len(images), min(_IMAGES, len(images)), False).tolist():
         with suppress(Unreadable):
@@ -74,7 +84,7 @@ def _measure(
         with backbone.evaluating():
             for layer in layers:
                 layer.train().reset_running_stats()
-                layer.momentum = None  # a plain mean over the batches
+                layer.momentum = None  # Use the cumulative average over the batches.
             batches = np.array_split(stack_images(views), max(1, len(views) // _BATCH))
             for batch in batches:
                 backbone(view.normalize(torch.from_numpy(batch).to(device)))

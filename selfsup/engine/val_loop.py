@@ -1,4 +1,4 @@
-"""Validation: the spread and rank of the encoder's features, and their kNN accuracy."""
+"""Validation: the spread, rank and kNN accuracy of the encoder's features."""
 
 import copy
 import math
@@ -37,15 +37,17 @@ _UNLABELLED_IMAGES = 1024
 
 @dataclass(frozen=True)
 class ValOptions:
-    """What a validation measures.
+    """The options of the validation loop.
 
     Attributes:
-        val_data: Labelled images: a path, or the config of a data set.
-        max_images: A larger set is replaced by a seeded sample of this size.
-        k: The neighbours that vote.
-        probe: Also train a linear classifier beside the run, and score that.
-        metrics: MMEngine metrics or their configs, which get the kNN's predictions.
-        batch_size, num_workers: For computing features. By default they suit the run.
+        val_data: Labelled images, as a path or a dataset config.
+        max_images: A larger dataset is replaced by a seeded sample of this size.
+        k: The number of neighbours in the kNN vote.
+        probe: Also train a linear classifier during the run, and report its accuracy.
+        metrics: MMEngine metrics or their configs, computed on the kNN predictions.
+        batch_size: For feature extraction. By default it suits the device and the image
+            size.
+        num_workers: For feature extraction. By default as in `train_dataloader`.
     """
 
     val_data: Any = None
@@ -62,20 +64,22 @@ class ValOptions:
 
 
 class ValLoop(BaseLoop):
-    """Computes the metrics of the encoder branch's backbone. All ranks call its methods.
+    """Computes metrics for the backbone of the encoder branch.
 
-    The neighbours of a validation image are the training images, if those have the
-    same classes, and otherwise the other validation images.
+    All ranks must call its methods. The kNN searches the training images if they have
+    the same classes as the validation images. Otherwise it searches the other
+    validation images (leave-one-out).
 
     Args:
-        mode: 'val' or 'test', which names its hook points.
+        mode: 'val' or 'test'. It selects the hook points, such as `before_val`.
 
     Attributes:
-        images: The labelled images, if there are any.
+        images: The labelled images, if any.
         probe: The online probe, if the options ask for one.
-        picked_on: Identifies the images and the method behind `knn_top1`.
-        pretrained_on: The validation images that are in the training set too.
-        max_measured: The most images of each set to embed, for a trial.
+        picked_on: Identifies the images and the method that `knn_top1` is measured
+            with.
+        pretrained_on: The validation images that are also in the training set.
+        max_measured: A limit on the images embedded from each set, for trial runs.
     """
 
     def __init__(self, runner: Any, options: ValOptions, mode: str) -> None:
@@ -102,7 +106,7 @@ class ValLoop(BaseLoop):
         self._max_unreadable = loader.get('max_unreadable', MAX_UNREADABLE)
 
     def prepare(self) -> int:
-        """Choose the images, once, and return how many a validation embeds."""
+        """Choose the images on the first call. Return how many a validation embeds."""
         if not self._is_prepared:
             train = self.runner.samples.dataset
             count = min(
@@ -115,37 +119,42 @@ class ValLoop(BaseLoop):
         return len(self._scored) + len(self._bank or ())
 
     def start_probe(self) -> None:
-        """Build the online probe, which learns from the steps that follow."""
+        """Build the online probe, which is trained in the steps that follow."""
         if self._bank is None:
             raise UserError(
                 'The online probe needs --val-data, and other images of the same '
-                'classes in the class folders of --data.'
+                'classes to train on. Put those in the class folders of --data.'
             )
         runner = self.runner
         classes = len(runner.samples.dataset.classes)
         self.probe = OnlineProbe(runner.algorithm, classes, runner.device)
 
     def _choose_sets(self, train: ImageSource, val: ImageSource) -> None:
-        runner, most = self.runner, self.options.max_images
+        """Choose the validation images to score, and the kNN bank if there is one."""
+        runner, max_images = self.runner, self.options.max_images
         val.expect_channels(len(runner.preprocess.mean))
-        how = (runner.preprocess.conform, self._workers)
+        screen_args = (runner.preprocess.conform, self._workers)
         skipped = check_listing(val, self._max_unreadable)
-        scored: Any = screen(sample(val, most, runner.seed), *how, self._max_unreadable)
-        # The training loop judges the unreadable training images.
-        seen = screen(sample(train, most, runner.seed), *how, 1)
-        self.pretrained_on = scored.also_in(seen)
+        scored: Any = screen(
+            sample(val, max_images, runner.seed), *screen_args, self._max_unreadable
+        )
+        # No limit on unreadable images here: the training loop enforces it.
+        train_sample = screen(sample(train, max_images, runner.seed), *screen_args, 1)
+        self.pretrained_on = scored.also_in(train_sample)
         warnings = [f'kNN curve: {line}' for line in (*skipped, *scored.remarks())]
         if self.pretrained_on:
-            least = 'At least ' if len(seen.source) < len(train) else ''
+            prefix = 'At least ' if len(train_sample.source) < len(train) else ''
             warnings.append(
-                f'{least}{len(self.pretrained_on):,} images of --val-data are also in '
-                f'--data ({format_examples(self.pretrained_on)}). The run will have seen '
-                'them, without labels, so its scores on them may be optimistic.'
+                f'{prefix}{len(self.pretrained_on):,} images of --val-data are also in '
+                f'--data ({format_examples(self.pretrained_on)}). The run trains on '
+                'them without labels, so its scores on them may be optimistic.'
             )
-        for warning in warnings if runner.rank == 0 else ():
-            runner.logger.warning(warning)
+        if runner.rank == 0:
+            for warning in warnings:
+                runner.logger.warning(warning)
+        # `line` and `against` are stored in `picked_on` and compared on resume.
         against = 'each left out of its own neighbours'
-        if bank := as_bank_for(seen, scored):
+        if bank := as_bank_for(train_sample, scored):
             self._bank = sample(bank, self.max_measured or len(bank))
             scored = match_classes(scored, train, '--data')
             against = f'against {len(self._bank):,} training images'
@@ -160,21 +169,26 @@ class ValLoop(BaseLoop):
         )
 
     def _neighbours(self) -> int:
-        """Return `k`, or all the neighbours that the usable images offer."""
+        """Return `k`, limited to the number of available neighbours."""
         available = len(self._bank) if self._bank else len(self._scored) - 1
         return min(self.options.k, available)
 
     def check_metric(self, name: str, reader: str) -> None:
-        """Refuse, before training, a metric that `reader` would wait for in vain."""
+        """Raise `UserError` before training if a metric will never be computed.
+
+        Args:
+            name: The name of the metric.
+            reader: The hook or option that needs it, for the error message.
+        """
         names = ['feature_spread', 'feature_rank']
         if self.images is None and name not in names:
             raise UserError(f'{reader} needs {name!r}. Pass --val-data to measure it.')
         names += ['knn_top1', 'probe_top1'] if self.options.probe else ['knn_top1']
-        if not self.metrics:  # Their names are known only once they have run.
+        if not self.metrics:  # MMEngine metrics have no names until they have run.
             check_choice(f'metric for {reader}:', name, names)
 
     def run(self) -> dict[str, Any]:
-        """Measure between the hook points of `mode`, and return the metrics."""
+        """Call `measure` between the hook points of `mode`, and return the metrics."""
         call, mode = self.runner.call_hook, self.mode
         call(f'before_{mode}')
         call(f'before_{mode}_epoch')
@@ -184,11 +198,14 @@ class ValLoop(BaseLoop):
         return metrics
 
     def measure(self) -> dict[str, Any]:
-        """Return the metrics, and log them. In training they may be empty."""
+        """Compute, log and return the metrics, without calling hooks.
+
+        During training, the result is empty if the features are not finite.
+        """
         self.prepare()
         runner, extract = self.runner, self._extractor()
         try:
-            # Compiling the blocks again for these shapes would cost more than it saves.
+            # Recompiling the blocks for these shapes would cost more than it saves.
             with torch.compiler.set_stance('force_eager'):
                 features, self._scored = self._features(extract, self._scored)
                 bank = None
@@ -210,22 +227,26 @@ class ValLoop(BaseLoop):
         return metrics
 
     def _backbone(self) -> Backbone:
-        """Return the encoder's backbone, or a copy if scoring would change or shard it."""
+        """Return the encoder's backbone.
+
+        It is a copy if the backbone is sharded, or if its batch norm statistics have to
+        be fitted first.
+        """
         runner = self.runner
         backbone = runner.algorithm.encoder().backbone.to(runner.device)
         if runner.distributed and runner.algorithm.norm_groups:
-            # BN is not synchronised, and all ranks must score what rank 0 saves.
+            # BN is not synchronised here, so use the statistics that rank 0 saves.
             for layer in batch_norms(backbone):
                 for buffer in layer.buffers():
                     torch.distributed.broadcast(buffer, 0)
-        fits = not backbone.norm_eval and has_unfitted_statistics(backbone)
+        needs_fitting = not backbone.norm_eval and has_unfitted_statistics(backbone)
         # FSDP needs a full copy, because the ranks embed different numbers of batches.
-        if fits or any(map(is_sharded, backbone.parameters())):
+        if needs_fitting or any(map(is_sharded, backbone.parameters())):
             state = backbone.state_dict()
             backbone = build_backbone(copy.deepcopy(backbone.to_config()))
             for name, value in backbone.state_dict().items():
                 value.copy_(full_tensor(state[name]))
-        if fits:
+        if needs_fitting:
             images = runner.samples.dataset
             fit_statistics(backbone, images, runner.preprocess, runner.device)
         return backbone
@@ -240,24 +261,25 @@ class ValLoop(BaseLoop):
             self.options.batch_size,
             self._workers,
         )
-        extract.shows_progress = runner.mode != 'train'  # That has its own bar.
+        extract.shows_progress = runner.mode != 'train'  # Training has its own bar.
         return extract
 
     def _features(
         self, extract: FeatureExtractor, images: ImageSource
     ) -> tuple[Tensor, ImageSource]:
-        """Return the features of the usable images, and those images."""
+        """Return the (N, D) features of the readable images, and those N images."""
         features, errors = extract.of_usable(images, max_unreadable=1)
-        # The training loop names the training images.
-        for error in errors.values() if self.images and images is self._scored else ():
-            self.runner.logger.warning(f'Left out of the kNN curve: {error}')
+        # The training loop reports unreadable training images itself.
+        if self.images and images is self._scored:
+            for error in errors.values():
+                self.runner.logger.warning(f'Left out of the kNN curve: {error}')
         return features, without(images, errors)
 
     def _score(self, features: Tensor, bank: Tensor | None) -> dict[str, Any]:
-        some = features[:: math.ceil(len(features) / _UNLABELLED_IMAGES)]
+        subset = features[:: math.ceil(len(features) / _UNLABELLED_IMAGES)]
         metrics: dict[str, Any] = dict(
-            feature_spread=float(spread(some, over_ranks=False)),
-            feature_rank=effective_rank(some),
+            feature_spread=float(spread(subset, over_ranks=False)),
+            feature_rank=effective_rank(subset),
         )
         if self.images is None:
             return metrics
@@ -269,8 +291,8 @@ class ValLoop(BaseLoop):
         votes: Any = knn.votes(*sets, classes=len(self._scored.classes))
         if self.metrics:
             votes = list(votes)
-            how = (features, torch.cat(votes), labels, self._scored.classes)
-            metrics |= compute_metrics(self.metrics, *how)
+            metric_args = (features, torch.cat(votes), labels, self._scored.classes)
+            metrics |= compute_metrics(self.metrics, *metric_args)
         metrics['knn_top1'] = score(torch.cat([*map(predict, votes)]), labels)['top1']
         if self.probe:
             metrics['probe_top1'] = self.probe.score(features, labels)['top1']

@@ -1,4 +1,4 @@
-# What the papers' probes and ResNet fine-tuning share.
+# The augmentation that the papers use for linear probes and ResNet fine-tuning.
 transforms = [
     dict(type='RandomResizedCrop', scale=(0.08, 1.0)),
     dict(type='RandomFlip'),

@@ -1,4 +1,4 @@
-# For some hundreds of annotated images and any backbone: minutes on a CPU.
+# For a few hundred annotated images and any backbone. It takes minutes on a CPU.
 _base_ = ['transfer.py']
 
 train_dataloader = dict(batch_size=8)

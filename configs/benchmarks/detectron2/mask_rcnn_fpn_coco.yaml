@@ -1,7 +1,7 @@
 # Mask R-CNN with an FPN on COCO, for tools/downstream/train_detectron2.py.
 MODEL:
   WEIGHTS: THE_EXPORTED_FILE
-  # Those of the ImageNet recipes. The script takes the export's own.
+  # The values of the ImageNet recipes. The script replaces them with the export's.
   PIXEL_MEAN: [123.675, 116.28, 103.53]
   PIXEL_STD: [58.395, 57.12, 57.375]
   MASK_ON: true

@@ -1,4 +1,5 @@
-# BYOL's ImageNet fine-tuning of a ResNet, with all labels. The batch rule is ours.
+# BYOL's ImageNet fine-tuning of a ResNet, with all labels. The lr scaling rule is our
+# choice.
 _base_ = ['../_base_/byol.py']
 
 lr = [0.005, 0.01, 0.02, 0.05, 0.1]

@@ -1,4 +1,4 @@
-# BYOL's semi-supervised protocol. Its split_file is SimCLR's 10percent.txt.
+# BYOL's semi-supervised protocol. The paper's split_file is SimCLR's 10percent.txt.
 _base_ = ['byol.py']
 
 labels = '10%'

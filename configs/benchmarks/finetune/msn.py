@@ -1,4 +1,4 @@
-# MSN's ImageNet fine-tuning of ViT-B/16. The rule for other batches is ours.
+# MSN's ImageNet fine-tuning of ViT-B/16. The lr scaling rule is our choice.
 optimizer = dict(type='AdamW')
 lr = 0.002
 auto_scale_lr = dict(rule='sqrt', base_batch_size=1024)

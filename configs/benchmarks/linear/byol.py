@@ -1,4 +1,4 @@
-# BYOL's ImageNet probe. The rates scale with the batch, as in the released code.
+# BYOL's ImageNet probe. Learning rates scale with batch size, as in the released code.
 _base_ = ['../_base_/byol.py']
 
 lr = [0.05, 0.1, 0.2, 0.3, 0.4]

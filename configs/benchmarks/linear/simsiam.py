@@ -1,4 +1,4 @@
-# SimSiam's ImageNet probe, with the released code's rate; the paper has 0.02.
+# SimSiam's ImageNet probe, with the released code's lr. The paper uses 0.02.
 _base_ = ['../_base_/crop_flip.py']
 
 optimizer = dict(type='LARS', momentum=0.9, trust=0.001)

@@ -1,4 +1,4 @@
-# MSN's regression on CIFAR. Add labels=400 for its 4,000 labels of CIFAR-10.
+# MSN's logistic regression on CIFAR. Add labels=400 for its 4,000-label CIFAR-10 setup.
 before_norm = True
 normalize = True
 intercept = False

@@ -1,8 +1,8 @@
 # Mask R-CNN on COCO with an exported ResNet, for tools/downstream/train_openmmlab.py.
 _base_ = ['mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py']
 
-# All layers learn, with BN over all ranks: self-supervised features have other scales
-# than those that the frozen defaults suit.
+# Train all layers, with SyncBN. The default frozen layers do not suit the scale of
+# self-supervised features.
 _norm = dict(type='SyncBN', requires_grad=True)
 model = dict(
     backbone=dict(

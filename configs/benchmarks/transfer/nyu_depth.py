@@ -17,5 +17,5 @@ optim_wrapper = dict(
     optimizer=dict(type='SGD', lr=0.16, momentum=0.9, weight_decay=5e-4)
 )
 auto_scale_lr = dict(rule='linear', base_batch_size=256)
-# The shape of the schedule is ours.
+# The shape of the schedule is our choice.
 param_scheduler = dict(lr=dict(warmup_share=0.05, end=0))

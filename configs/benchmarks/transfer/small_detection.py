@@ -15,7 +15,7 @@ model = dict(
         box_batch_size_per_image=96,
     ),
 )
-# No flip, since that changes some labels: left and right, b and d.
+# No flip, because it changes some labels, such as left and right, or b and d.
 pipeline = [
     dict(
         type='torchvision.RandomShortestSize',

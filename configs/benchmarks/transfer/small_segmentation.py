@@ -2,7 +2,7 @@
 _base_ = ['../_base_/small.py']
 
 model = dict(type='PyramidSegmenter', channels=64)
-# No flip, since that changes some labels: left and right, b and d.
+# No flip, because it changes some labels, such as left and right, or b and d.
 pipeline = [
     dict(type='torchvision.RandomShortestSize', min_size=[270, 315, 360, 420, 480]),
     dict(type='torchvision.RandomCrop', size=256, pad_if_needed=True),

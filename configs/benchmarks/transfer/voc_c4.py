@@ -1,4 +1,4 @@
-# Faster R-CNN C4 on VOC 2007 + 2012, as in SimSiam's paper, which searches the rate.
+# Faster R-CNN C4 on VOC 2007 + 2012, as in SimSiam's paper, which tunes the lr.
 _base_ = ['../_base_/rcnn.py']
 
 model = dict(

@@ -1,5 +1,5 @@
-# BYOL's Faster R-CNN on VOC 2007. Its paper says both fine-tuned and frozen: for the
-# second, set model.frozen=True.
+# BYOL's Faster R-CNN on VOC 2007. The paper describes the backbone both as fine-tuned
+# and as frozen. For the frozen version, set model.frozen=True.
 _base_ = ['voc_c4.py']
 
 data = dict(years=(2007,))
@@ -9,7 +9,7 @@ pipeline = [
 ]
 test_view = dict(short_side=1024, max_side=1024)
 
-# Its 1.5 million asynchronous steps of one image each, taken 8 at a time.
+# The paper takes 1.5 million asynchronous one-image steps. Here a step has 8 images.
 train_dataloader = dict(batch_size=8)
 train_cfg = dict(max_steps=187_500)
 optim_wrapper = dict(optimizer=dict(lr=1e-3))

@@ -1,4 +1,4 @@
-# BYOL's FCN on VOC 2012. Its paper tries five rates from 1e-3 to 1e-1.
+# BYOL's FCN on VOC 2012. The paper tries five learning rates from 1e-3 to 1e-1.
 _base_ = ['../_base_/transfer.py']
 
 model = dict(type='FCN')

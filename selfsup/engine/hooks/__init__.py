@@ -1,4 +1,4 @@
-"""What a run does beside learning."""
+"""Hooks for checkpoints, logging, validation and other work around the steps."""
 
 from selfsup.engine.hooks.checkpoint import CheckpointHook
 from selfsup.engine.hooks.collapse import CollapseHook

@@ -1,4 +1,4 @@
-"""When to save."""
+"""The hook that saves checkpoints and deletes old ones."""
 
 import glob
 import math
@@ -15,23 +15,24 @@ from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import UserError, check_choice, check_count, check_range
 from selfsup.registry import HOOKS
 
-_KEPT = 2
+_DEFAULT_MAX_KEEP = 2
 
 
 @HOOKS.register_module()
 class CheckpointHook(Hook):
-    """Saves by epoch and by the clock, at the end, and before the run stops early.
+    """Saves checkpoints by epoch, by time, at the end, and before an early stop.
 
     Args:
-        interval: Epochs between saves. None or -1 saves only by the clock.
-        minutes: The longest time without a save. None saves by epoch alone.
-        max_keep_ckpts: Delete older ones once a new one is on disk. None or -1 keeps
-            all.
+        interval: The epochs between saves. With None or -1, only `minutes` applies.
+        minutes: The longest time between saves. With None, only `interval` applies.
+        max_keep_ckpts: How many checkpoints to keep. Older ones are deleted after a new
+            one is on disk. None or -1 keeps all.
         by_epoch: If False, `interval` counts steps.
         save_best: One or more validation metrics, or 'auto' for `knn_top1`. The best
-            checkpoint by each is kept as `best_<metric>_epoch_<N>.pth`.
-        rule: 'greater' or 'less' for each, where the metric's name does not tell.
-        save_last: Must be True: a run always saves its result.
+            checkpoint for each is kept as `best_<metric>_epoch_<N>.pth`.
+        rule: 'greater' or 'less' for each metric. By default it is inferred from the
+            metric's name.
+        save_last: Must be True, because a run always saves its result.
     """
 
     priority = 'VERY_LOW'
@@ -40,38 +41,43 @@ class CheckpointHook(Hook):
         self,
         interval: int | None = 1,
         minutes: float | None = 5,
-        max_keep_ckpts: int | None = _KEPT,
+        max_keep_ckpts: int | None = _DEFAULT_MAX_KEEP,
         by_epoch: bool = True,
         save_best: str | Sequence[str] | None = None,
         rule: str | Sequence[str] | None = None,
         save_last: bool = True,
     ) -> None:
         if not save_last:
-            raise UserError('save_last=False is not supported: the run would be lost.')
+            raise UserError(
+                'save_last=False is not supported: the final weights would be lost. '
+                'Remove the option.'
+            )
         interval, max_keep_ckpts = (
             None if n == -1 else n for n in (interval, max_keep_ckpts)
         )
-        self.by_epoch, self._rules = by_epoch, _rules_of(save_best, rule)
+        self.by_epoch, self._rules = by_epoch, _infer_rules(save_best, rule)
         self._best: dict[str, BestCheckpoint] = {}
         self.minutes = math.inf if minutes is None else minutes
         check_range('minutes', self.minutes, 0, math.inf)
-        for name, count in dict(
-            interval=interval, max_keep_ckpts=max_keep_ckpts
-        ).items():
-            check_count(name, 1 if count is None else count)
+        if interval is not None:
+            check_count('interval', interval)
+        if max_keep_ckpts is not None:
+            check_count('max_keep_ckpts', max_keep_ckpts)
         self.interval, self.max_keep_ckpts = interval, max_keep_ckpts
-        self._kept_up_to = 0  # An earlier start chose to keep the steps up to this one.
+        # Checkpoints up to this step are never deleted: an earlier launch saved them
+        # with a larger `max_keep_ckpts`.
+        self._kept_up_to = 0
 
     def after_load_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
         self._kept_up_to = checkpoint.get('kept_up_to', 0)
         hook = checkpoint['config']['default_hooks'].get('checkpoint') or {}
-        before, now = hook.get('max_keep_ckpts', _KEPT), self.max_keep_ckpts
-        if runner.mode == 'train' and (math.inf if before in (None, -1) else before) > (
-            now or math.inf
-        ):
+        before, now = hook.get('max_keep_ckpts', _DEFAULT_MAX_KEEP), self.max_keep_ckpts
+        old_limit = math.inf if before in (None, -1) else before
+        if runner.mode == 'train' and old_limit > (now or math.inf):
             self._kept_up_to = checkpoint['step']
             runner.logger.info(
-                f'max_keep_ckpts was {before} and is {now}. Earlier checkpoints stay.'
+                f'max_keep_ckpts was {before} and is {now}. Earlier checkpoints are '
+                'kept.'
             )
 
     def before_save_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
@@ -90,17 +96,17 @@ class CheckpointHook(Hook):
             )
 
     def _best_prefix(self, metric: str) -> str:
-        return (
-            f'best_{metric.replace("/", "_")}_{"epoch" if self.by_epoch else "iter"}_'
-        )
+        unit = 'epoch' if self.by_epoch else 'iter'
+        return f'best_{metric.replace("/", "_")}_{unit}_'
 
     def after_val_epoch(self, runner: SelfSupRunner, metrics: dict[str, Any]) -> None:
         if runner.mode != 'train' or not metrics:
             return
         epochs = math.ceil(runner.iter / len(runner.setup.stream))
+        position = epochs if self.by_epoch else runner.iter
         for metric, best in self._best.items():
             check_choice('metric for save_best:', metric, metrics)
-            name = f'{self._best_prefix(metric)}{epochs if self.by_epoch else runner.iter}.pth'
+            name = f'{self._best_prefix(metric)}{position}.pth'
             best.update(metrics[metric], Path(runner.work_dir, name))
 
     def after_train_epoch(self, runner: SelfSupRunner) -> None:
@@ -128,7 +134,7 @@ class CheckpointHook(Hook):
         return runner.train_loop.updates > self._saved_updates
 
     def _save(self, runner: SelfSupRunner, announce: bool) -> None:
-        # Untrained weights must not pass as a result.
+        # Never save untrained weights, which could be mistaken for a result.
         if not runner.train_loop.updates:
             return
         step = runner.train_loop.finished_steps
@@ -143,16 +149,19 @@ class CheckpointHook(Hook):
             runner.logger.info(f'Saved {path}')
 
 
-def _rules_of(save_best: Any, rule: Any) -> dict[str, str]:
-    """Return 'greater' or 'less' for each metric, inferred as MMEngine infers it."""
+def _infer_rules(save_best: Any, rule: Any) -> dict[str, str]:
+    """Return 'greater' or 'less' for each metric, using MMEngine's inference."""
     metrics = [save_best] if isinstance(save_best, str) else list(save_best or ())
     metrics = ['knn_top1' if name == 'auto' else name for name in metrics]
     if not metrics:
         return {}
-    stock = hooks.CheckpointHook(save_best=metrics, rule=rule)
-    return dict(zip(metrics, stock.rules, strict=True))
+    mmengine_hook = hooks.CheckpointHook(save_best=metrics, rule=rule)
+    return dict(zip(metrics, mmengine_hook.rules, strict=True))
 
 
 def _is_healthy(runner: SelfSupRunner) -> bool:
-    """While steps are being skipped, older checkpoints are worth more than new ones."""
+    """Return False after two or more skipped steps in a row.
+
+    The run may then be diverging, so older checkpoints are worth more than new ones.
+    """
     return runner.train_loop.skips_in_a_row < 2

@@ -1,4 +1,4 @@
-"""Saying in words when a run has collapsed. It needs no labels."""
+"""The hook that warns when the embeddings collapse. It needs no labels."""
 
 import math
 from collections import defaultdict
@@ -18,31 +18,35 @@ from selfsup.ops.collectives import gather_batch
 from selfsup.ops.objectives import spread
 from selfsup.registry import HOOKS
 
-_ROWS, _LEAST_ROWS = 256, 16  # of the global batch; fewer tell no rank
-_LOOKS = 5  # in each window
-# An untrained network's embeddings may be nearly alike, so the start is not judged.
-_MOST_GRACE_SHARE, _LEAST_GRACE_STEPS = 0.1, 500
+_MAX_ROWS = 256  # Embeddings to measure, from the global batch.
+_MIN_ROWS_FOR_RANK = 16  # Fewer embeddings give no useful estimate of the rank.
+_MEASUREMENTS_PER_WINDOW = 5
+# An untrained network's embeddings may be nearly equal, so the first steps of a run
+# raise no warning.
+_MIN_GRACE_STEPS = 500
+_MAX_GRACE_FRACTION = 0.1
 
 
 @HOOKS.register_module()
 class CollapseHook(Hook):
-    """Watches the encoder branch's embeddings, whatever the method.
+    """Warns when the embeddings of the encoder branch collapse, for any method.
 
-    The alarm repeats whenever the run's length has doubled, and at its end.
+    The warning is repeated each time the step count doubles, and at the end of the run.
 
     Args:
-        interval: The steps that one judgement is made over.
+        interval: The steps between two checks. Each check averages the measurements in
+            that window.
     """
 
     priority = 'LOW'
 
     def __init__(self, interval: int = 50) -> None:
-        check_count('interval', interval, least=_LOOKS)
+        check_count('interval', interval, least=_MEASUREMENTS_PER_WINDOW)
         self.interval = interval
         self._window: dict[str, list[float]] = defaultdict(list)
-        self._last_look: tuple[Tensor, int, dict[str, float]] | None = None
+        self._pending: tuple[Tensor, int, dict[str, float]] | None = None
         self._signs: list[str] = []
-        self._told_at = 0
+        self._warned_at = 0
 
     def before_train(self, runner: SelfSupRunner) -> None:
         runner.algorithm.start_watching()
@@ -50,8 +54,8 @@ class CollapseHook(Hook):
         warmup = start.opening(
             runner.setup.optim_wrapper.schedules.warmup_epochs(start)
         )
-        self._grace = min(
-            max(warmup, _LEAST_GRACE_STEPS), _MOST_GRACE_SHARE * start.total
+        self._grace_steps = min(
+            max(warmup, _MIN_GRACE_STEPS), _MAX_GRACE_FRACTION * start.total
         )
 
     def after_train_iter(
@@ -60,14 +64,15 @@ class CollapseHook(Hook):
         watched, step = runner.algorithm.watched(), runner.iter + 1
         if not watched and step == self.interval:
             runner.logger.warning(
-                'The collapse alarm has nothing to watch, because the algorithm pools no '
-                'feature of its encoder branch. Call self.watch(...) in its loss.'
+                'The collapse alarm has nothing to watch, because the algorithm does '
+                'not compute a pooled feature with its encoder branch. Call '
+                'self.watch(...) in its loss.'
             )
         self._collect()
-        looks = (step + 1) % (self.interval // _LOOKS) == 0
-        if watched and looks and not runner.train_loop.skips_in_a_row:
-            rows = watched[0].embeddings[: math.ceil(_ROWS / get_world_size())]
-            self._look(gather_batch(rows), outputs)
+        due = (step + 1) % (self.interval // _MEASUREMENTS_PER_WINDOW) == 0
+        if watched and due and not runner.train_loop.skips_in_a_row:
+            rows = watched[0].embeddings[: math.ceil(_MAX_ROWS / get_world_size())]
+            self._measure(gather_batch(rows), outputs)
         if step % self.interval == 0 and self._window:
             means = {key: fmean(values) for key, values in self._window.items()}
             self._window.clear()
@@ -75,33 +80,34 @@ class CollapseHook(Hook):
                 runner.visualizer.add_scalar(
                     'embedding_rank', means['embedding_rank'], step
                 )
-            if step >= self._grace:
-                self._judge(runner, signs_of_collapse(means), step)
+            if step >= self._grace_steps:
+                self._update_signs(runner, signs_of_collapse(means), step)
 
-    def _look(self, rows: Tensor, outputs: dict[str, float]) -> None:
+    def _measure(self, rows: Tensor, outputs: dict[str, float]) -> None:
         measures = [spread(rows, over_ranks=False), participation_ratio(rows)]
-        # Not waited for: it is complete after the next step's read from the device.
+        # An asynchronous copy. It is complete once the next step has synchronised.
         on_host = torch.stack(measures).to('cpu', non_blocking=True)
-        self._last_look = on_host, len(rows), outputs
+        self._pending = on_host, len(rows), outputs
 
     def _collect(self) -> None:
-        if self._last_look is None:
+        """Add the previous step's measurement, if any, to the window."""
+        if self._pending is None:
             return
-        (measures, rows, outputs), self._last_look = self._last_look, None
-        width, rank = measures.numpy().tolist()
-        self._window['spread'].append(width)
-        if rows >= _LEAST_ROWS:
+        (measures, rows, outputs), self._pending = self._pending, None
+        embedding_spread, rank = measures.numpy().tolist()
+        self._window['spread'].append(embedding_spread)
+        if rows >= _MIN_ROWS_FOR_RANK:
             self._window['embedding_rank'].append(rank)
             if 'prototypes_used' in outputs:
                 self._window['prototypes_used'].append(outputs['prototypes_used'])
 
-    def _judge(self, runner: SelfSupRunner, signs: list[str], step: int) -> None:
+    def _update_signs(self, runner: SelfSupRunner, signs: list[str], step: int) -> None:
         if self._signs and not signs:
             runner.logger.warning(f'The collapse has passed, as of step {step:,}.')
         self._signs = signs
-        if signs and step >= 2 * self._told_at:
-            self._told_at = step
-            self._tell(runner, f'at step {step:,}')
+        if signs and step >= 2 * self._warned_at:
+            self._warned_at = step
+            self._warn(runner, f'at step {step:,}')
 
     def before_save_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
         checkpoint['collapse'] = self._signs
@@ -111,14 +117,14 @@ class CollapseHook(Hook):
 
     def after_train(self, runner: SelfSupRunner) -> None:
         if self._signs:
-            self._tell(runner, 'at the end of the run')
+            self._warn(runner, 'at the end of the run')
 
-    def _tell(self, runner: SelfSupRunner, when: str) -> None:
+    def _warn(self, runner: SelfSupRunner, when: str) -> None:
         if runner.rank == 0:
             runner.logger.warning(
                 f'COLLAPSE {when}: {"; ".join(self._signs)}. The loss may look good, '
-                f'but the encoder tells few images apart. '
+                'but the encoder gives most images nearly the same embedding. '
                 f'{runner.algorithm.against_collapse}'
-                'Look at views.jpg for blank or equal views, and try a lower learning '
-                'rate or a larger batch.'
+                'Check views.jpg for blank or identical views, and try a lower '
+                'learning rate or a larger batch.'
             )

@@ -1,4 +1,4 @@
-"""MMEngine's early stopping, with its state in the checkpoint."""
+"""MMEngine's early stopping hook, extended to save its state in checkpoints."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from selfsup.registry import HOOKS
 
 @HOOKS.register_module()
 class EarlyStoppingHook(hooks.EarlyStoppingHook):
-    """Ends the run when a validation metric, such as `knn_top1`, stops improving.
+    """Stops the run when a validation metric, such as `knn_top1`, stops improving.
 
-    It takes MMEngine's options. A resumed run stops where an unbroken one would, and a
-    metric that is never measured is an error.
+    It takes the options of MMEngine's hook. A resumed run stops at the same step as an
+    uninterrupted one. Monitoring a metric that is never computed is an error.
     """
 
     def before_run(self, runner: SelfSupRunner) -> None:

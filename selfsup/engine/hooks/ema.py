@@ -1,4 +1,4 @@
-"""MMEngine's moving average of the weights, in a form that resumes exactly."""
+"""MMEngine's EMA hook, rewritten so that a run resumes exactly."""
 
 from typing import Any
 
@@ -14,7 +14,11 @@ from selfsup.registry import HOOKS, MODELS
 
 
 class _Tensors(nn.Module):
-    """Holds an algorithm's tensors, so that MMEngine copies them and nothing else."""
+    """Holds the tensors to average, so that MMEngine copies only those.
+
+    They are the algorithm's parameters and persistent buffers, except those of frozen
+    branches.
+    """
 
     def __init__(self, algorithm: Algorithm) -> None:
         super().__init__()
@@ -43,18 +47,20 @@ class _Tensors(nn.Module):
 
 @HOOKS.register_module()
 class EMAHook(Hook):
-    """Keeps a moving average of the weights. Validation and WEIGHTS then use it.
+    """Keeps a moving average of the weights, updated after each optimizer step.
 
-    It moves once for each update. A checkpoint holds both sets of weights, and
-    `--branch online` or `--branch teacher` takes the unaveraged ones. When training
-    ends, the algorithm gets the average.
+    Validation uses the average, and so does a command that is given the checkpoint as
+    WEIGHTS. A checkpoint holds both sets of weights: `--branch online` or `--branch
+    teacher` selects the unaveraged ones. When training ends, the average is loaded into
+    the algorithm.
 
     Args:
-        ema_type: One of MMEngine's averaged models.
-        begin_iter, begin_epoch: Until then, the average is a copy of the weights.
-        strict_load: Refuse to resume from a checkpoint that has no average.
-        options: Those of `ema_type`, such as `momentum`. As in MMEngine, that is the
-            weight of the new value, so it is 1 − τ.
+        ema_type: The name of one of MMEngine's averaged models.
+        begin_iter: Before this step, the average is a copy of the weights.
+        begin_epoch: Before this epoch, the average is a copy of the weights.
+        strict_load: Raise an error when resuming from a checkpoint without an average.
+        options: The options of `ema_type`, such as `momentum`. As in MMEngine,
+            `momentum` is the weight of the new value, so it is 1 − τ.
     """
 
     def __init__(
@@ -70,12 +76,15 @@ class EMAHook(Hook):
         self.begin_iter, self.begin_epoch = begin_iter, begin_epoch
         self.strict_load = strict_load
         self._cfg = dict(options, type=ema_type)
-        MODELS.build(dict(self._cfg, model=nn.Module()))  # to refuse bad options now
+        MODELS.build(dict(self._cfg, model=nn.Module()))  # Check the options early.
         self._is_swapped = self._has_trained = False
 
     def before_run(self, runner: SelfSupRunner) -> None:
         if runner.cfg.fsdp and runner.distributed:
-            raise UserError('EMAHook is not supported with fsdp=True.')
+            raise UserError(
+                'EMAHook is not supported with fsdp=True. Remove the hook, or set '
+                'fsdp=False.'
+            )
         if not self._has_trained:
             self._weights = _Tensors(runner.algorithm.to(runner.device))
             self.ema_model = MODELS.build(dict(self._cfg, model=self._weights))
@@ -95,14 +104,15 @@ class EMAHook(Hook):
             average.copy_(values[name])
 
     @torch.no_grad()
-    def _use_average(self, wanted: bool) -> None:
-        if wanted == self._is_swapped:
+    def _use_average(self, enabled: bool) -> None:
+        """Swap the weights and their averages, unless they are already as requested."""
+        if enabled == self._is_swapped:
             return
         for name, weight in self._weights.by_name().items():
-            other = weight.clone()
+            previous = weight.clone()
             weight.copy_(self._averages[name])
-            self._averages[name].copy_(other)
-        self._is_swapped = wanted
+            self._averages[name].copy_(previous)
+        self._is_swapped = enabled
 
     def before_val(self, runner: SelfSupRunner) -> None:
         self._use_average(True)
@@ -126,15 +136,16 @@ class EMAHook(Hook):
         prefix = encoder['branches'][encoder['default_branch']]
         names = {*averages, *(name for name in state if name.startswith(prefix))}
         state.update({EMA_PREFIX + name: averaged[name] for name in sorted(names)})
-        encoder['branches']['ema'], encoder['default_branch'] = (
-            EMA_PREFIX + prefix,
-            'ema',
-        )
+        encoder['branches']['ema'] = EMA_PREFIX + prefix
+        encoder['default_branch'] = 'ema'
         checkpoint['ema_steps'] = int(self.ema_model.steps)
 
     def after_load_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
         if 'ema_steps' not in checkpoint and self.strict_load:
-            raise UserError('EMAHook has strict_load=True, and the run had no EMAHook.')
+            raise UserError(
+                'EMAHook has strict_load=True, but the checkpoint was saved without an '
+                'EMAHook. Set strict_load=False to start the average from its weights.'
+            )
         prefix = EMA_PREFIX if 'ema_steps' in checkpoint else ''
         state = checkpoint['state_dict']
         self._copy_from({name: state[prefix + name] for name in self._averages})

@@ -1,4 +1,4 @@
-"""Showing progress, and recording scalars."""
+"""The hook that shows progress and records scalars."""
 
 import logging
 import math
@@ -16,18 +16,18 @@ from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import check_count, check_positive
 from selfsup.registry import HOOKS
 
-_RECORDED_ONLY = ('data_time', 'weight_decay')
+_NOT_PRINTED = ('data_time', 'weight_decay')
 
 
 @HOOKS.register_module()
 class LoggerHook(Hook):
-    """Logs the means since its last line, and sends them to the visualizer.
+    """Logs each scalar's mean since the last log line, and sends it to the visualizer.
 
-    A terminal shows a progress bar in place of the lines, which still go to the file.
+    In a terminal, a progress bar replaces these lines. They still go to the log file.
 
     Args:
-        interval: The most steps between two lines.
-        seconds: Log after this long too, for runs with slow steps.
+        interval: The maximum number of steps between two log lines.
+        seconds: Also log after this many seconds, for runs with slow steps.
     """
 
     priority = 'BELOW_NORMAL'
@@ -64,8 +64,8 @@ class LoggerHook(Hook):
                 self._window[key].append(value)
         step, now = runner.iter + 1, time.perf_counter()
         first = step == self._first_step + 1
-        if first:
-            self._warm_time = now  # The first step pays for starting and compiling.
+        if first:  # It includes start-up and compilation, so the ETA leaves it out.
+            self._first_step_end = now
         elapsed = now - self._window_time
         due = first or step % self.interval == 0 or elapsed >= self.seconds
         due = due or step == runner.max_iters
@@ -75,27 +75,33 @@ class LoggerHook(Hook):
         scalars = {key: fmean(values) for key, values in self._window.items()}
         steps = step - self._window_step
         speed = steps * runner.setup.stream.batch_size / elapsed
-        waiting = scalars['data_time'] * steps / elapsed
-        left = '?'
+        data_wait = scalars['data_time'] * steps / elapsed
+        eta = '?'
         if not first:
-            pace = (now - self._warm_time) / (step - self._first_step - 1)
-            left = str(timedelta(seconds=round(pace * (runner.max_iters - step))))
-        where = f'epoch {runner.epoch + 1}/{runner.max_epochs}'
-        pace_text = f'{speed:,.1f} img/s  data wait {waiting:.0%}  left {left}'
+            seconds_per_step = (now - self._first_step_end) / (
+                step - self._first_step - 1
+            )
+            eta = str(
+                timedelta(seconds=round(seconds_per_step * (runner.max_iters - step)))
+            )
+        epoch_text = f'epoch {runner.epoch + 1}/{runner.max_epochs}'
+        speed_text = f'{speed:,.1f} img/s  data wait {data_wait:.0%}  left {eta}'
         if self._bar:
-            text = f'{where}  loss {scalars.get("loss", math.nan):.3f}  {pace_text}'
+            text = (
+                f'{epoch_text}  loss {scalars.get("loss", math.nan):.3f}  {speed_text}'
+            )
             self._bar.update(self._task, completed=step, description=text)
         if due:
             shown = (
-                f'{k} {v:.4g}' for k, v in scalars.items() if k not in _RECORDED_ONLY
+                f'{k} {v:.4g}' for k, v in scalars.items() if k not in _NOT_PRINTED
             )
             runner.logger.info(
-                f'{where}  step {step}/{runner.max_iters}  {pace_text}  '
+                f'{epoch_text}  step {step}/{runner.max_iters}  {speed_text}  '
                 + '  '.join(shown),
                 extra={'is_progress': True},
             )
             scalars |= dict(
-                images_per_s=speed, data_wait=waiting, epoch=runner.epoch + 1
+                images_per_s=speed, data_wait=data_wait, epoch=runner.epoch + 1
             )
             runner.visualizer.add_scalars(scalars, step=step)
             self._start_window(step)

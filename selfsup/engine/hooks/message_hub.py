@@ -1,4 +1,4 @@
-"""Publishing a run's values in MMEngine's message hub, where other hooks read them."""
+"""The hook that publishes a run's values to MMEngine's message hub for other hooks."""
 
 import time
 from collections.abc import Mapping
@@ -11,15 +11,16 @@ from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import UserError
 from selfsup.registry import HOOKS
 
-# MMEngine keeps a million values of each scalar, and copies them in every step.
+# Values kept per scalar. MMEngine's default is a million, which it copies every step.
 HISTORY = 1000
 
 
 @HOOKS.register_module()
 class MessageHubHook(Hook):
-    """Does the work of MMEngine's `RuntimeInfoHook` and `IterTimerHook`.
+    """Replaces MMEngine's `RuntimeInfoHook` and `IterTimerHook`.
 
-    Every run has it. It reads nothing from the device, and its cost does not grow.
+    Every run has this hook. It never synchronises with the device, and its cost per
+    step does not grow with the length of the run.
     """
 
     priority = 'VERY_HIGH'
@@ -31,10 +32,10 @@ class MessageHubHook(Hook):
             if not isinstance(size, int) or size > HISTORY:
                 raise UserError(
                     f'log_processor: window_size={size!r} is not supported. Only the '
-                    f'last {HISTORY:,} values are kept.'
+                    f'last {HISTORY:,} values are kept. Use an integer up to that.'
                 )
-        about = dict(seed=runner.seed, experiment_name=runner.experiment_name)
-        runner.message_hub.update_info_dict(about)
+        info = dict(seed=runner.seed, experiment_name=runner.experiment_name)
+        runner.message_hub.update_info_dict(info)
 
     def before_train(self, runner: SelfSupRunner) -> None:
         runner.message_hub.update_info_dict(
@@ -55,8 +56,10 @@ class MessageHubHook(Hook):
     def after_train_iter(self, runner: SelfSupRunner, **step: Any) -> None:
         now, done = time.perf_counter(), runner.iter + 1
         _publish(runner, 'train', step['outputs'] | dict(time=now - self._last_time))
-        pace = (now - self._started) / (done - self._first_step)
-        runner.message_hub.update_info('eta', pace * (runner.max_iters - done))
+        seconds_per_step = (now - self._started) / (done - self._first_step)
+        runner.message_hub.update_info(
+            'eta', seconds_per_step * (runner.max_iters - done)
+        )
         self._last_time = now
 
     def after_val_epoch(self, runner: SelfSupRunner, metrics: Any = None) -> None:

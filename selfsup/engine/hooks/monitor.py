@@ -1,4 +1,4 @@
-"""Validating the encoder while it trains."""
+"""The hook that validates the encoder during training."""
 
 import math
 from pathlib import Path
@@ -13,22 +13,23 @@ from selfsup.engine.val_loop import ValLoop, ValOptions
 from selfsup.errors import check_count, construct
 from selfsup.registry import HOOKS
 
-# For interval='auto': the images that are trained on for each that is embedded.
+# For interval='auto': images to train on per image that a validation embeds.
 _TRAINED_PER_EMBEDDED = {'labelled': 2, 'unlabelled': 20}
 
 
 @HOOKS.register_module()
 class MonitorHook(Hook):
-    """Runs the `ValLoop` during training, and keeps the best run by kNN as best.pth.
+    """Runs the `ValLoop` during training, and saves the best kNN result as best.pth.
 
-    It runs after a step's checkpoint is saved, so a failed validation loses nothing. A
-    resumed run repeats a validation that its checkpoint does not include.
+    It runs after the step's checkpoint is saved, so a failed validation loses no
+    training. A resumed run repeats a validation that came after its checkpoint.
 
     Args:
-        interval: Epochs between two validations. 'auto' keeps their cost small.
+        interval: The epochs between two validations. 'auto' chooses an interval that
+            keeps their cost small.
         by_epoch: If False, `interval` and `begin` count steps.
         begin: The first epoch or step after which to validate.
-        options: Those of `ValOptions`.
+        options: The fields of `ValOptions`.
     """
 
     priority = 'LOWEST'
@@ -55,18 +56,20 @@ class MonitorHook(Hook):
         embedded, labelled = self._loop.prepare(), self._loop.images is not None
         if self.options.probe:
             self._loop.start_probe()
-        self._unit = len(runner.setup.stream) if self.by_epoch else 1
+        self._steps_per_unit = len(runner.setup.stream) if self.by_epoch else 1
         if isinstance(self.interval, int):
-            self._steps = self.interval * self._unit
+            self._interval_steps = self.interval * self._steps_per_unit
         else:
             ratio = _TRAINED_PER_EMBEDDED['labelled' if labelled else 'unlabelled']
             epochs = math.ceil(ratio * embedded / len(runner.samples.dataset))
-            self._steps = epochs * len(runner.setup.stream)
+            self._interval_steps = epochs * len(runner.setup.stream)
         self._best = BestCheckpoint(runner, 'knn_top1', BEST) if labelled else None
 
     def before_train(self, runner: SelfSupRunner) -> None:
         if self._best and runner.iter == 0:
-            self._loop.measure()  # The start of the curve, which hooks do not judge.
+            # The first point of the curve. It calls no hooks, so it does not count for
+            # the best checkpoint or for early stopping.
+            self._loop.measure()
         elif self._best and runner.iter != self._validated_step:
             self.between_steps(runner)
 
@@ -78,7 +81,10 @@ class MonitorHook(Hook):
 
     def between_steps(self, runner: SelfSupRunner) -> None:
         step = runner.iter
-        due = step % self._steps == 0 and step >= self.begin * self._unit
+        due = (
+            step % self._interval_steps == 0
+            and step >= self.begin * self._steps_per_unit
+        )
         if (due or step == runner.max_iters) and runner.train_loop.updates:
             self._loop.run()
             self._validated_step = step

@@ -1,4 +1,4 @@
-"""Keeping a picture of what the network is given."""
+"""The hook that saves a picture of the network's input."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ _IMAGES, _CROPS = 6, 4
 
 @HOOKS.register_module()
 class SampleViewsHook(Hook):
-    """Saves the first batch's views, with their masks: a row for each image."""
+    """Saves the first batch's views and masks as views.jpg, with one row per image."""
 
     def __init__(self) -> None:
         self._saved = False
@@ -31,7 +31,7 @@ class SampleViewsHook(Hook):
 
 
 def view_sheet(runner: SelfSupRunner, batch: Batch) -> bytes:
-    """Return a JPEG file's contents."""
+    """Draw the views and masks of a batch's first images, and return JPEG bytes."""
     columns = []
     for name, view in batch['views'].items():
         crops = runner.preprocess.displayed(view.images[:_CROPS, :_IMAGES])

@@ -1,4 +1,4 @@
-"""Turning gradients into updates."""
+"""Optimizers, parameter groups, schedules and the optimizer wrapper."""
 
 from selfsup.engine.optim.lars import LARS
 from selfsup.engine.optim.muon import Muon

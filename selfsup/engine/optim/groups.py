@@ -1,4 +1,4 @@
-"""Sorting parameters into groups that carry only multipliers and switches."""
+"""Builds parameter groups, which hold only multipliers and flags."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,12 +20,17 @@ class ParamRule:
     """Settings for the parameters that match. Later rules override earlier ones.
 
     Attributes:
-        name: Match this parameter, or those of this module, such as 'online.neck'.
-        max_ndim: Match those with at most so many axes: 1 is biases and norms.
-        clip: Whether they take part in gradient clipping.
-        adapt: Whether LARS adapts their rate.
-        fixed_lr: Keep the peak learning rate, scaled for the batch, throughout.
-        frozen_epochs: Leave them as they are at first, for at most a tenth of the run.
+        name: Match this parameter, or all parameters of a module such as 'online.neck'.
+        max_ndim: Match parameters with at most this many dimensions. 1 selects biases
+            and norm layers.
+        lr_mult: The multiplier of the learning rate.
+        decay_mult: The multiplier of the weight decay.
+        clip: Whether gradient clipping applies to them.
+        adapt: Whether LARS adapts their learning rate.
+        fixed_lr: Ignore the schedule, and keep the peak learning rate (scaled for the
+            batch size).
+        frozen_epochs: Freeze them for this many epochs at the start, but for at most a
+            tenth of the run.
     """
 
     name: str | None = None
@@ -45,9 +50,11 @@ class ParamRule:
                 check_range(key, value, 0, math.inf)
 
     def settings(self) -> dict[str, Any]:
+        """Return the settings that this rule sets, without those left at None."""
         return {k: getattr(self, k) for k in _DEFAULTS if getattr(self, k) is not None}
 
     def matches(self, name: str, parameter: Tensor) -> bool:
+        """Return whether the rule applies to the parameter called `name`."""
         if self.max_ndim is not None and parameter.ndim > self.max_ndim:
             return False
         return self.name is None or f'{name}.'.startswith(f'{self.name}.')
@@ -59,30 +66,40 @@ def param_groups(
     layer_decay: float = 1.0,
     paramwise_cfg: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
-    """Return one group for each distinct set of settings, so that kernels fuse."""
+    """Group the trainable parameters by their settings.
+
+    Parameters with equal settings share a group, so that fused kernels can update them
+    together.
+
+    Args:
+        rules: The options of each `ParamRule`.
+        layer_decay: The learning rate is multiplied by this once for each layer above
+            the parameter.
+        paramwise_cfg: As in MMEngine. It overrides `rules`.
+    """
     trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
     settings = {name: dict(_DEFAULTS) for name in trained}
     for options in rules:
         rule = construct(ParamRule, options, 'param_rules')
         matched = [name for name in trained if rule.matches(name, trained[name])]
-        # A config's rule for the backbone may stay when that is frozen.
-        idle = getattr(model, 'frozen', False) and str(rule.name).startswith('online')
-        if not (matched or idle):
+        # A rule for the backbone is allowed to match nothing if the backbone is frozen.
+        frozen = getattr(model, 'frozen', False) and str(rule.name).startswith('online')
+        if not (matched or frozen):
             modules = sorted({'.'.join(name.split('.')[:2]) for name in trained})
             raise UserError(
-                f'The rule {dict(options)} matches no trained parameter. Their names '
-                f'start with: {", ".join(modules)}.'
+                f'The rule {dict(options)} matches no trained parameter. Parameter '
+                f'names start with: {", ".join(modules)}.'
             )
         for name in matched:
             settings[name].update(rule.settings())
-    for name, own in paramwise_settings(model, paramwise_cfg or {}).items():
-        settings[name].update(construct(ParamRule, own, 'paramwise_cfg').settings())
+    for name, values in paramwise_settings(model, paramwise_cfg or {}).items():
+        settings[name].update(construct(ParamRule, values, 'paramwise_cfg').settings())
     if layer_decay != 1:
         for name, count in model.layers_above().items():
             if name in settings:
                 settings[name]['lr_mult'] *= layer_decay**count
     groups: dict[tuple, dict[str, Any]] = {}
-    for name, own in settings.items():
-        group = groups.setdefault(tuple(own.values()), {**own, 'params': []})
+    for name, values in settings.items():
+        group = groups.setdefault(tuple(values.values()), {**values, 'params': []})
         group['params'].append(trained[name])
     return list(groups.values())

@@ -1,4 +1,4 @@
-"""Layer-wise adaptive rate scaling, in the form that BYOL uses."""
+"""LARS (layer-wise adaptive rate scaling), in the form that BYOL uses."""
 
 from typing import Any
 
@@ -10,13 +10,18 @@ from selfsup.registry import OPTIMIZERS
 
 @OPTIMIZERS.register_module()
 class LARS(torch.optim.Optimizer):
-    """d = g + λw;  d ← d·trust·‖w‖/‖d‖;  v ← m·v + d;  w ← w − lr·v.
+    """SGD with momentum, with each tensor's step scaled by its weight norm.
+
+    For a weight w with gradient g, weight decay λ, momentum m and velocity v:
+
+        d = g + λw;  d ← d·trust·‖w‖/‖d‖;  v ← m·v + d;  w ← w − lr·v
 
     The factor on d is 1 if either norm is 0, and in groups with `adapt=False`.
 
     Args:
+        trust: The trust coefficient.
         lr_in_momentum: Use v ← m·v + lr·d and w ← w − v, as SimCLR does.
-        nesterov: Step along m·v + d in place of v.
+        nesterov: Step along m·v + d instead of v.
     """
 
     def __init__(
@@ -37,6 +42,7 @@ class LARS(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        """Update the weights. Weight decay is added to the gradients in place."""
         for group in self.param_groups:
             if weights := [p for p in group['params'] if p.grad is not None]:
                 self._update(group, weights)
@@ -49,7 +55,9 @@ class LARS(torch.optim.Optimizer):
         directions = [weight.grad for weight in weights]  # changed in place
         if group['weight_decay']:
             torch._foreach_add_(directions, weights, alpha=group['weight_decay'])
-        inner, outer = (group['lr'], 1) if group['lr_in_momentum'] else (1, group['lr'])
+        inner_lr, outer_lr = (
+            (group['lr'], 1) if group['lr_in_momentum'] else (1, group['lr'])
+        )
         torch._foreach_mul_(velocities, group['momentum'])
         if group['adapt']:
             w, d = (
@@ -62,8 +70,8 @@ class LARS(torch.optim.Optimizer):
         weights, directions, velocities = map(
             local_tensors, (weights, directions, velocities)
         )
-        torch._foreach_addcmul_(velocities, directions, factors.unbind(), inner)
+        torch._foreach_addcmul_(velocities, directions, factors.unbind(), inner_lr)
         if self.nesterov:
             torch._foreach_addcmul_(weights, directions, factors.unbind(), -group['lr'])
-            outer *= group['momentum']
-        torch._foreach_sub_(weights, velocities, alpha=outer)
+            outer_lr *= group['momentum']
+        torch._foreach_sub_(weights, velocities, alpha=outer_lr)

@@ -1,7 +1,7 @@
-"""Muon (Jordan et al., 2024): momentum whose singular values are all made about 1.
+"""Muon (Jordan et al., 2024): momentum SGD with orthogonalized updates.
 
-torch's and timm's always iterate in bf16, which is inexact in an fp32 run and very slow
-on a CPU without bf16.
+The versions in torch and timm always orthogonalize in bf16. That is inexact in an fp32
+run, and very slow on a CPU without bf16 support.
 """
 
 from typing import Any
@@ -16,7 +16,11 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Keep the singular vectors, and bring all but the smallest values near 1."""
+    """Approximately orthogonalize an (M, N) matrix with five Newton-Schulz steps.
+
+    The result has the same singular vectors, and all but the smallest singular values
+    are near 1. It is computed and returned in `dtype`.
+    """
     if len(matrix) > matrix.shape[1]:
         return orthogonalize(matrix.T, dtype).T
     a, b, c = _NEWTON_SCHULZ
@@ -29,14 +33,14 @@ def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 @OPTIMIZERS.register_module()
 class Muon(torch.optim.AdamW):
-    """Muon for matrices and convolutions, and AdamW for all other parameters.
+    """Muon for matrices and convolution kernels, and AdamW for all other parameters.
 
-    Its full-rank steps suit short runs, where methods without negatives otherwise
-    learn few directions. A matrix's step has an RMS of 0.2·lr, about AdamW's.
+    Its full-rank updates help in short runs, where methods without negatives otherwise
+    learn low-rank features. A matrix's update has an RMS of 0.2·lr, close to AdamW's.
 
     Args:
-        betas: The first is Muon's Nesterov momentum too.
-        precision: The run's. The engine passes it.
+        betas: AdamW's betas. The first is also Muon's Nesterov momentum.
+        precision: The precision of the run. The engine passes it.
     """
 
     def __init__(
@@ -53,21 +57,22 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        """Update the weights. The gradients of matrices are set to None."""
         for group in self.param_groups:
             for weight in group['params']:
                 if weight.grad is not None and weight.ndim > 1 and len(weight) > 1:
                     self._update(weight, group)
-                    weight.grad = None  # AdamW passes over it
+                    weight.grad = None  # Makes AdamW skip it.
         super().step()
 
     def _update(self, weight: Any, group: dict[str, Any]) -> None:
         state, momentum = self.state[weight], group['betas'][0]
         if not state:
-            # AdamW looks for a step count in every state that it loads.
+            # AdamW expects a step count in every state that it loads.
             state.update(velocity=torch.zeros_like(weight), step=torch.zeros(()))
         velocity = state['velocity'].lerp_(weight.grad, 1 - momentum)
         direction = full_tensor(weight.grad.lerp_(velocity, momentum)).movedim(1, -1)
-        matrix = direction.flatten(1)  # no copy, with the channels last
+        matrix = direction.flatten(1)  # No copy for channels-last weights.
         step = orthogonalize(matrix, torch.bfloat16 if self.in_bf16 else matrix.dtype)
         scale = 0.2 * max(matrix.shape) ** 0.5
         weight.mul_(1 - group['lr'] * group['weight_decay'])

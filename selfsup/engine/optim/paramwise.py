@@ -1,4 +1,4 @@
-"""Reading MMEngine's `paramwise_cfg` with MMEngine's own rules."""
+"""Converts MMEngine's `paramwise_cfg` to `ParamRule` settings, by MMEngine's rules."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,12 +21,12 @@ _CUSTOM_SETTINGS = ('lr_mult', 'decay_mult', 'lars_exclude')
 def paramwise_settings(
     model: nn.Module, cfg: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """Return the `ParamRule` settings that `cfg` gives each trained parameter, by name."""
+    """Return the `ParamRule` settings of each trainable parameter, by name."""
     if not cfg:
         return {}
     names = {p: name for name, p in model.named_parameters() if p.requires_grad}
     _check(cfg, list(names.values()))
-    # With a rate and a decay of 1, the groups' values are their multipliers.
+    # With lr and weight decay set to 1, each group's values equal its multipliers.
     unit = dict(optimizer=dict(type='SGD', lr=1.0, weight_decay=1.0))
     groups: list[dict[str, Any]] = []
     DefaultOptimWrapperConstructor(unit, dict(cfg)).add_params(groups, model)
@@ -38,11 +38,14 @@ def paramwise_settings(
 
 
 def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out a factor of 1 that nobody wrote, so that a `param_rule` still holds."""
+    """Convert an MMEngine parameter group to `ParamRule` settings.
+
+    An implicit multiplier of 1 is left out, so that it does not override `param_rules`.
+    """
     settings = {
-        ours: group[theirs]
-        for ours, theirs in (('lr_mult', 'lr'), ('decay_mult', 'weight_decay'))
-        if ours in group or group.get(theirs, 1) != 1
+        multiplier: group[key]
+        for multiplier, key in (('lr_mult', 'lr'), ('decay_mult', 'weight_decay'))
+        if multiplier in group or group.get(key, 1) != 1
     }
     if 'lars_exclude' in group:
         settings['adapt'] = not group['lars_exclude']
@@ -63,5 +66,5 @@ def _check(cfg: Mapping[str, Any], names: list[str]) -> None:
             modules = sorted({'.'.join(name.split('.')[:2]) for name in names})
             raise UserError(
                 f'paramwise_cfg.custom_keys[{pattern!r}] matches no trained parameter. '
-                f'Their names start with: {", ".join(modules)}.'
+                f'Parameter names start with: {", ".join(modules)}.'
             )

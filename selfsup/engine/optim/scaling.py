@@ -1,4 +1,4 @@
-"""How the learning rate follows the batch size."""
+"""Scales the learning rate with the batch size."""
 
 from dataclasses import dataclass
 
@@ -9,10 +9,13 @@ _EXPONENTS = {'linear': 1.0, 'sqrt': 0.5, 'none': 0.0}
 
 @dataclass(frozen=True)
 class LrScaling:
-    """The optimizer's `lr` holds at `base_batch_size`; `rule` carries it to others.
+    """The `auto_scale_lr` section of a config.
 
     Attributes:
-        warmup_from_batch_size: Smaller batches go without the learning rate's warm-up.
+        rule: How the learning rate scales with the batch size: 'linear', 'sqrt' or
+            'none'.
+        base_batch_size: The batch size that the optimizer's `lr` is given for.
+        warmup_from_batch_size: Smaller batch sizes get no learning rate warm-up.
     """
 
     rule: str = 'none'
@@ -25,4 +28,5 @@ class LrScaling:
         check_count('warmup_from_batch_size', self.warmup_from_batch_size)
 
     def factor(self, batch_size: int) -> float:
+        """Return the learning rate multiplier for a global batch size."""
         return (batch_size / self.base_batch_size) ** _EXPONENTS[self.rule]

@@ -1,7 +1,8 @@
-"""The optimizer's settings as functions of a run's progress, in two spellings.
+"""Schedules for the optimizer's settings, as functions of training progress.
 
-Both give one value for each setting and update. The parameter groups then apply their
-multipliers, so a group without weight decay stays without it.
+`param_scheduler` is either a dict of factor schedules or a list of MMEngine schedulers.
+Both give one value per setting and update. Each parameter group then applies its own
+multipliers, so a group without weight decay never gets any.
 """
 
 import math
@@ -20,11 +21,12 @@ _SCHEDULED = ('lr', 'weight_decay')
 
 
 class FactorSchedules:
-    """A `param_scheduler` dict, with a `Schedule` of factors for each setting.
+    """A `param_scheduler` dict: a `Schedule` of multipliers for each setting.
 
     Args:
+        cfg: The schedules of `lr` and `weight_decay`. A missing one is constant.
         base: The optimizer's settings, with `lr` scaled for the batch size.
-        warms_up: False removes the learning rate's warm-up.
+        warms_up: If False, the learning rate warm-up is removed.
     """
 
     def __init__(
@@ -46,29 +48,30 @@ class FactorSchedules:
         return {k: self.base[k] * self.schedules[k](progress) for k in _SCHEDULED}
 
     def warmup_epochs(self, progress: Progress) -> float:
-        """Return the warm-up that the config asks for, before any cap."""
+        """Return the configured warm-up in epochs, before it is capped."""
         return self.schedules['lr'].warmup(progress)
 
 
 class _Settings(torch.optim.Optimizer):
-    """An optimizer without weights, for MMEngine's schedulers to write to."""
+    """A dummy optimizer whose settings MMEngine's schedulers change."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__([torch.empty(0)], dict(settings))
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        """Do nothing. The schedulers count the calls."""
+        """Do nothing. The schedulers only count the calls."""
 
 
 class MMEngineSchedulers:
-    """A `param_scheduler` list of MMEngine's schedulers.
+    """A `param_scheduler` list of MMEngine schedulers.
 
-    An iteration is one update. They have no state to save: a resumed run steps them
-    from the start.
+    One scheduler iteration is one optimizer update. No state is saved: a resumed run
+    replays the schedulers from the start.
 
     Args:
+        cfgs: The config of each scheduler.
         base: The optimizer's settings, with `lr` scaled for the batch size.
-        start: The progress at the start of the run, which gives its length.
+        start: The progress at the start of the run, which holds the run's length.
     """
 
     def __init__(
@@ -79,7 +82,8 @@ class MMEngineSchedulers:
         self._keys = [*_SCHEDULED]
         for each in self.schedulers:
             key = 'betas' if getattr(each, 'use_betas', False) else each.param_name
-            self._keys += [] if key in self._keys else [key]
+            if key not in self._keys:
+                self._keys.append(key)
 
     def _build(self, cfg: Any, start: Progress) -> Any:
         if not isinstance(cfg, Mapping):
@@ -88,7 +92,8 @@ class MMEngineSchedulers:
         if issubclass(kind, ReduceOnPlateauParamScheduler):
             raise UserError(
                 f'{kind.__name__} is not supported: a schedule must depend only on the '
-                'step, so that a resumed run equals an unbroken one.'
+                'step, so that a resumed run equals an uninterrupted one. Use another '
+                'scheduler.'
             )
         epochs = math.ceil(start.total / start.per_epoch)
         defaults = dict(
@@ -102,7 +107,7 @@ class MMEngineSchedulers:
             raise UserError(f'param_scheduler: {kind.__name__}: {error}') from error
 
     def __call__(self, progress: Progress) -> dict[str, Any]:
-        """Return the settings for the next update. Progress must not go back."""
+        """Return the settings for the next update. `progress` must never decrease."""
         while self._updates < progress.updates:
             self._updates += 1
             self._settings.step()
@@ -117,19 +122,25 @@ class MMEngineSchedulers:
                 scheduler.step()
 
     def warmup_epochs(self, progress: Progress) -> float:
-        """Return 0, because a list does not declare which part is a warm-up."""
+        """Return 0, because a scheduler list does not say which part is the warm-up."""
         return 0.0
 
 
 def is_scheduler_list(cfg: Any) -> bool:
-    """Tell whether a `param_scheduler` holds MMEngine's schedulers."""
+    """Return whether a `param_scheduler` config holds MMEngine schedulers."""
     return isinstance(cfg, list | tuple) or (isinstance(cfg, Mapping) and 'type' in cfg)
 
 
 def build_schedules(
     cfg: Any, base: Mapping[str, Any], start: Progress, warms_up: bool
 ) -> FactorSchedules | MMEngineSchedulers:
-    """Build a config's `param_scheduler`."""
+    """Build the schedules of a `param_scheduler` config, in either form.
+
+    Args:
+        base: The optimizer's settings, with `lr` scaled for the batch size.
+        start: The progress at the start of the run, which holds the run's length.
+        warms_up: If False, the dict form gets no learning rate warm-up.
+    """
     if not is_scheduler_list(cfg):
         if not isinstance(cfg or {}, Mapping):
             raise UserError(f'param_scheduler must be a dict or a list, not {cfg!r}.')

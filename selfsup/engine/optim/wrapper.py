@@ -1,4 +1,4 @@
-"""An optimizer with its schedules, clipping and loss scale."""
+"""The optimizer wrapper: schedules, gradient clipping and loss scaling."""
 
 import copy
 import inspect
@@ -27,10 +27,14 @@ _MULTIPLIERS = {'lr': 'lr_mult', 'weight_decay': 'decay_mult'}
 
 
 class LossScale:
-    """fp16's dynamic loss scale, with torch's defaults.
+    """Dynamic loss scaling for fp16, with the defaults of torch's `GradScaler`.
 
-    It lives on the host, which learns of an overflow anyway; `GradScaler` would read
-    the device a second time in each step.
+    The scale is kept on the host, because the training loop detects overflows there
+    anyway. `GradScaler` would add a second device synchronisation to each step.
+
+    Attributes:
+        value: The current scale. It stays 1 if scaling is disabled.
+        good_steps: The number of steps since the last overflow.
     """
 
     def __init__(self, enabled: bool) -> None:
@@ -39,6 +43,7 @@ class LossScale:
         self.good_steps = 0
 
     def update(self, finite: bool) -> None:
+        """Halve the scale on overflow, and double it every 2000 steps without one."""
         if not self.enabled:
             return
         self.good_steps = self.good_steps + 1 if finite else 0
@@ -49,18 +54,22 @@ class LossScale:
 
 
 class ScheduledOptimWrapper(OptimWrapper):
-    """Sets each group to base value × schedule × multiplier before each step.
+    """Sets each group's settings to base value × schedule × multiplier at each step.
 
     Args:
-        param_scheduler: That of the config.
-        start: The progress at the start of the run, which gives its length.
-        scaling: What `batch_size` makes of the optimizer's `lr`.
-        precision: The run's. In fp16 the loss is scaled.
+        param_scheduler: The config's `param_scheduler`.
+        start: The progress at the start of the run, which holds the run's length.
+        scaling: How the optimizer's `lr` scales with `batch_size`.
+        batch_size: The global batch size.
+        precision: The precision of the run. In fp16 the loss is scaled.
+        optimizer: The optimizer's config.
         param_rules: The options of each `ParamRule`.
-        max_grad_norm: Clip the joint norm of the groups that take part.
-        clip_each: Clip each tensor's own norm instead, as DINO does.
-        layer_decay: A factor on the learning rate for each block below the head.
-        paramwise_cfg: MMEngine's. It overrides the `param_rules`.
+        max_grad_norm: The limit on the total gradient norm of the groups with
+            `clip=True`.
+        clip_each: Apply that limit to each tensor's own norm instead, as DINO does.
+        layer_decay: The learning rate is multiplied by this once for each block below
+            the head.
+        paramwise_cfg: As in MMEngine. It overrides `param_rules`.
     """
 
     def __init__(
@@ -85,14 +94,15 @@ class ScheduledOptimWrapper(OptimWrapper):
             params=param_groups(model, param_rules, layer_decay, paramwise_cfg)
         )
         factory = find_component(OPTIMIZERS, optimizer['type'])
-        # Of the fused kernels, only Adam's take shards.
+        # Only the fused kernels of Adam and AdamW support sharded parameters.
         sharded = any(map(is_sharded, model.parameters()))
         fused = not sharded or factory in (torch.optim.Adam, torch.optim.AdamW)
-        offered = dict(fused=fused or None, precision=precision)
-        taken = inspect.signature(factory).parameters
-        defaults |= {key: value for key, value in offered.items() if key in taken}
+        optional = dict(fused=fused or None, precision=precision)
+        accepted = inspect.signature(factory).parameters
+        defaults |= {key: value for key, value in optional.items() if key in accepted}
         super().__init__(OPTIMIZERS.build(optimizer, default_args=defaults))
-        self.base_param_settings = None  # MMEngine's extra group for its schedulers
+        # Remove the extra parameter group that MMEngine adds for its schedulers.
+        self.base_param_settings = None
 
         self.base = {'weight_decay': 0.0, **self.defaults}
         self.base['lr'] *= scaling.factor(batch_size)
@@ -104,7 +114,11 @@ class ScheduledOptimWrapper(OptimWrapper):
         self.loss_scale = LossScale(precision == 'fp16')
 
     def set_progress(self, progress: Progress) -> dict[str, float]:
-        """Set the groups for the next update, and return the common values."""
+        """Set each group's settings for the next update.
+
+        Returns:
+            The scheduled values before the groups' multipliers, for logging.
+        """
         values = self.schedules(progress)
         for group in self.param_groups:
             group.update(values)
@@ -120,14 +134,15 @@ class ScheduledOptimWrapper(OptimWrapper):
         return values
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        # On CUDA, autograd would recompute chunks on a thread of its own. That has
-        # another thread count and other Dynamo settings, and so would run other graphs.
+        """Backpropagate `loss`, multiplied by the loss scale."""
+        # On CUDA, autograd would recompute chunks in its own thread. That thread has a
+        # different thread count and Dynamo config, so it would run different graphs.
         with torch.autograd.set_multithreading_enabled(False):
             (loss * self.loss_scale.value).backward(**kwargs)
 
     def prepare_gradients(self) -> Tensor:
-        """Unscale and clip, and return the norm of all gradients before clipping."""
-        clipped, free = (
+        """Unscale and clip the gradients, and return their norm before clipping."""
+        clipped, unclipped = (
             [
                 parameter
                 for group in self.param_groups
@@ -137,14 +152,19 @@ class ScheduledOptimWrapper(OptimWrapper):
             for clip in (True, False)
         )
         if self.loss_scale.enabled:
-            torch._foreach_div_([p.grad for p in clipped + free], self.loss_scale.value)
+            torch._foreach_div_(
+                [p.grad for p in clipped + unclipped], self.loss_scale.value
+            )
         norms = [
-            full_tensor(get_total_norm([p.grad for p in x])) for x in (clipped, free)
+            full_tensor(get_total_norm([p.grad for p in x]))
+            for x in (clipped, unclipped)
         ]
         if self.max_grad_norm and self.clip_each:
             gradients = [p.grad for p in clipped]
-            each = torch.stack([*map(full_tensor, torch._foreach_norm(gradients))])
-            factors = (self.max_grad_norm / (each + 1e-6)).clamp(max=1)
+            tensor_norms = torch.stack(
+                [*map(full_tensor, torch._foreach_norm(gradients))]
+            )
+            factors = (self.max_grad_norm / (tensor_norms + 1e-6)).clamp(max=1)
             torch._foreach_mul_(local_tensors(gradients), factors.unbind())
         elif self.max_grad_norm and clipped:
             factor = (self.max_grad_norm / (norms[0] + 1e-6)).clamp(max=1)
@@ -152,34 +172,41 @@ class ScheduledOptimWrapper(OptimWrapper):
         return (norms[0].square() + norms[1].square()).sqrt()
 
     def step(self, **kwargs: Any) -> None:
+        """Step the optimizer, skipping the groups that are currently frozen."""
         for group in self.param_groups:
-            for parameter in group['params'] if group['frozen'] else ():
-                parameter.grad = None  # so that it does not decay or gather momentum
+            if group['frozen']:
+                for parameter in group['params']:
+                    parameter.grad = None  # No weight decay and no momentum update.
         self.optimizer.step(**kwargs)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the optimizer's state, plus the loss scale in fp16."""
         state = self.optimizer.state_dict()
         if self.loss_scale.enabled:
             state['loss_scale'] = [self.loss_scale.value, self.loss_scale.good_steps]
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copy the state, since keeping its tensors would keep their pruned file."""
+        """Load a copy of the state.
+
+        The checkpoint's tensors are memory-mapped. Keeping them would keep the file on
+        disk even after it is deleted.
+        """
         weights = [p for group in self.param_groups for p in group['params']]
 
-        def copied(like: Tensor, value: Any) -> Any:
-            fits = (
+        def copy_value(like: Tensor, value: Any) -> Any:
+            same_shape = (
                 isinstance(value, Tensor) and value.ndim and value.shape == like.shape
             )
-            return copy_with_layout(like, value) if fits else copy.deepcopy(value)
+            return copy_with_layout(like, value) if same_shape else copy.deepcopy(value)
 
         state = {
-            number: {key: copied(weights[number], value) for key, value in own.items()}
-            for number, own in state_dict['state'].items()
+            index: {k: copy_value(weights[index], v) for k, v in values.items()}
+            for index, values in state_dict['state'].items()
         }
-        # The kernel is this start's choice.
+        # `fused` depends on this launch, so the saved value is ignored.
         pairs = zip(state_dict['param_groups'], self.param_groups, strict=True)
-        groups = [dict(saved, fused=own.get('fused')) for saved, own in pairs]
+        groups = [dict(saved, fused=current.get('fused')) for saved, current in pairs]
         self.optimizer.load_state_dict(dict(state=state, param_groups=groups))
         if self.loss_scale.enabled and 'loss_scale' in state_dict:
             self.loss_scale.value, self.loss_scale.good_steps = state_dict['loss_scale']
