@@ -1,1 +1,1 @@
-"""Reading and writing weights."""
+"""Read, write and convert checkpoints and pretrained weights."""

@@ -1,4 +1,4 @@
-"""A network with fixed weights from elsewhere, such as the teacher of a distillation."""
+"""A network with fixed pretrained weights, such as a distillation teacher."""
 
 from collections.abc import Collection
 from typing import Any
@@ -17,21 +17,22 @@ from selfsup.transforms import Preprocess
 
 @MODELS.register_module()
 class FrozenEncoder(Branch):
-    """A `Branch` without a neck, which stays in eval mode and gets no gradients.
+    """A `Branch` without a neck that stays in eval mode and gets no gradients.
 
     It takes the same views as the other branches, and converts them to the
-    normalisation and the input size of its own weights. `--init` leaves it alone. A
-    checkpoint stores only a hash of its weights, which a resumed run must match.
+    normalisation and input size that its own weights expect. `--init` does not change
+    it. A checkpoint stores only a hash of its weights, and a resumed run must load
+    weights with the same hash.
 
     Args:
-        weights: Any WEIGHTS.
-        branch: Which of a run's networks to take, as for `selfsup.load`.
+        weights: The weights to load, in any form that `selfsup.load` accepts.
+        branch: Which network of a run to load, as in `selfsup.load`.
         input_size: The size in pixels to which a view of the run's test size is
-            resized; other views are resized in proportion. By default the size of the
-            weights' own test view.
+            resized. Other views are resized by the same factor. Defaults to the test
+            crop size of the weights.
 
     Attributes:
-        out_channels: The width of its pooled feature.
+        out_channels: The width of the pooled feature.
     """
 
     frozen = True
@@ -54,12 +55,14 @@ class FrozenEncoder(Branch):
         self.register_load_state_dict_pre_hook(_add_own_weights)
 
     def expect_inputs(self, preprocess: Preprocess) -> None:
+        """Set up the conversion from the run's normalisation and size to its own."""
         gain, offset = self._preprocess.conversion_from(preprocess)
         self.gain = nn.Buffer(gain[:, None, None], persistent=False)
         self.offset = nn.Buffer(offset[:, None, None], persistent=False)
         self._scale = self._input_size / preprocess.crop
 
     def train(self, mode: bool = True) -> 'FrozenEncoder':
+        """Stay in eval mode, whatever `mode` is."""
         return super().train(False)
 
     @torch.no_grad()
@@ -81,20 +84,25 @@ class FrozenEncoder(Branch):
         return images * self.gain + self.offset
 
     def get_extra_state(self) -> Tensor:
+        """Return the hash that checkpoints store instead of the weights."""
         return self._fingerprint
 
     def set_extra_state(self, state: Any) -> None:
+        """Check that the stored hash matches the loaded weights."""
         if not torch.equal(state, self._fingerprint):
             raise UserError(
-                f'The frozen weights in {self._source} are not those that this run was '
-                'started with. Restore them, or start a new run.'
+                f'The frozen weights in {self._source} are different from the ones '
+                'that this run started with. Restore the original weights, or start a '
+                'new run.'
             )
 
 
 def _drop_weights(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Remove the frozen weights from a state dict that is being saved."""
     for key in [key for key in state if key.startswith(f'{prefix}backbone.')]:
         del state[key]
 
 
 def _add_own_weights(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Add the frozen weights to a state dict, so that it loads strictly."""
     state.update(module.backbone.state_dict(prefix=f'{prefix}backbone.'))

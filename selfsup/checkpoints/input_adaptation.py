@@ -1,4 +1,7 @@
-"""Fitting configs and weights to images other than 8-bit RGB, on all ranks."""
+"""Adapt configs and weights to images that are not 8-bit RGB.
+
+The functions that take images must be called on all ranks.
+"""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -22,34 +25,39 @@ from selfsup.models.encoder import Encoder
 from selfsup.transforms import Preprocess
 
 
-def _survey(images: ImageSource) -> PixelStats | None:
+def _measure(images: ImageSource) -> PixelStats | None:
+    """Measure the pixel statistics on rank 0, and return them on all ranks."""
     return on_rank0(lambda: measure_pixels(images, resolve_workers('auto')))
 
 
 def _channels_key(backbone: Mapping[str, Any]) -> str:
+    """Return the name of the backbone option that sets the input channels."""
     return (
         'in_chans' if str(backbone.get('type')).startswith('timm.') else 'in_channels'
     )
 
 
-def _measured(found: PixelStats, value_range: Any, channels: int) -> dict[str, Any]:
-    value_range = value_range or found.value_range()
-    neutral = dict(mean=[0] * found.channels, std=[1] * found.channels)
-    construct(Preprocess, dict(neutral, value_range=value_range), 'preprocess')
-    copies = channels // found.channels or 1  # Grey serves for each of RGB.
-    shares = {k: v * copies for k, v in found.statistics(value_range).items()}
-    if channels < found.channels:  # and the mean of RGB for grey
-        shares = {key: [fmean(values)] for key, values in shares.items()}
-    return dict(shares, value_range=value_range)
+def _preprocess_from_stats(
+    stats: PixelStats, value_range: Any, channels: int
+) -> dict[str, Any]:
+    """Return `mean`, `std` and `value_range` for a model with `channels` inputs."""
+    value_range = value_range or stats.value_range()
+    identity = dict(mean=[0] * stats.channels, std=[1] * stats.channels)
+    construct(Preprocess, dict(identity, value_range=value_range), 'preprocess')
+    copies = channels // stats.channels or 1  # Repeat grey statistics for RGB.
+    mean_std = {k: v * copies for k, v in stats.statistics(value_range).items()}
+    if channels < stats.channels:  # Average RGB statistics for a grey model.
+        mean_std = {key: [fmean(values)] for key, values in mean_std.items()}
+    return dict(mean_std, value_range=value_range)
 
 
 def options_for(cfg: Mapping[str, Any], images: ImageSource) -> dict[str, Any]:
-    """Return the options that give a config the channels and values of `images`."""
-    return _options_for(cfg, _survey_all([images], _declared_channels(cfg) or 3))
+    """Return the config overrides that match the channels and values of `images`."""
+    return _options_for(cfg, _measure_all([images], _declared_channels(cfg) or 3))
 
 
 def _backbone_config(cfg: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """Return None if the config holds a built algorithm or backbone."""
+    """Return the backbone's config, or None if it is an already built module."""
     backbone = (
         cfg['model'].get('backbone', {}) if isinstance(cfg['model'], Mapping) else None
     )
@@ -57,31 +65,39 @@ def _backbone_config(cfg: Mapping[str, Any]) -> Mapping[str, Any] | None:
 
 
 def _declared_channels(cfg: Mapping[str, Any]) -> int | None:
+    """Return the number of input channels that the config asks for, if any."""
     backbone = _backbone_config(cfg) or {}
     declared = backbone.get(_channels_key(backbone))
     mean = cfg['preprocess'].get('mean')
     return declared or (4 if isinstance(mean, Sequence) and len(mean) == 4 else None)
 
 
-def _options_for(cfg: Mapping[str, Any], found: PixelStats | None) -> dict[str, Any]:
-    if found is None:
+def _options_for(cfg: Mapping[str, Any], stats: PixelStats | None) -> dict[str, Any]:
+    if stats is None:
         return {}
-    channels = _declared_channels(cfg) or found.channels
+    channels = _declared_channels(cfg) or stats.channels
     return options_from(
-        cfg, _measured(found, cfg['preprocess'].get('value_range'), channels)
+        cfg,
+        _preprocess_from_stats(stats, cfg['preprocess'].get('value_range'), channels),
     )
 
 
 def options_from(cfg: Mapping[str, Any], measured: Mapping[str, Any]) -> dict[str, Any]:
-    """The same from a `preprocess` that was measured. What the config sets stays."""
+    """Return the config overrides for already measured `preprocess` values.
+
+    Values that the config sets itself are kept. 8-bit RGB images need no overrides.
+
+    Args:
+        measured: The `mean`, `std` and `value_range` of the images.
+    """
     if tuple(measured.get('value_range', (0, 255))) == (0, 255) and (
-        len(measured.get('mean', 'RGB')) == 3
+        'mean' not in measured or len(measured['mean']) == 3
     ):
         return {}
-    own, channels = cfg['preprocess'], len(measured['mean'])
-    keys = {'value_range'} - set(own)
-    mean = tuple(own.get('mean', Preprocess.mean))
-    # ImageNet's mean says nothing of these images.
+    configured, channels = cfg['preprocess'], len(measured['mean'])
+    keys = {'value_range'} - set(configured)
+    mean = tuple(configured.get('mean', Preprocess.mean))
+    # The default mean is ImageNet's, which does not apply to these images.
     if len(mean) != channels or mean == Preprocess.mean:
         keys |= {'mean', 'std'}
     options = {f'preprocess.{key}': measured[key] for key in sorted(keys)}
@@ -96,32 +112,52 @@ def options_from(cfg: Mapping[str, Any], measured: Mapping[str, Any]) -> dict[st
 
 
 def adapt_to_images(
-    start: Encoder, images: ImageSource, own: Mapping[str, Any]
+    start: Encoder, images: ImageSource, preprocess_cfg: Mapping[str, Any]
 ) -> Encoder:
-    """Give weights the range, statistics and bands of `images`, unless theirs fit."""
-    view = start.preprocessing
-    found = _survey_all([images], len(own.get('mean', view.mean)))
-    if found is None:
+    """Adapt an encoder in place to the value range and channels of `images`.
+
+    An encoder that already suits the images is returned unchanged. Otherwise its
+    normalisation is measured from the images, and its input layer is rebuilt if the
+    number of channels differs.
+
+    Args:
+        start: The encoder that training starts from.
+        preprocess_cfg: The `preprocess` section of the run's config.
+    """
+    preprocess = start.preprocessing
+    stats = _measure_all([images], len(preprocess_cfg.get('mean', preprocess.mean)))
+    if stats is None:
         return start
-    had = len(view.mean)
-    channels = had if {had, found.channels} == {1, 3} else found.channels
-    deeper = view.eight_bit and not found.eight_bit
-    clips = found.clipped(view.value_range) and not own.get('value_range')
-    if channels == had and not (deeper or clips) and found.fits(view.value_range):
-        return start
-    start.preprocessing = view.changed(
-        _measured(found, own.get('value_range'), channels)
+    old_channels = len(preprocess.mean)
+    channels = (
+        old_channels if {old_channels, stats.channels} == {1, 3} else stats.channels
     )
-    if channels != had:
+    needs_wider_range = preprocess.eight_bit and not stats.eight_bit
+    user_range = preprocess_cfg.get('value_range')
+    clips = stats.clipped(preprocess.value_range) and not user_range
+    if (
+        channels == old_channels
+        and not (needs_wider_range or clips)
+        and stats.fits(preprocess.value_range)
+    ):
+        return start
+    start.preprocessing = preprocess.changed(
+        _preprocess_from_stats(stats, user_range, channels)
+    )
+    if channels != old_channels:
         start.config = {**start.config, _channels_key(start.config): channels}
         with torch.random.fork_rng(devices=[]):
             backbone = build_backbone(start.config)
         state = start.backbone.state_dict()
-        for name, wanted in backbone.state_dict().items():
-            if name in state and state[name].shape[1:2] == (had,) != wanted.shape[1:2]:
-                # Equal bands then give what a grey picture gave.
+        for name, new_tensor in backbone.state_dict().items():
+            if (
+                name in state
+                and state[name].shape[1:2] == (old_channels,) != new_tensor.shape[1:2]
+            ):
+                # An image with identical channels then gives the same output as a grey
+                # image did before.
                 state[name] = (state[name].sum(1, keepdim=True) / channels).expand_as(
-                    wanted
+                    new_tensor
                 )
         load_strict(backbone, state, start.source)
         start.backbone = backbone.eval()
@@ -134,96 +170,107 @@ def load_encoder_for(
     branch: str | None,
     seed: int | None,
     changes: Any,
-    measures: bool = True,
+    measure_range: bool = True,
 ) -> Encoder:
-    """Return the encoder in `weights`, ready for the images of `sets`.
+    """Load the encoder in `weights`, with preprocessing that suits the images.
 
     Args:
-        sets: The first gives any statistics, and a measured range spans all.
+        sets: The datasets. The mean and std are measured on the first one. A measured
+            value range covers all of them.
+        weights, branch, seed: See `read_weights`.
         changes: The user's `preprocess` options.
-        measures: Give 8-bit weights the images' range. If not, it is that of the files'
-            type, or the user's: features of two calls could otherwise not be compared.
+        measure_range: How to choose the value range when weights for 8-bit images get
+            16-bit or float images. If True, it is measured from the images. If False,
+            it comes from the dtype or from the user, so that features from separate
+            calls are comparable.
     """
-    given = changes.get('value_range') if isinstance(changes, Mapping) else None
-    kind, _, config = str(weights).partition(':')
-    if kind == 'random' and config and isinstance(weights, str):
-        options = _untrained_options(sets, config, given, measures)
+    user_range = changes.get('value_range') if isinstance(changes, Mapping) else None
+    scheme, _, config = str(weights).partition(':')
+    if scheme == 'random' and config and isinstance(weights, str):
+        options = _untrained_options(sets, config, user_range, measure_range)
         return read_weights(weights, branch, seed, options)
     encoder = read_weights(weights, branch, seed)
-    view = encoder.preprocessing
-    found = _survey_all(sets, want := len(view.mean))
-    have = found.channels if found else 3
-    if have != want and {have, want} != {1, 3}:
+    preprocess = encoder.preprocessing
+    stats = _measure_all(sets, model_channels := len(preprocess.mean))
+    image_channels = stats.channels if stats else 3
+    if image_channels != model_channels and {image_channels, model_channels} != {1, 3}:
         raise UserError(
-            f'The images have {have} channel(s), and {encoder.source} takes {want}. '
-            'To adapt weights to them, pretrain with --init.'
+            f'The images have {image_channels} channel(s), but {encoder.source} takes '
+            f'{model_channels}. To adapt the weights to these images, pretrain with '
+            '--init.'
         )
-    if given or not found or found.eight_bit:
+    if user_range or not stats or stats.eight_bit:
         return encoder
-    if not view.eight_bit:
-        _check_range_suits(found, view, encoder.source)
+    if not preprocess.eight_bit:
+        _check_value_range(stats, preprocess, encoder.source)
         return encoder
     low, high = (
-        found.value_range() if measures else _range_of_type(found, encoder.source)
+        stats.value_range() if measure_range else _dtype_range(stats, encoder.source)
     )
-    encoder.preprocessing = view.changed(dict(value_range=(low, high)))
-    print_notes(f'Taking {low} as black and {high} as white.')
+    encoder.preprocessing = preprocess.changed(dict(value_range=(low, high)))
+    print_notes(f'Using the value range {low} (black) to {high} (white).')
     return encoder
 
 
 def _untrained_options(
-    sets: Sequence[ImageSource], config: str, value_range: Any, measures: bool
+    sets: Sequence[ImageSource], config: str, value_range: Any, measure_range: bool
 ) -> dict[str, Any]:
-    own = {'preprocess.value_range': value_range} if value_range else {}
-    cfg = load_config(config, own)
-    found = _survey_all(sets, _declared_channels(cfg) or 3)
-    if measures or not found:
-        return own | _options_for(cfg, found)
-    if not (found.eight_bit or 'value_range' in cfg['preprocess']):
-        own = {'preprocess.value_range': _range_of_type(found, f'random:{config}')}
-    options = _options_for(load_config(config, own), found)
+    """Return the config overrides that adapt `random:CONFIG` to the images."""
+    overrides = {'preprocess.value_range': value_range} if value_range else {}
+    cfg = load_config(config, overrides)
+    stats = _measure_all(sets, _declared_channels(cfg) or 3)
+    if measure_range or not stats:
+        return overrides | _options_for(cfg, stats)
+    if not (stats.eight_bit or 'value_range' in cfg['preprocess']):
+        overrides = {'preprocess.value_range': _dtype_range(stats, f'random:{config}')}
+    options = _options_for(load_config(config, overrides), stats)
     for key, value in {'preprocess.mean': 0.5, 'preprocess.std': 0.25}.items():
         if key in options:
             options[key] = [value] * len(options[key])
-    return own | options
+    return overrides | options
 
 
-def _survey_all(sets: Sequence[ImageSource], channels: int) -> PixelStats | None:
+def _measure_all(sets: Sequence[ImageSource], channels: int) -> PixelStats | None:
+    """Return the statistics of the first dataset, with a range that covers all."""
     for images in sets:
         images.expect_channels(channels)
-    found = _survey(sets[0])
+    stats = _measure(sets[0])
     for images in sets[1:]:
-        found = found and found.including(_survey(images))
-    return found
+        stats = stats and stats.including(_measure(images))
+    return stats
 
 
-def _range_of_type(found: PixelStats, source: str) -> tuple[int, int]:
-    """Return what a viewer takes for black and white, if these images span that."""
-    white = 65535 if found.dtype == np.uint16 else 1
-    low, high = found.value_range()
+def _dtype_range(stats: PixelStats, source: str) -> tuple[int, int]:
+    """Return the dtype's standard range: 0 to 65535 for uint16, else 0 to 1.
+
+    Raise `UserError` if the images exceed that range or use too little of it.
+    """
+    white = 65535 if stats.dtype == np.uint16 else 1
+    low, high = stats.value_range()
     if np.min(low) < 0 or not white / 4 < np.max(high) <= white:
-        example = f'{low},{high}' if found.channels in (1, 3) else 'LOW,HIGH'
+        example = f'{low},{high}' if stats.channels in (1, 3) else 'LOW,HIGH'
         raise UserError(
-            f'{source} was made for 8-bit images, and these hold values from {low} to '
-            f'{high}. Pass --cfg-options preprocess.value_range={example}, and the '
-            'same for all images whose features are to be compared.'
+            f'{source} was made for 8-bit images, but these images have values from '
+            f'{low} to {high}. Pass --cfg-options preprocess.value_range={example}. '
+            'Use the same range for all images whose features you want to compare.'
         )
     return 0, white
 
 
-def _check_range_suits(found: PixelStats, view: Preprocess, source: str) -> None:
-    black, white = view.value_range
-    if not found.fits(view.value_range):
-        low, high = found.value_range()
+def _check_value_range(stats: PixelStats, preprocess: Preprocess, source: str) -> None:
+    """Raise if the images do not fit the weights' range, and warn of clipping."""
+    black, white = preprocess.value_range
+    if not stats.fits(preprocess.value_range):
+        low, high = stats.value_range()
         raise UserError(
-            f'{source} takes values from {black} to {white}, and these images hold '
-            f'{low} to {high}. Set --cfg-options preprocess.value_range to their black '
-            'and white.'
+            f'{source} takes values from {black} to {white}, but these images have '
+            f'values from {low} to {high}. Set --cfg-options preprocess.value_range to '
+            'the values of black and white in these images.'
         )
-    # The run may have chosen a window, as for CT, so this is no error.
-    if clipped := found.clipped(view.value_range):
+    # Only a warning: the run may have chosen a narrow range on purpose, as for CT.
+    if clipped := stats.clipped(preprocess.value_range):
         print_notes(
-            f'{len(clipped):,} of {len(found.paths):,} images are clipped to the range '
-            f'of {source}, {black} to {white}: {format_examples(clipped)}. If their signal '
-            'lies beyond it, pretrain with --init.'
+            f'{len(clipped):,} of {len(stats.paths):,} images are clipped to the range '
+            f'of {source}, {black} to {white}: {format_examples(clipped)}. If the '
+            'values outside this range matter, pretrain with --init.'
         )

@@ -1,4 +1,7 @@
-"""Which work dir and checkpoint a start continues from. All ranks call these."""
+"""Choose the work dir and the checkpoint to resume from.
+
+The public functions must be called on all ranks.
+"""
 
 import glob
 import hashlib
@@ -16,13 +19,20 @@ from selfsup.errors import UserError
 
 
 def job_dir(name: str, job: Any, resume: bool) -> Path:
-    """Name a new work dir after a job's settings; to resume, find the job's latest."""
+    """Return the work dir of a job, named after a hash of its settings.
+
+    Args:
+        name: The prefix of the folder name.
+        job: The job's settings, as JSON-serialisable data.
+        resume: Return the job's latest work dir, if there is one, instead of a new one.
+            A job that torchrun or Slurm restarts always gets its earlier work dir.
+    """
     digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
     stem, marks = f'{name}_{digest[:8]}_', job_marks()
 
     def pick() -> Path:
         for earlier in sorted(Path('work_dirs').glob(f'{glob.escape(stem)}*'))[::-1]:
-            # A sweep's runs lie one folder down.
+            # The runs of a sweep are in subfolders.
             if resume or any(
                 is_restart(d, marks) for d in (earlier, *earlier.glob('*/'))
             ):
@@ -33,12 +43,14 @@ def job_dir(name: str, job: Any, resume: bool) -> Path:
 
 
 def checkpoint_to_resume(work_dir: Path, resume: bool | str | Path) -> Path | None:
-    """Return the checkpoint that this start continues from, if there is one.
+    """Return the checkpoint to resume from, or None to start a new run.
 
-    A job that torchrun or Slurm restarts continues its own work dir without `resume`.
+    A job that torchrun or Slurm restarts resumes from its work dir even if `resume` is
+    False.
 
     Args:
-        resume: True or 'auto' for the work dir's last intact checkpoint, or a path.
+        resume: True or 'auto' for the last intact checkpoint in the work dir, or a
+            path.
     """
     if not isinstance(resume, bool | str | Path):
         raise UserError(
@@ -55,29 +67,35 @@ def checkpoint_to_resume(work_dir: Path, resume: bool | str | Path) -> Path | No
     last = on_rank0(pick)
     if not all(gather_objects(last is None or last.is_file())):
         raise UserError(
-            f'Not all nodes see {last}. Put the work dir on a file system that they '
-            'share.'
+            f'Not all nodes can see {last}. Put the work dir on a shared file system.'
         )
     return last
 
 
 def _named_checkpoint(path: Path, work_dir: Path) -> Path:
+    """Check that the run can resume from the checkpoint that the user named."""
     path = find_checkpoint(path.expanduser())
     if not is_intact(path):
         raise UserError(f'{path} is cut short, damaged or not a checkpoint.')
     if 'optimizer' not in read_checkpoint(path):
-        raise UserError(f'{path} holds only a backbone. Pass it as --init.')
-    for newest in resumable(work_dir)[:1]:
+        raise UserError(
+            f'{path} contains only a backbone, so a run cannot resume from it. Pass it '
+            'as --init.'
+        )
+    if existing := resumable(work_dir):
+        newest = existing[0]
         if not newest.samefile(path):
             raise UserError(
-                f'{work_dir} holds {newest.name}, which resuming from {path} would '
-                'replace. Pass --resume alone to continue that, or another --work-dir.'
+                f'{work_dir} already contains {newest.name}, which resuming from '
+                f'{path} would replace. Pass --resume without a path to continue from '
+                f'{newest.name}, or pass another --work-dir.'
             )
         return newest
     return path
 
 
 def _last_intact(work_dir: Path) -> Path:
+    """Return the newest intact checkpoint, and rename newer ones to *.damaged."""
     paths = resumable(work_dir)
     if not (last := next(filter(is_intact, paths), None)):
         raise UserError(
@@ -86,10 +104,10 @@ def _last_intact(work_dir: Path) -> Path:
             'run in another --work-dir.'
         )
     for path in paths[: paths.index(last)]:
-        aside = path.replace(path.with_name(f'{path.name}.damaged'))
+        renamed = path.replace(path.with_name(f'{path.name}.damaged'))
         print(
-            f'{path} is cut short or damaged, and is now {aside.name}. Resuming from '
-            f'{last.name}.',
+            f'{path} is cut short or damaged, and was renamed to {renamed.name}. '
+            f'Resuming from {last.name}.',
             file=sys.stderr,
         )
     return last

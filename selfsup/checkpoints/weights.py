@@ -1,4 +1,4 @@
-"""From any WEIGHTS to an encoder."""
+"""Load an `Encoder` from any supported source of weights."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -37,16 +37,22 @@ def read_weights(
     options: Mapping[str, Any] | None = None,
     backbone: nn.Module | None = None,
 ) -> Encoder:
-    """Return the encoder of `weights`. A module is copied, so it stays as it is.
+    """Load `weights` as an `Encoder`. A module is copied and never modified.
 
     Args:
-        branch: Which of a run's networks to take. By default the method's own choice.
-        seed, options: For `random:`, a seed and changes to its config.
-        backbone: For a checkpoint of ours, the module to load the weights into.
+        weights: A work dir, a file, a model folder, `timm:NAME`, `hf:NAME`,
+            `random:CONFIG`, an `Encoder` or any other module.
+        branch: Which network of a run to load. Defaults to the one that the method
+            evaluates.
+        seed, options: For `random:CONFIG`, the seed and the config overrides.
+        backbone: For a selfsup checkpoint, the module to load the weights into.
     """
     if isinstance(weights, nn.Module):
         if branch:
-            raise UserError('A module is one network. Leave branch out.')
+            raise UserError(
+                'A module is a single network, so it has no branches. Do not pass '
+                'branch.'
+            )
         return _encoder_of_module(copy.deepcopy(weights).cpu())
     if not isinstance(weights, str | Path):
         raise UserError(
@@ -54,57 +60,65 @@ def read_weights(
             f'nn.Module, not {type(weights).__name__}.'
         )
     source = str(weights)
-    kind, _, name = source.partition(':')
-    if branch and name and kind in ('random', 'timm', 'hf'):
-        raise UserError(f'{source} is one network. Leave --branch out.')
-    with torch.random.fork_rng(devices=[]):  # Building draws initial weights.
-        if kind == 'random' and name:
+    scheme, _, name = source.partition(':')
+    if branch and name and scheme in ('random', 'timm', 'hf'):
+        raise UserError(
+            f'{source} is a single network, so it has no branches. Remove --branch.'
+        )
+    with torch.random.fork_rng(devices=[]):  # Building a model uses the RNG.
+        if scheme == 'random' and name:
             cfg = values_of(load_config(name, options))
             check_backbone(cfg)
             seed = cfg['randomness']['seed'] if seed is None else seed
             preprocessing = construct(Preprocess, cfg['preprocess'], 'preprocess')
             config, imports = cfg['model']['backbone'], custom_imports(cfg)
             return untrained(config, preprocessing, seed, source, imports)
-        if kind == 'timm' and name:
+        if scheme == 'timm' and name:
             return timm.read_published(name)
-        if kind == 'hf' and name:
+        if scheme == 'hf' and name:
             return reading.read_hub(name)
-        path, stated = split_options(source)
-        if stated and not path.is_file():
-            raise UserError(f'Options after # are for a file, and {path} is none.')
+        path, file_options = split_options(source)
+        if file_options and not path.is_file():
+            raise UserError(
+                f'Options after # apply only to a file, and {path} is not a file.'
+            )
         if (path / 'config.json').is_file() and not newest_checkpoint(path):
             return reading.read_folder(path, source)
         if (
-            not stated
+            not file_options
             and path.name in reading.WEIGHT_FILES
             and path.with_name('config.json').is_file()
         ):
             return reading.read_folder(path.parent, source)
         contents = safe_load(path := find_checkpoint(path))
         if isinstance(contents, dict) and contents.get('format') == FORMAT:
-            if stated:
-                raise UserError(f'{path} describes itself. Leave the # options out.')
+            if file_options:
+                raise UserError(
+                    f'{path} is a selfsup checkpoint, which stores its own settings. '
+                    'Remove the options after #.'
+                )
             if not is_intact(path):
                 raise UserError(f'{path} is damaged: its checksums do not match.')
             encoder = restore_encoder(read_checkpoint(path), branch, path, backbone)
             if encoder.collapse:
                 print_notes(
-                    f'Warning: {path} is of a run that had collapsed: '
-                    f'{"; ".join(encoder.collapse)}. It tells few images apart.'
+                    f'Warning: {path} comes from a run that had collapsed: '
+                    f'{"; ".join(encoder.collapse)}. Its features can distinguish only '
+                    'a few images.'
                 )
             return encoder
-        return reading.read_file(contents, path, branch, stated)
+        return reading.read_file(contents, path, branch, file_options)
 
 
 def _encoder_of_module(module: nn.Module) -> Encoder:
+    """Wrap a module as an `Encoder`, with the preprocessing that it declares."""
     if isinstance(module, Encoder):
-        module.run_checkpoint = None  # Its weights may have changed since.
+        module.run_checkpoint = None  # The weights may have changed since loading.
         return module.eval()
     name = type(module).__name__
     with torch.random.fork_rng(devices=[]):
-        if declared := getattr(
-            module, 'pretrained_cfg', None
-        ):  # timm's models declare their input.
+        # timm models describe their input in `pretrained_cfg`.
+        if declared := getattr(module, 'pretrained_cfg', None):
             preprocessing = timm.preprocess_of(declared, name)
             shape = len(preprocessing.mean), preprocessing.crop
             backbone: Backbone = ModuleBackbone(module, *shape)
@@ -133,7 +147,12 @@ def untrained(
     source: str,
     imports: Sequence[str] = (),
 ) -> Encoder:
-    """Return the weights that a run with this backbone and seed starts from."""
+    """Return the randomly initialised encoder that a run with `seed` starts from.
+
+    Args:
+        config: The backbone's config.
+        preprocessing, source, imports: See `Encoder`.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         backbone = build_backbone(copy.deepcopy(config))

@@ -1,4 +1,7 @@
-"""The checkpoints of a run. Their names alone say which is the last."""
+"""List, lock and prune the checkpoints in a work dir.
+
+The latest checkpoint is found from the step numbers in the file names alone.
+"""
 
 import fcntl
 import re
@@ -17,11 +20,12 @@ from selfsup.errors import UserError
 from selfsup.fileio import PARTIAL_SUFFIX, make_work_dir
 from selfsup.models.encoder import Encoder
 
-BEST = 'best.pth'  # by kNN on the run's validation images
+BEST = 'best.pth'  # the best kNN score on the run's validation images
 START = 'init.pth'  # the backbone that the run started from, if it was given one
 
 
 def checkpoint_path(work_dir: Path, step: int) -> Path:
+    """Return the path of the checkpoint saved at `step`."""
     return work_dir / f'step_{step}.pth'
 
 
@@ -32,29 +36,37 @@ def list_checkpoints(work_dir: Path) -> list[Path]:
 
 
 def step_of(checkpoint: Path) -> int:
+    """Return the step number in a checkpoint's file name."""
     return int(checkpoint.stem.removeprefix('step_'))
 
 
 def newest_checkpoint(work_dir: Path) -> Path | None:
+    """Return the checkpoint with the highest step, or None if there is none."""
     return next(reversed(list_checkpoints(work_dir)), None)
 
 
 def resumable(work_dir: Path) -> list[Path]:
-    """List what a run can continue from, newest first; with no other, its best."""
+    """List the checkpoints that a run can resume from, newest first.
+
+    `best.pth` is listed only if there is no other checkpoint.
+    """
     best = [work_dir / BEST] if (work_dir / BEST).is_file() else []
     return list_checkpoints(work_dir)[::-1] or best
 
 
 def holds_other_run(work_dir: Path, resumed: Path | None) -> bool:
-    """Tell whether the work dir's newest checkpoint is another than `resumed`."""
+    """Return whether the work dir's newest checkpoint differs from `resumed`."""
     return any(newest != resumed for newest in resumable(work_dir)[:1])
 
 
 def lock(work_dir: Path, last: Path | None) -> IO[str]:
-    """Keep other runs out until the returned file is closed, or this process dies.
+    """Lock the work dir until the returned file is closed or this process exits.
+
+    Partial checkpoint files are deleted once the lock is held.
 
     Args:
-        last: The checkpoint that this run resumes. No other may be the newest.
+        last: The checkpoint that this run resumes from. If a different one is the
+            newest, the work dir counts as in use by another run.
     """
     make_work_dir(work_dir)
     file = (work_dir / '.lock').open('a')
@@ -66,27 +78,35 @@ def lock(work_dir: Path, last: Path | None) -> IO[str]:
     if taken:
         file.close()
         raise UserError(f'Another run is using {work_dir}. Pass another --work-dir.')
-    for path in work_dir.glob(f'.*.pth.*{PARTIAL_SUFFIX}'):  # of a killed save
+    for path in work_dir.glob(f'.*.pth.*{PARTIAL_SUFFIX}'):  # from interrupted saves
         path.unlink()
     return file
 
 
 def prune(work_dir: Path, keep: int | None, after: int = 0) -> None:
-    """Delete all but the newest `keep` checkpoints, of those past the step `after`."""
-    for path in list_checkpoints(work_dir)[:-keep] if keep else ():
+    """Delete old checkpoints.
+
+    Args:
+        keep: The number of newest checkpoints to keep. None or 0 keeps all.
+        after: Checkpoints up to and including this step are never deleted.
+    """
+    if not keep:
+        return
+    for path in list_checkpoints(work_dir)[:-keep]:
         if step_of(path) > after:
             path.unlink()
 
 
 def save_initial_weights(start: Encoder, path: Path) -> None:
-    """Write the weights that a run starts from, but never over another file."""
+    """Save the weights that a run starts from. Never overwrite an existing file."""
     if not path.exists():
         write_encoder(start, path)
         return
-    with suppress(UserError):  # A start that died before its first checkpoint left it.
+    # A run that died before its first checkpoint may have left these same weights here.
+    with suppress(UserError):
         with torch.random.fork_rng(devices=[]):
-            kept = restore_encoder(read_checkpoint(path), None, path)
-        pairs = zip(kept.parameters(), start.parameters(), strict=False)
+            existing = restore_encoder(read_checkpoint(path), None, path)
+        pairs = zip(existing.parameters(), start.parameters(), strict=False)
         if all(torch.equal(old, new.cpu()) for old, new in pairs):
             return
     raise UserError(
@@ -96,13 +116,13 @@ def save_initial_weights(start: Encoder, path: Path) -> None:
 
 
 def find_checkpoint(path: Path) -> Path:
-    """Return `path` if it is a file, or else its run's last checkpoint."""
+    """Return `path` if it is a file, or else the newest checkpoint in that folder."""
     if path.is_file():
         return path
     if newest := newest_checkpoint(path):
         return newest
-    fault = 'holds no checkpoint' if path.is_dir() else 'does not exist'
+    problem = 'holds no checkpoint' if path.is_dir() else 'does not exist'
     raise UserError(
-        f'{path} {fault}. Pass a work dir, a checkpoint, timm:NAME, hf:NAME or '
+        f'{path} {problem}. Pass a work dir, a checkpoint, timm:NAME, hf:NAME or '
         'random:CONFIG.'
     )

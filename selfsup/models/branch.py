@@ -21,12 +21,12 @@ from selfsup.transforms import MaskGenerator, Preprocess, RandomMask
 
 
 class Watched(NamedTuple):
-    """What the monitors see of one forward pass: a row for each of its B images.
+    """The outputs of one forward pass that the monitors use, one row per image.
 
     Attributes:
         seeds: (B,) seeds of the crops, which identify their images.
         features: (B, D) pooled features of the backbone, for the online probe.
-        embeddings: (B, E), for the collapse alarm.
+        embeddings: (B, E) embeddings, for collapse detection.
     """
 
     seeds: Tensor
@@ -35,26 +35,27 @@ class Watched(NamedTuple):
 
     @classmethod
     def of(cls, view: View, features: Tensor, embeddings: Tensor) -> 'Watched':
-        """Keep the rows of the view's first crop, without their gradients."""
+        """Keep the rows of the view's first crop, detached and in at least fp32."""
         rows = (each.detach()[: view.seeds.shape[1]] for each in (features, embeddings))
         return cls(view.seeds[0], *map(at_least_fp32, rows))
 
 
 class Branch(nn.Module):
-    """Runs a backbone and a neck on views of V crops from B images.
+    """Runs a backbone and a neck on views that have V crops of each of B images.
 
     Its methods apply the run's precision, `micro_batch` and drop path, so call the
-    backbone only through them. They return fp32 with N = V·B rows, crop by crop. The
-    neck always sees the whole batch.
+    backbone only through them. They return fp32 tensors with N = V·B rows: the first
+    crop of all images, then the second, and so on. The neck always gets the full batch.
 
     Attributes:
-        precision: The type that the networks multiply in. The engine sets it.
-        micro_batch: The most images whose activations the backbone may hold at a
-            time. The engine sets it.
-        recompute: Whether to recompute the backbone in the backward pass even if a
-            view is one chunk, so that one view's activations are held at a time.
-        frozen: Whether it holds fixed weights from elsewhere, as `FrozenEncoder` does.
-        watched: If it is a list, each pass that pools a feature appends to it.
+        precision: The autocast precision. Set by the engine.
+        micro_batch: The maximum number of images whose backbone activations are kept in
+            memory at a time. Set by the engine.
+        recompute: Whether to use activation checkpointing even if a view fits in one
+            chunk, so that only one view's activations are in memory at a time.
+        frozen: Whether the weights are pretrained and fixed, as in `FrozenEncoder`.
+        watched: If not None, each forward pass that computes the pooled feature appends
+            its outputs to this list.
     """
 
     frozen = False
@@ -70,7 +71,7 @@ class Branch(nn.Module):
         self.drop_paths = [m for m in backbone.modules() if isinstance(m, DropPath)]
 
     def expect_inputs(self, preprocess: Preprocess) -> None:
-        """Receive the normalisation and test size of the run's views, before training."""
+        """Receive the run's normalisation and test size. Called before training."""
 
     def forward(
         self, view: View, mask_ratio: float = 0.0, mask: Mask | None = None
@@ -78,8 +79,8 @@ class Branch(nn.Module):
         """Return the (N, D) embeddings: the neck's output for the pooled feature.
 
         Args:
-            mask_ratio: Drop this fraction of the patches, at random.
-            mask: A (V, B, ...) mask from `draw_mask`, in place of `mask_ratio`.
+            mask_ratio: The fraction of the patches to drop at random.
+            mask: A (V, B, ...) mask from `draw_mask`, instead of `mask_ratio`.
         """
         if mask_ratio:
             mask = self.draw_mask(RandomMask(mask_ratio), view)
@@ -90,9 +91,10 @@ class Branch(nn.Module):
         return embeddings
 
     def each(self, views: Sequence[View], mask_ratio: float = 0.0) -> list[Tensor]:
-        """Return `[self(view) for view in views]`: each has its own BN statistics.
+        """Return `[self(view) for view in views]`, with BN statistics per view.
 
-        On several ranks, views of one shape share a pass, and so BN's collectives.
+        On multiple ranks, views of the same shape run in one forward pass where
+        possible, so that SyncBN needs fewer all-reduces.
         """
         if (
             len({view.images.shape for view in views}) > 1
@@ -104,7 +106,7 @@ class Branch(nn.Module):
             return list(self(reduce(View.join, views), mask_ratio).chunk(len(views)))
 
     def extract(self, view: View, *outputs: str, mask: Mask | None = None) -> Features:
-        """Return the backbone's outputs, and compute only the requested ones.
+        """Compute and return only the requested outputs of the backbone.
 
         Args:
             outputs: Any of 'pooled', 'patches' and 'maps'.
@@ -112,10 +114,12 @@ class Branch(nn.Module):
         """
         for name in outputs or [None]:
             check_choice('output', name, Features.NAMES)
-        found = tree_map(at_least_fp32, self._extract(view, outputs, mask))
-        if self.watched is not None and 'pooled' in found:
-            self.watched.append(Watched.of(view, found['pooled'], found['pooled']))
-        return Features(**found)
+        features = tree_map(at_least_fp32, self._extract(view, outputs, mask))
+        if self.watched is not None and 'pooled' in features:
+            self.watched.append(
+                Watched.of(view, features['pooled'], features['pooled'])
+            )
+        return Features(**features)
 
     def project(self, features: Tensor) -> Tensor:
         """Apply the neck to (M, D) features, such as some of the patch tokens."""
@@ -123,10 +127,13 @@ class Branch(nn.Module):
             return at_least_fp32(self.neck(features))
 
     def run_in_chunks(self, module: nn.Module, view: View, *inputs: Tensor) -> Tensor:
-        """Call a large module such as a decoder with the backbone's precision and chunks.
+        """Run a large module, such as a decoder, in chunks like the backbone.
+
+        The backbone's precision and `micro_batch` apply.
 
         Args:
-            module: Maps (N, ...) inputs to an (N, ...) output, each row on its own.
+            module: Maps (N, ...) inputs to an (N, ...) output. It must process each row
+                independently.
             view: The view that the rows of `inputs` belong to.
         """
         by_crop = [tensor.unflatten(0, view.seeds.shape) for tensor in inputs]
@@ -137,7 +144,7 @@ class Branch(nn.Module):
         return at_least_fp32(self._in_chunks(module, call, view))
 
     def draw_mask(self, generator: MaskGenerator, view: View) -> Mask:
-        """Return a (V, B, L) mask over the backbone's patches, from the view's seeds."""
+        """Return a (V, B, L) mask over the L patches, drawn from the view's seeds."""
         self.backbone.check_maskable()
         return generator(view.seeds, self.backbone.patch_grid(*view.images.shape[-2:]))
 
@@ -153,13 +160,15 @@ class Branch(nn.Module):
     def _encode(
         self, view: View, outputs: Collection[str], mask: Mask | None, images: slice
     ) -> dict[str, Any]:
+        """Run the backbone on all crops of a slice of the images."""
+
         def rows(tensor: Tensor) -> Tensor:
             return tensor[:, images].flatten(0, 1)
 
         draw_drop_paths(self.drop_paths, rows(view.seeds))
         inputs = self._backbone_input(rows(view.images))
-        found = self.backbone.extract(inputs, outputs, mask and mask.map(rows))
-        return {name: found[name] for name in outputs}
+        features = self.backbone.extract(inputs, outputs, mask and mask.map(rows))
+        return {name: features[name] for name in outputs}
 
     def _backbone_input(self, images: Tensor) -> Tensor:
         return images
@@ -174,11 +183,11 @@ class Branch(nn.Module):
     def _in_chunks(
         self, module: nn.Module, function: Callable[[slice], Any], view: View
     ) -> Any:
-        """Call `function` on slices of the images, and concatenate its (N, ...) outputs."""
+        """Call `function` on slices of the images, and join its (N, ...) outputs."""
         with autocast(view.images.device, self.precision):
             if not self._is_recomputed(view):
                 return function(slice(None))
-            # Even chunks, so that no BN group is a small remainder.
+            # Use chunks of nearly equal size, so that BN never gets a tiny last chunk.
             (crops, images), count = view.seeds.shape, self._count_chunks(view)
             bounds = pairwise(i * images // count for i in range(count + 1))
             chunks = [checkpointed(module, function, slice(*each)) for each in bounds]
@@ -195,11 +204,12 @@ def _check_mask(mask: Mask, outputs: Collection[str]) -> None:
         return
     if mask.kept is None:
         raise UserError(
-            'This mask hides a different number of patches in each crop, so they cannot '
-            'be dropped. Replace them: pass mask.with_token(token).'
+            'This mask hides a different number of patches in each crop, so the '
+            'patches cannot be dropped. Pass mask.with_token(token) to replace them '
+            'instead.'
         )
     if 'maps' in outputs:
         raise UserError(
-            "Dropped patches leave no feature map. Request 'patches', or pass "
-            'mask.with_token(token).'
+            'A feature map cannot be built when patches are dropped. Request '
+            "'patches', or pass mask.with_token(token)."
         )

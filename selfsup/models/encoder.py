@@ -1,4 +1,4 @@
-"""The part of a checkpoint that goes downstream: a backbone and its preprocessing."""
+"""A backbone with its preprocessing, for use in downstream tasks."""
 
 import copy
 import hashlib
@@ -23,15 +23,18 @@ class Encoder(nn.Module):
     """Maps normalised (N, C, H, W) images to (N, D) features, after the final norm.
 
     Attributes:
-        config: What builds the backbone again.
+        config: The config that rebuilds the backbone.
         preprocessing: The sizes and statistics that `preprocess` applies.
-        source: The file or the name that the weights came from.
-        branch: Which of the method's networks this is.
-        imports: The modules that register the backbone, if it is a user's own.
-        picked_on: For a run's best checkpoint, the images whose score picked it.
-        trained_on: The folder of its run's images, if that is known.
-        run_checkpoint: Its file, if that holds a whole run and not only a backbone.
-        collapse: The signs of a collapse that its run showed when it was saved.
+        out_channels: D, the width of the features.
+        source: The file or model name that the weights came from.
+        branch: Which network of the method this is, such as 'online' or 'teacher'.
+        imports: The modules that register the backbone, if it is a custom one.
+        picked_on: For the best checkpoint of a run, describes the validation images
+            that were used to select it.
+        trained_on: The folder of the training images, if it is known.
+        run_checkpoint: The checkpoint file, if it contains the full training state and
+            not only a backbone.
+        collapse: The signs of collapse that the run showed when it was saved.
     """
 
     trained_on: str | None = None
@@ -66,50 +69,55 @@ class Encoder(nn.Module):
         return self.backbone(images)
 
     def preprocess(self, image: Any) -> Tensor:
-        """Turn a path, a PIL image or an H×W×C array into (C, H, W) input."""
-        view, name = self.preprocessing, 'The image'
-        keep_alpha = has_alpha_band(len(view.mean))
+        """Convert a path, a PIL image or an H×W×C array to a (C, H, W) input."""
+        preprocessing, name = self.preprocessing, 'The image'
+        keep_alpha = has_alpha_band(len(preprocessing.mean))
         try:
             if isinstance(image, str | Path):
-                image = read_image(name := str(image), view.max_downscale, keep_alpha)
+                image = read_image(
+                    name := str(image), preprocessing.max_downscale, keep_alpha
+                )
             elif isinstance(image, Image.Image):
                 image = from_pillow(image, keep_alpha)
             elif isinstance(image, np.ndarray) and image.ndim in (2, 3):
                 image = as_image(image, band_axis=2)
             else:
                 raise UserError('Pass a path, a PIL image or an H×W×C array.')
-            return view.normalize(torch.from_numpy(view.test_view(image).copy()))
+            return preprocessing.normalize(
+                torch.from_numpy(preprocessing.test_view(image).copy())
+            )
         except InvalidPixels as reason:
             raise UserError(f'{name} {reason}') from reason
 
     def config_with(self, drop_path_rate: float | None) -> dict[str, Any]:
-        """Return a copy of `config` for more training, with the recipe's drop path."""
-        config = copy.deepcopy(self.config)  # A `ModuleBackbone`'s holds its module.
+        """Return a copy of `config` with a new drop path rate. None removes it."""
+        # A `ModuleBackbone` config contains a module.
+        config = copy.deepcopy(self.config)
         config.pop('drop_path_rate', None)
         return dict(config, drop_path_rate=drop_path_rate) if drop_path_rate else config
 
     @property
     def library(self) -> str | None:
-        """'timm' or 'mmpretrain', if the backbone is one of theirs."""
+        """'timm' or 'mmpretrain' for a backbone of that library, or else None."""
         return getattr(self.backbone, 'library', None)
 
     def was_picked_on(self, images: ImageSource) -> bool:
-        """Tell whether a score on `images` made these weights their run's best."""
+        """Return whether `images` were used to select this best checkpoint."""
         return (self.picked_on or {}).get('identity') == images.identity()
 
     def was_trained_on(self, path: object) -> bool:
-        """Tell whether `path` lies in the folder of its run's images."""
+        """Return whether `path` is inside the folder of the training images."""
         if not (isinstance(path, str | Path) and self.trained_on):
             return False
         folder = Path(self.trained_on).resolve()
         return Path(path).expanduser().resolve().is_relative_to(folder)
 
     def keep_fingerprint(self) -> None:
-        """Let `fingerprint` go on naming the weights as they are now."""
+        """Cache the fingerprint, so that later weight changes do not affect it."""
         self._fingerprint = self.fingerprint()
 
     def fingerprint(self) -> str:
-        """Identify the weights, whatever file they came from."""
+        """Return a hash of the weights that does not depend on their source file."""
         if self._fingerprint:
             return self._fingerprint
         digest = hashlib.sha256()

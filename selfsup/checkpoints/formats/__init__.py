@@ -1,5 +1,5 @@
-"""Other libraries' weights: one file for each format, which reads and writes it.
+"""Readers and writers of weight formats, with one module for each format.
 
-Whatever is a plain ResNet or ViT becomes our `ResNet` or `MaskedViT` as it is read, so
-that every format can be written from any other.
+A standard ResNet or ViT is converted to the built-in `ResNet` or `MaskedViT` when it is
+read, so that every format can be converted to every other.
 """

@@ -1,4 +1,4 @@
-"""Telling which of our backbones a state dict with our names is."""
+"""Infer and build the built-in ResNet or ViT that matches a state dict."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,68 +11,78 @@ from selfsup.errors import UserError
 from selfsup.models.backbones import Backbone, build_backbone
 from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
 
-TOLERANCE = 1e-4  # between two fp32 implementations of one network
-# A state dict does not show the heads. At these widths the released ViTs agree; at 384
-# DeiT has 6 and MoCo v3 12.
+TOLERANCE = 1e-4  # relative error between two fp32 implementations of a network
+# A state dict does not show the number of heads. All released ViTs of these widths use
+# the same number. At width 384 they differ: DeiT has 6 and MoCo v3 has 12.
 _USUAL_HEADS = {768: 12, 1024: 16, 1280: 16}
 
-BuiltinBackbone = tuple[Backbone, dict[str, Any]]  # with the config that builds it
+BuiltinBackbone = tuple[Backbone, dict[str, Any]]  # a backbone and its config
 
 
-class Undetermined(Exception):
-    """What the tensors do not show, and the option that gives it."""
+class MissingOption(Exception):
+    """A setting cannot be inferred from the tensors.
+
+    The two arguments describe the setting and the option that sets it.
+    """
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Return the largest difference, as a share of the largest expected value."""
+    """Return max |actual − expected| / max |expected|, or inf if the shapes differ."""
     if actual.shape != expected.shape:
         return float('inf')
     error = (actual - expected).abs().max() / expected.abs().max().clamp_min(1e-30)
     return float(error.nan_to_num(torch.inf))
 
 
-def _count(state: State, prefix: str) -> int:
+def _count_children(state: State, prefix: str) -> int:
+    """Count the numbered submodules under `prefix`."""
     return len({k[len(prefix) :].split('.')[0] for k in state if k.startswith(prefix)})
 
 
-def _resnet(
+def _resnet_config(
     state: State, style: str = 'pytorch', stem_padding: int | None = None, **_: Any
 ) -> dict[str, Any]:
+    """Infer a `ResNet` config from the keys and shapes in `state`."""
     channels, in_channels, kernel = state['conv1.weight'].shape[:3]
-    blocks = tuple(_count(state, f'layer{stage}.') for stage in (1, 2, 3, 4))
+    blocks = tuple(_count_children(state, f'layer{stage}.') for stage in (1, 2, 3, 4))
     bottleneck = 'layer1.0.conv3.weight' in state
-    for depth, known in BLOCKS_PER_STAGE.items():
-        if known == blocks and (depth >= 50) == bottleneck:
+    for depth, depth_blocks in BLOCKS_PER_STAGE.items():
+        if depth_blocks == blocks and (depth >= 50) == bottleneck:
             sizes = dict(depth=depth, width=channels / 64, in_channels=in_channels)
             config = dict(type='ResNet', **sizes, cifar_stem=kernel == 3, style=style)
             if stem_padding is None and kernel == 3:
-                raise Undetermined(
+                raise MissingOption(
                     "how the ResNet's 3×3 stem is padded",
-                    '#stem_padding=1, or 2 for solo-learn; it must have a stride of 1 '
-                    'and no pooling',
+                    '#stem_padding=1 (2 for solo-learn; the stem must have stride 1 '
+                    'and no pooling)',
                 )
-            usual = stem_padding in (None, kernel // 2)
-            return config if usual else dict(config, stem_padding=stem_padding)
-    raise UserError(f'No ResNet has stages of {blocks} blocks, so some may be missing.')
+            default_padding = stem_padding in (None, kernel // 2)
+            return (
+                config if default_padding else dict(config, stem_padding=stem_padding)
+            )
+    raise UserError(
+        f'No ResNet has stages of {blocks} blocks. Some blocks may be missing.'
+    )
 
 
-def _vit(
+def _vit_config(
     state: State,
     num_heads: int | None = None,
     norm_eps: float = 1e-6,
     pool: str = 'cls',
     **_: Any,
 ) -> dict[str, Any]:
+    """Infer a `MaskedViT` config from the keys and shapes in `state`."""
     width, in_channels, patch = state['patch_embed.projection.weight'].shape[:3]
     hidden = len(state['layers.0.ffn.layers.0.0.weight'])
     if not num_heads and (hidden != 4 * width or width not in _USUAL_HEADS):
-        raise Undetermined(
+        raise MissingOption(
             f'how many heads this ViT of width {width} has',
-            "#num_heads=N: a ViT-S has 6, but MoCo v3's has 12",
+            "#num_heads=N (a ViT-S has 6, but MoCo v3's has 12)",
         )
     arch = dict(
         embed_dims=width,
-        num_layers=_count(state, 'layers.'),
+        num_layers=_count_children(state, 'layers.'),
         num_heads=num_heads or _USUAL_HEADS[width],
         feedforward_channels=hidden,
     )
@@ -83,23 +93,28 @@ def _vit(
 
 
 def build_builtin(state: State, source: object, **known: Any) -> BuiltinBackbone:
-    """Build and load the ResNet or ViT that `state` is.
+    """Build the ResNet or ViT that matches `state`, and load the weights.
 
     Args:
-        known: What tensors do not show: `style`, `stem_padding`, `num_heads`,
-            `norm_eps` and `pool`.
+        state: A state dict with our keys.
+        source: The name of the weights, for error messages.
+        known: Settings that the tensors do not show: `style`, `stem_padding`,
+            `num_heads`, `norm_eps` and `pool`.
     """
     try:
-        config = (_vit if 'cls_token' in state else _resnet)(state, **known)
+        config = (_vit_config if 'cls_token' in state else _resnet_config)(
+            state, **known
+        )
     except (KeyError, IndexError, ValueError) as error:
         raise UserError(
-            f'The weights in {source} do not fit: {error} is missing or misshapen.'
+            f'The weights in {source} do not fit: {error} is missing or has the wrong '
+            'shape.'
         ) from error
-    except Undetermined as gap:
-        what, option = gap.args
+    except MissingOption as missing:
+        what, option = missing.args
         raise UserError(
-            f'{source} does not say {what}. End its name with {option}.'
-        ) from gap
+            f'{source} does not say {what}. Append this option to the path: {option}.'
+        ) from missing
     except UserError as error:
         raise UserError(f'The weights in {source} do not fit: {error}') from error
     backbone = build_backbone(config)
@@ -111,15 +126,19 @@ def build_builtin(state: State, source: object, **known: Any) -> BuiltinBackbone
 def builtin_equivalent(
     state: State, network: nn.Module, pooled: Callable[[Tensor], Tensor]
 ) -> BuiltinBackbone | None:
-    """Return our backbone that computes what `pooled` does, if there is one.
+    """Return a built-in backbone that computes the same as `network`, or None.
 
-    Equal names and shapes are not enough: a variant may differ in a stride or an
-    activation. So both are run.
+    Matching keys and shapes are not enough, because a variant may have a different
+    stride or activation. So both networks are run on a random image and compared.
+
+    Args:
+        state: The weights of `network`, with our keys.
+        pooled: Computes the (N, D) pooled features of `network` from images.
     """
     stem = getattr(network, 'conv1', None)
     known: Mapping[str, Any] = dict(
-        num_heads=_first(network, 'num_heads'),
-        norm_eps=_first(network, 'eps'),
+        num_heads=_first_attribute(network, 'num_heads'),
+        norm_eps=_first_attribute(network, 'eps'),
         style=getattr(network, 'style', 'pytorch'),
         stem_padding=stem.padding[0] if isinstance(stem, nn.Conv2d) else None,
     )
@@ -134,5 +153,6 @@ def builtin_equivalent(
     return (backbone, config) if same else None
 
 
-def _first(network: nn.Module, name: str) -> Any:
+def _first_attribute(network: nn.Module, name: str) -> Any:
+    """Return the attribute `name` of the first submodule that has it, or None."""
     return next((getattr(m, name) for m in network.modules() if hasattr(m, name)), None)

@@ -1,4 +1,4 @@
-"""detectron2: a pickle of NumPy arrays, which it matches by their names' endings."""
+"""Export to detectron2: a pickle of NumPy arrays, matched by key suffix."""
 
 import pickle
 from pathlib import Path
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from selfsup.checkpoints.formats.export import (
     Export,
-    last_map,
-    plain,
+    last_feature_map,
     refuse,
+    standard_backbone,
     state_of,
 )
 from selfsup.checkpoints.formats.state_dict import Renaming
@@ -32,7 +32,7 @@ def _resnet_names() -> dict[str, str]:
 
 
 class _Array:
-    """Pickles as an array by names that NumPy 1 has too."""
+    """Pickles a tensor as a float32 array that both NumPy 1 and 2 can load."""
 
     def __init__(self, values: Tensor) -> None:
         self.values = values.float().numpy()
@@ -42,14 +42,15 @@ class _Array:
 
 
 def write(encoder: Encoder, path: Path) -> Export:
-    backbone = plain(encoder, 'detectron2')
+    """Write a ResNet as a .pkl file, with the detectron2 config options it needs."""
+    backbone = standard_backbone(encoder, 'detectron2')
     statistics = encoder.preprocessing.in_file_units()
     if not isinstance(backbone, ResNet):
         raise UserError(
             'No release of detectron2 has a ViT. Its ViTDet code reads state dicts '
-            "with timm's names: pass --to timm --out F.pth."
+            "with timm's keys, so pass --to timm --out F.pth."
         )
-    # Its defaults are BGR, a deviation of 1, and the stride on the 1×1.
+    # detectron2 defaults to BGR, a std of 1, and the stride on the 1×1 convolution.
     options = {
         'INPUT.FORMAT': 'L' if backbone.in_channels == 1 else 'RGB',
         'MODEL.PIXEL_MEAN': statistics['mean'],
@@ -73,14 +74,14 @@ def write(encoder: Encoder, path: Path) -> Export:
         'model.load_state_dict({k: torch.from_numpy(v) for k, v in arrays.items()})',
         "features = model.eval()(images)['res5']",
     ]
-    return Export(lines, last_map(backbone))
+    return Export(lines, last_feature_map(backbone))
 
 
 def _resnet_options(resnet: ResNet) -> dict[str, Any]:
-    usual = resnet.depth in (50, 101, 152) or (
+    supported = resnet.depth in (50, 101, 152) or (
         resnet.depth in (18, 34) and resnet.width == 1
     )
-    refuse('detectron2', 'ResNet of this size', unless=usual)
+    refuse('detectron2', 'ResNet of this size', unless=supported)
     refuse('detectron2', 'ResNet with a 3×3 stem', unless=not resnet.cifar_stem)
     options = dict(
         DEPTH=resnet.depth,

@@ -1,4 +1,4 @@
-"""BYOL's official checkpoints: a dill pickle of Haiku's parameters and BN state."""
+"""Read BYOL's official checkpoints: dill pickles of Haiku parameters and BN state."""
 
 import re
 from collections.abc import Iterator
@@ -28,26 +28,35 @@ _HEADS = re.compile(r'(projector|predictor|classifier|[^/]+/logits)/')
 
 
 def read_branches(experiment: Any, source: object) -> dict[str, State]:
-    """Return the online and the target backbone, with our names."""
+    """Return the state dicts of the 'online' and 'teacher' backbones, with our keys.
+
+    Args:
+        experiment: The checkpoint's `experiment_state`, as loaded by `safe_load`.
+        source: The name of the weights, for error messages.
+    """
     try:
         # The named tuple starts with both networks' parameters, then both BN states.
         parts = experiment.args if isinstance(experiment, PickleStub) else experiment
         online, target, online_state, target_state = parts[:4]
         branches = dict(online=(online, online_state), teacher=(target, target_state))
-        states = {name: dict(_backbone(trees)) for name, trees in branches.items()}
+        states = {
+            name: dict(_backbone_tensors(trees)) for name, trees in branches.items()
+        }
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"{source} is not laid out as BYOL's ResNet v1 checkpoints are ({error!r})."
         ) from error
     if 'layer1.0.conv3.weight' not in states['online']:
         raise UserError(
-            f"{source} has no bottleneck blocks, and Haiku's releases differ in where "
-            'its other blocks have their stride.'
+            f'{source} has no bottleneck blocks. Such ResNets are not supported, '
+            'because the position of the stride in their blocks differs between Haiku '
+            'versions.'
         )
     return states
 
 
-def _backbone(trees: tuple) -> Iterator[tuple[str, Any]]:
+def _backbone_tensors(trees: tuple) -> Iterator[tuple[str, Any]]:
+    """Yield the backbone's tensors, with our keys and in torch's layout."""
     for path, array in _leaves(trees, ''):
         path = path.replace('/~', '')
         if _HEADS.match(path) or path.endswith(('/counter', '/hidden')):
@@ -62,7 +71,7 @@ def _backbone(trees: tuple) -> Iterator[tuple[str, Any]]:
 
 
 def _leaves(node: Any, path: str) -> Iterator[tuple[str, PickleStub]]:
-    """Yield the arrays by their keys, whichever of Haiku's mapping types holds them."""
+    """Yield each array with its path, from any of Haiku's mapping types."""
     if isinstance(node, PickleStub):
         if node.origin.endswith(('_reconstruct', '_frombuffer', '_create_array')):
             yield path, node
@@ -70,8 +79,8 @@ def _leaves(node: Any, path: str) -> Iterator[tuple[str, PickleStub]]:
             yield from _leaves((node.args, node.state, node.entries), path)
     elif isinstance(node, dict):
         for key, child in node.items():
-            field = key.startswith('_')  # of the mapping's own, such as _storage
-            yield from _leaves(child, path if field else f'{path}/{key}'.lstrip('/'))
+            internal = key.startswith('_')  # an internal field, such as _storage
+            yield from _leaves(child, path if internal else f'{path}/{key}'.lstrip('/'))
     elif isinstance(node, list | tuple):
         for child in node:
             yield from _leaves(child, path)

@@ -1,4 +1,4 @@
-"""ONNX: any backbone, from normalised `images` to pooled `features`."""
+"""Export any backbone to ONNX, from normalised `images` to pooled `features`."""
 
 import json
 import logging
@@ -14,21 +14,22 @@ from selfsup.errors import UserError
 from selfsup.models.backbones import ConvNet, ResNet
 from selfsup.models.encoder import Encoder
 
-_MAX_BYTES = 2**31 - 2**24  # of one protobuf file, less room for the graph
+_MAX_BYTES = 2**31 - 2**24  # the protobuf size limit, minus room for the graph
 
 
 def write(encoder: Encoder, path: Path) -> Export:
+    """Write one ONNX file, with the preprocessing settings in its metadata."""
     if not find_spec('onnxscript') or torch.__version__ < '2.7':
         raise UserError("Writing ONNX needs `pip install 'selfsup[onnx]'`.")
-    backbone, view = encoder.backbone, encoder.preprocessing
+    backbone, preprocess = encoder.backbone, encoder.preprocessing
     if sum(value.nbytes for value in backbone.state_dict().values()) > _MAX_BYTES:
-        raise UserError('This backbone is too large for one ONNX file, of 2 GB.')
+        raise UserError('This backbone exceeds the 2 GB limit of a single ONNX file.')
     any_size = (
         type(backbone) in (ResNet, ConvNet)
         and getattr(backbone, 'style', '') != 'haiku'
     )
     axes = {0: 'batch', 2: 'height', 3: 'width'} if any_size else {0: 'batch'}
-    example = torch.zeros(2, len(view.mean), view.crop, view.crop)
+    example = torch.zeros(2, len(preprocess.mean), preprocess.crop, preprocess.crop)
     logging.disable(logging.WARNING)  # The exporter lists operators that it skips.
     try:
         with warnings.catch_warnings(), torch.no_grad():
@@ -45,8 +46,12 @@ def write(encoder: Encoder, path: Path) -> Export:
     finally:
         logging.disable(logging.NOTSET)
     assert program is not None
-    about = asdict(view) if view.is_rgb8 else asdict(view) | view.in_file_units()
-    program.model.metadata_props['preprocess'] = json.dumps(about)
+    metadata = (
+        asdict(preprocess)
+        if preprocess.is_rgb8
+        else asdict(preprocess) | preprocess.in_file_units()
+    )
+    program.model.metadata_props['preprocess'] = json.dumps(metadata)
     program.save(path, external_data=False)
     lines = [
         'import onnxruntime',

@@ -1,4 +1,7 @@
-"""MMPreTrain, MMSelfSup, mmdet and mmseg: a `state_dict`, and the config in `meta`."""
+"""Read and write checkpoints of MMPreTrain, MMSelfSup, mmdet and mmseg.
+
+They contain a `state_dict`, and the text of the config in `meta`.
+"""
 
 import ast
 from collections.abc import Mapping
@@ -15,10 +18,10 @@ from selfsup.checkpoints.formats.builtin_backbones import (
 )
 from selfsup.checkpoints.formats.export import (
     Export,
-    last_map,
-    plain,
-    pooling,
+    last_feature_map,
+    pooling_code,
     refuse,
+    standard_backbone,
     state_of,
 )
 from selfsup.checkpoints.formats.state_dict import (
@@ -40,12 +43,12 @@ _MMSEG_VIT = Renaming(
     vit_blocks('layers.#.attn.attn.', qkv='in_proj_', proj='out_proj.')
 )
 _NOT_GEOMETRIC = ('Load', 'Pack', 'Normalize', 'Collect', 'ImageToTensor', 'ToTensor')
-# How a backbone was used in its run, as opposed to what it computes.
-_OF_THE_RUN = ('out_indices', 'frozen_stages', 'norm_eval', 'with_cp', '_scope_')
+# Options that describe how a run used the backbone, not what the backbone computes.
+_RUN_OPTIONS = ('out_indices', 'frozen_stages', 'norm_eval', 'with_cp', '_scope_')
 
 
 def stored_config(contents: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the plain values in a checkpoint's config. It is parsed, never run."""
+    """Return the literal values in a checkpoint's config, without executing it."""
     meta = contents.get('meta')
     text = meta.get('cfg') or meta.get('config') if isinstance(meta, dict) else None
     values = {}
@@ -58,6 +61,7 @@ def stored_config(contents: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _literal(node: ast.expr) -> Any:
+    """Evaluate a literal, like `ast.literal_eval`, but also accept `dict(...)`."""
     if isinstance(node, ast.Call) and getattr(node.func, 'id', None) == 'dict':
         return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
     if isinstance(node, ast.List | ast.Tuple):
@@ -65,8 +69,11 @@ def _literal(node: ast.expr) -> Any:
     return ast.literal_eval(node)
 
 
-def twin(adapter: Any) -> BuiltinBackbone | None:
-    """Return our backbone that equals an mmpretrain one. We share its names."""
+def as_builtin(adapter: Any) -> BuiltinBackbone | None:
+    """Return the built-in equivalent of a wrapped mmpretrain backbone, if any.
+
+    The built-in backbones use mmpretrain's keys, so no renaming is needed.
+    """
     return builtin_equivalent(
         adapter.network.state_dict(), adapter.network, adapter.eval()
     )
@@ -75,9 +82,13 @@ def twin(adapter: Any) -> BuiltinBackbone | None:
 def read_backbone(
     config: Mapping[str, Any], state: State, source: object
 ) -> BuiltinBackbone:
-    """Build the backbone that the stored config names, as mmpretrain has it."""
+    """Build the mmpretrain backbone in the stored config, and load `state`.
+
+    Weights for BGR input are converted to RGB. The built-in equivalent is returned if
+    there is one.
+    """
     options = {
-        k: v for k, v in config['model']['backbone'].items() if k not in _OF_THE_RUN
+        k: v for k, v in config['model']['backbone'].items() if k not in _RUN_OPTIONS
     }
     options['type'] = 'mmpretrain.' + options['type'].rpartition('.')[2]
     if 'SyncBN' in options.get('norm_cfg', {}).get('type', ''):
@@ -88,7 +99,7 @@ def read_backbone(
     if _takes_bgr(config):
         first = next(p for p in adapter.parameters() if p.ndim == 4 and p.shape[1] == 3)
         first.data = first.data.flip(1)
-    return twin(adapter) or (adapter, options)
+    return as_builtin(adapter) or (adapter, options)
 
 
 def _data_preprocessor(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -98,56 +109,68 @@ def _data_preprocessor(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _takes_bgr(config: Mapping[str, Any]) -> bool:
-    given = _data_preprocessor(config)
-    converts = given.get('to_rgb') or given.get('bgr_to_rgb')
-    # Files are read as BGR, but CIFAR's arrays are RGB, so converting makes those BGR.
+    """Return whether the network was trained on BGR images."""
+    preprocessor = _data_preprocessor(config)
+    converts = preprocessor.get('to_rgb') or preprocessor.get('bgr_to_rgb')
+    # Image files are decoded as BGR, so swapping the channels gives RGB. CIFAR's arrays
+    # are RGB, so swapping gives BGR.
     cifar = 'CIFAR' in str(config.get('train_dataloader'))
-    return len(given.get('mean') or ()) == 3 and bool(converts) == cifar
+    return len(preprocessor.get('mean') or ()) == 3 and bool(converts) == cifar
 
 
 def read_statistics(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields of `Preprocess` that the stored normalisation gives, if any."""
-    given = _data_preprocessor(config)
-    if not given.get('mean'):
+    """Return the `Preprocess` fields for the stored normalisation, if there is one."""
+    preprocessor = _data_preprocessor(config)
+    if not preprocessor.get('mean'):
         return {}
     step = -1 if _takes_bgr(config) else 1
-    values = {key: given[key][::step] for key in ('mean', 'std')}
-    view = Preprocess.from_file_units(config.get('value_range', (0, 255)), **values)
-    return dict(mean=view.mean, std=view.std, value_range=view.value_range)
+    values = {key: preprocessor[key][::step] for key in ('mean', 'std')}
+    preprocess = Preprocess.from_file_units(
+        config.get('value_range', (0, 255)), **values
+    )
+    return dict(
+        mean=preprocess.mean, std=preprocess.std, value_range=preprocess.value_range
+    )
 
 
 def read_test_view(config: Mapping[str, Any], source: object) -> dict[str, Any]:
-    """Return the fields of `Preprocess` that the stored test pipeline gives, if any."""
+    """Return the `Preprocess` fields for the stored test pipeline, if there is one."""
     loader = config.get('val_dataloader') or config.get('test_dataloader') or {}
     pipeline = loader.get('dataset', {}).get('pipeline', [])
-    steps = [dict(each, type=each['type'].rpartition('.')[2]) for each in pipeline]
-    steps = [each for each in steps if not each['type'].startswith(_NOT_GEOMETRIC)]
+    steps = [dict(step, type=step['type'].rpartition('.')[2]) for step in pipeline]
+    steps = [step for step in steps if not step['type'].startswith(_NOT_GEOMETRIC)]
     if not steps:
         return {}
-    view = _resizing(first := steps[0])
-    if view and [each['type'] for each in steps[1:]] == ['CenterCrop']:
-        view['crop'] = _square_side(steps[1]['crop_size'])
+    fields = _resize_fields(first := steps[0])
+    if fields and [step['type'] for step in steps[1:]] == ['CenterCrop']:
+        fields['crop'] = _square_side(steps[1]['crop_size'])
     elif len(steps) > 1:
-        view = {}
-    if not view or None in view.values() or view['interpolation'] not in INTERPOLATIONS:
+        fields = {}
+    if (
+        not fields
+        or None in fields.values()
+        or fields['interpolation'] not in INTERPOLATIONS
+    ):
         raise UserError(
-            f'{source} has a test view that we lack ({first["type"]}, ...). Give one '
-            'by ending its name with #resize=256,crop=224.'
+            f'{source} has a test pipeline that selfsup does not support '
+            f'({first["type"]}, ...). Set the sizes by appending options to the path, '
+            'as in #resize=256,crop=224.'
         )
-    return view
+    return fields
 
 
-def _resizing(step: Mapping[str, Any]) -> dict[str, Any]:
-    view = dict(interpolation=step.get('interpolation', 'bilinear'), squash=False)
+def _resize_fields(step: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `Preprocess` fields for a resize step, or {} if it is unsupported."""
+    fields = dict(interpolation=step.get('interpolation', 'bilinear'), squash=False)
     if step['type'] == 'ResizeEdge' and step.get('edge', 'short') == 'short':
-        return dict(view, resize=step['scale'], crop=step['scale'])
+        return dict(fields, resize=step['scale'], crop=step['scale'])
     if step['type'] == 'Resize' and not step.get('keep_ratio'):
         side = _square_side(step.get('scale'))
-        return dict(view, resize=side, crop=side, squash=True)
+        return dict(fields, resize=side, crop=side, squash=True)
     if step['type'] == 'EfficientNetCenterCrop':
-        crop, kernel = step['crop_size'], step.get('interpolation', 'bicubic')
+        crop, interpolation = step['crop_size'], step.get('interpolation', 'bicubic')
         resize = crop + step.get('crop_padding', 32)
-        return dict(view, resize=resize, crop=crop, interpolation=kernel)
+        return dict(fields, resize=resize, crop=crop, interpolation=interpolation)
     return {}
 
 
@@ -157,47 +180,53 @@ def _square_side(size: Any) -> int | None:
 
 
 def write(library: str, encoder: Encoder, path: Path) -> Export:
-    prepare_mmpretrain()  # for the check
-    state, classifies = state_of(encoder.backbone), library == 'mmpretrain'
-    expected, output = last_map(encoder.backbone), ''
-    if classifies and encoder.library == 'mmpretrain':
+    """Write a checkpoint for `library`: 'mmpretrain', 'mmdet' or 'mmseg'."""
+    prepare_mmpretrain()  # The export check imports mmpretrain.
+    state, for_mmpretrain = state_of(encoder.backbone), library == 'mmpretrain'
+    expected, output = last_feature_map(encoder.backbone), ''
+    if for_mmpretrain and encoder.library == 'mmpretrain':
         config = dict(encoder.config_with(None))
         config['type'] = config['type'].removeprefix('mmpretrain.')
         state = with_prefix(state, 'network.')
         expected = partial(_last_output, encoder.backbone)
-    elif isinstance(backbone := plain(encoder, library), ResNet):
-        config = _resnet(backbone, library)
+    elif isinstance(backbone := standard_backbone(encoder, library), ResNet):
+        config = _resnet_config(backbone, library)
     elif library == 'mmseg':
-        config, state = _mmseg_vit(backbone), _MMSEG_VIT.theirs(state)
-    elif classifies:
-        config, expected, output = _vit(backbone), backbone, ''
+        config, state = _mmseg_vit_config(backbone), _MMSEG_VIT.theirs(state)
+    elif for_mmpretrain:
+        config, expected, output = _vit_config(backbone), backbone, ''
         if backbone.pool != 'cls':
-            config['out_type'], output = 'raw', pooling(backbone)
+            config['out_type'], output = 'raw', pooling_code(backbone)
     else:
-        config = dict(_vit(backbone), out_type='featmap')
+        config = dict(_vit_config(backbone), out_type='featmap')
         config['type'] = 'mmpretrain.VisionTransformer'
 
-    # A whole classifier's names for mmpretrain, whose tools expect them.
-    prefix = 'backbone.' * classifies
-    order = 'to_rgb' if classifies else 'bgr_to_rgb'
-    view = encoder.preprocessing
-    normalisation = {**view.in_file_units(), order: len(view.mean) == 3}
+    # mmpretrain's tools expect the keys of a full classifier.
+    prefix = 'backbone.' if for_mmpretrain else ''
+    to_rgb_key = 'to_rgb' if for_mmpretrain else 'bgr_to_rgb'
+    preprocess = encoder.preprocessing
+    normalisation = {
+        **preprocess.in_file_units(),
+        to_rgb_key: len(preprocess.mean) == 3,
+    }
     torch.save(
         dict(
             state_dict={prefix + key: value for key, value in state.items()},
-            meta=dict(cfg=_config_text(config, normalisation, view)),
+            meta=dict(cfg=_config_text(config, normalisation, preprocess)),
         ),
         path,
     )
     weights = "torch.load(path, weights_only=True)['state_dict']"
-    holder = 'torch.nn.ModuleDict(dict(backbone=model))' if classifies else 'model'
+    load_target = (
+        'torch.nn.ModuleDict(dict(backbone=model))' if for_mmpretrain else 'model'
+    )
     lines = [
         f'import torch, {library}.models',
         f'from {library}.registry import MODELS',
         f'backbone = {config!r}',
         f'data_preprocessor = {normalisation!r}',
         f'model = MODELS.build(dict(backbone, _scope_={library!r}))',
-        f'{holder}.load_state_dict({weights})',
+        f'{load_target}.load_state_dict({weights})',
         'model.eval()',
         f'features = model(images)[-1]{output}',
     ]
@@ -210,24 +239,25 @@ def _last_output(adapter: Any, images: torch.Tensor) -> torch.Tensor:
     return adapter.network(images)[-1]
 
 
-def _config_text(backbone: dict, normalisation: dict, view: Preprocess) -> str:
-    resize = dict(type='ResizeEdge', scale=view.resize)
-    if view.squash:
-        resize = dict(type='Resize', scale=(view.resize, view.resize))
+def _config_text(backbone: dict, normalisation: dict, preprocess: Preprocess) -> str:
+    """Return the text of the config that is stored in the checkpoint's `meta`."""
+    resize = dict(type='ResizeEdge', scale=preprocess.resize)
+    if preprocess.squash:
+        resize = dict(type='Resize', scale=(preprocess.resize, preprocess.resize))
     pipeline = [
-        dict(resize, interpolation=view.interpolation),
-        dict(type='CenterCrop', crop_size=view.crop),
+        dict(resize, interpolation=preprocess.interpolation),
+        dict(type='CenterCrop', crop_size=preprocess.crop),
     ]
     values = dict(
         model=dict(backbone=backbone),
         data_preprocessor=normalisation,
-        value_range=view.value_range,
+        value_range=preprocess.value_range,
         val_dataloader=dict(dataset=dict(pipeline=pipeline)),
     )
     return ''.join(f'{key} = {value!r}\n' for key, value in values.items())
 
 
-def _resnet(resnet: ResNet, library: str) -> dict[str, Any]:
+def _resnet_config(resnet: ResNet, library: str) -> dict[str, Any]:
     refuse(library, f'ResNet-{resnet.depth}', unless=resnet.depth not in (10, 200))
     if library != 'mmpretrain':
         refuse(library, 'ResNet with a 3×3 stem', unless=not resnet.cifar_stem)
@@ -241,7 +271,7 @@ def _resnet(resnet: ResNet, library: str) -> dict[str, Any]:
     )
 
 
-def _sizes(vit: MaskedViT) -> dict[str, Any]:
+def _common_vit_config(vit: MaskedViT) -> dict[str, Any]:
     return dict(
         type='VisionTransformer',
         img_size=vit.img_size,
@@ -251,13 +281,13 @@ def _sizes(vit: MaskedViT) -> dict[str, Any]:
     )
 
 
-def _vit(vit: MaskedViT) -> dict[str, Any]:
-    return dict(_sizes(vit), arch=vit.arch._asdict())
+def _vit_config(vit: MaskedViT) -> dict[str, Any]:
+    return dict(_common_vit_config(vit), arch=vit.arch._asdict())
 
 
-def _mmseg_vit(vit: MaskedViT) -> dict[str, Any]:
+def _mmseg_vit_config(vit: MaskedViT) -> dict[str, Any]:
     width, depth, heads, hidden = vit.arch
     refuse('mmseg', 'ViT with this MLP width', unless=hidden % width == 0)
     arch = dict(embed_dims=width, num_layers=depth, num_heads=heads)
-    norms = dict(patch_bias=True, final_norm=True)  # It has neither by default.
-    return dict(_sizes(vit), **arch, mlp_ratio=hidden // width, **norms)
+    norms = dict(patch_bias=True, final_norm=True)  # Both are off by default in mmseg.
+    return dict(_common_vit_config(vit), **arch, mlp_ratio=hidden // width, **norms)

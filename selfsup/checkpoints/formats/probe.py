@@ -1,6 +1,8 @@
-"""Runs an export's lines. As a script, it runs in any environment that has torch.
+"""Run the code that loads an export, to check it in the target library.
 
-Usage: python -I probe.py JOB.pt, which it replaces with the answer.
+As a script, this file runs in any environment that has torch.
+
+Usage: `python -I probe.py JOB.pt`. The result overwrites JOB.pt.
 """
 
 import sys
@@ -10,23 +12,31 @@ import torch
 
 
 def probe(code: str, path: str, inputs: list[torch.Tensor]) -> dict[str, Any]:
-    """Return each input's `features`, that the library is `absent`, or a `fault`."""
+    """Run `code` on each of the (N, C, H, W) `inputs`.
+
+    Args:
+        code: Python that reads `path` and `images`, and sets `features`.
+
+    Returns:
+        A dict with one key: `features` (a tensor for each input), `import_error` if the
+            library cannot be imported, or `error` if the code fails.
+    """
     imports = [
         line for line in code.splitlines() if line.startswith(('import', 'from'))
     ]
     try:
         exec('\n'.join(imports), {})
     except (ImportError, AssertionError) as error:  # mmdet asserts mmcv's version.
-        return dict(absent=str(error))
+        return dict(import_error=str(error))
     features = []
     try:
         for images in inputs:
-            names: dict[str, Any] = dict(path=path, images=images)
+            namespace: dict[str, Any] = dict(path=path, images=images)
             with torch.no_grad():
-                exec(code, names)
-            features.append(torch.as_tensor(names['features']))
+                exec(code, namespace)
+            features.append(torch.as_tensor(namespace['features']))
     except Exception as error:
-        return dict(fault=f'{type(error).__name__}: {error}')
+        return dict(error=f'{type(error).__name__}: {error}')
     return dict(features=features)
 
 

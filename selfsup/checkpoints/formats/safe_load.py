@@ -1,8 +1,8 @@
-"""Reading torch files and pickles without running anything that they name.
+"""Load torch files and pickles without running any code from them.
 
-Published checkpoints hold option objects, logs and named tuples, so `weights_only`
-refuses them. Here each name in a pickle, but for tensors' own, stands for a placeholder
-that only notes what it is given.
+Published checkpoints contain option objects, logs and named tuples, so
+`weights_only=True` rejects them. Here, every global in a pickle, except those needed to
+rebuild tensors, is replaced by a stub that only records its arguments.
 """
 
 import pickle
@@ -21,9 +21,15 @@ from selfsup.errors import UserError
 
 
 class PickleStub(type):
-    """A class, function or object that a pickle names or makes.
+    """A placeholder for a class, function or object in a pickle.
 
-    It is a class itself, because a pickle may go on to call or instantiate it.
+    Each stub is itself a class, because the pickle may call or instantiate it.
+
+    Attributes:
+        origin: The dotted name of the global that it replaces.
+        args: The arguments that it was called with, and any items added to it.
+        state: The value passed to `__setstate__`.
+        entries: The items set on it by key.
     """
 
     origin: str
@@ -38,17 +44,19 @@ class PickleStub(type):
         cls.entries[key] = value
 
     def extend(cls, values: Any) -> None:
+        """Record items that the pickle adds to a list."""
         cls.args += tuple(values)
 
     def add(cls, value: Any) -> None:
+        """Record an item that the pickle adds to a set or list."""
         cls.args += (value,)
 
     append = add
 
 
-def _inert(origin: str, args: tuple = ()) -> PickleStub:
+def _make_stub(origin: str, args: tuple = ()) -> PickleStub:
     def call(cls: PickleStub, *args: Any, **_: Any) -> PickleStub:
-        return _inert(origin, args)
+        return _make_stub(origin, args)
 
     fields: Any = dict(origin=origin, args=args, state=None, entries={}, __new__=call)
     return PickleStub('PickleStub', (), fields)
@@ -56,7 +64,7 @@ def _inert(origin: str, args: tuple = ()) -> PickleStub:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # New functions each time, since a pickle may set attributes on what it gets.
+        # Return new lambdas, because a pickle can set attributes on what it receives.
         match f'{module}.{name}':
             case 'collections.OrderedDict':
                 return OrderedDict
@@ -66,14 +74,14 @@ class _Unpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             case '_codecs.encode':  # how protocol 2 stores bytes
                 return lambda text, *_: str.encode(text, 'latin1')
-        return _inert(f'{module}.{name}')
+        return _make_stub(f'{module}.{name}')
 
 
 def _unpickle(file: IO[bytes], **options: Any) -> Any:
     return _Unpickler(file, **options).load()
 
 
-_PICKLE = SimpleNamespace(__name__='inert', Unpickler=_Unpickler, load=_unpickle)
+_PICKLE = SimpleNamespace(__name__='stub_pickle', Unpickler=_Unpickler, load=_unpickle)
 
 
 def safe_load(path: Path) -> Any:
@@ -93,7 +101,9 @@ def _read(path: Path, file: IO[bytes]) -> Any:
     start = file.read(512)
     file.seek(0)
     if start.startswith(b'version https://git-lfs'):
-        raise UserError(f'{path} only points to the weights. Run `git lfs pull`.')
+        raise UserError(
+            f'{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.'
+        )
     if start[8:9] == b'{':
         return load_file(path)
     zipped = start.startswith(b'PK\x03\x04')
@@ -103,13 +113,13 @@ def _read(path: Path, file: IO[bytes]) -> Any:
                 raise UserError(f'{path} is a TorchScript program. Pass a state dict.')
     elif (first := _unpickle(file)) != torch.serialization.MAGIC_NUMBER:
         return first
-    elif tarfile.is_tarfile(path):  # which torch would unpack
+    elif tarfile.is_tarfile(path):  # torch.load would extract it.
         raise UserError(f'{path} is a tar archive, not a checkpoint.')
     return torch.load(path, 'cpu', _PICKLE, weights_only=False, mmap=zipped)
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    """Rebuild a pickled NumPy array of floats from its bytes."""
+    """Convert the `PickleStub` of a NumPy float array to a float32 tensor."""
     if array.origin.endswith('_frombuffer'):
         data, dtype, shape, order = array.args[:4]
     else:  # dill passes the state as an argument

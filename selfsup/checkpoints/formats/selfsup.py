@@ -1,4 +1,4 @@
-"""Our checkpoint file: tensors and plain data, with a version."""
+"""The selfsup checkpoint format: tensors and plain data, with a version number."""
 
 import copy
 import pickle
@@ -23,7 +23,7 @@ from selfsup.transforms import Preprocess
 
 FORMAT = 'selfsup'
 VERSION = 1
-EMA_PREFIX = '_ema.'  # of the averaged weights in a `state_dict`
+EMA_PREFIX = '_ema.'  # the key prefix of the EMA weights in a `state_dict`
 _TASK_IN_INIT = re.compile(r'weights (?P<weights>\w+), for images (?P<images>\w+)')
 
 
@@ -40,7 +40,11 @@ def _on_cpu(value: Any) -> Any:
 
 
 def write_checkpoint(contents: dict[str, Any], path: Path) -> None:
-    """Write `path` whole or not at all, and only if it can be read back safely."""
+    """Write a checkpoint atomically.
+
+    Nothing is written if a tensor is not finite, or if the file could not be loaded
+    with `weights_only=True`.
+    """
     contents = _on_cpu(contents)
     tensors = (x for x in tree_leaves(contents) if isinstance(x, torch.Tensor))
     if not all(x.isfinite().all() for x in tensors if x.is_floating_point()):
@@ -48,9 +52,9 @@ def write_checkpoint(contents: dict[str, Any], path: Path) -> None:
             f'Some weights are not finite, so {path} was not written. Lower the '
             'learning rate.'
         )
-    with atomic_path(path) as partial:
-        torch.save({'format': FORMAT, 'version': VERSION, **contents}, partial)
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+    with atomic_path(path) as temporary:
+        torch.save({'format': FORMAT, 'version': VERSION, **contents}, temporary)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(temporary):
             raise UserError(
                 f'A component put {", ".join(unsafe)} into the checkpoint. Save only '
                 'tensors, numbers, text, lists and dicts.'
@@ -58,7 +62,7 @@ def write_checkpoint(contents: dict[str, Any], path: Path) -> None:
 
 
 def is_intact(path: Path) -> bool:
-    """Read a checkpoint through, and compare the checksums that torch stored."""
+    """Read the entire file, and return whether its zip checksums match."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
@@ -73,13 +77,16 @@ def is_intact(path: Path) -> bool:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Map a checkpoint, so that only the tensors in use are read. It runs no code."""
+    """Load a checkpoint without running any code from it.
+
+    The file is memory-mapped, so only the tensors that are used are read.
+    """
     try:
         contents = torch.load(path, 'cpu', weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise UserError(
-            f'{path} holds more than tensors and plain data, so it is not a selfsup '
-            'checkpoint, and was not loaded.'
+            f'{path} contains more than tensors and plain data, so it is not a selfsup '
+            'checkpoint and was not loaded.'
         ) from error
     except (EOFError, OSError, RuntimeError, ValueError) as error:
         if isinstance(error, PermissionError):
@@ -89,28 +96,29 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise UserError(f'{path} is not a selfsup checkpoint.')
     if contents['version'] > VERSION:
         raise UserError(
-            f'{path} has format version {contents["version"]}, and this selfsup reads '
-            f'up to {VERSION}. Upgrade selfsup.'
+            f'{path} has format version {contents["version"]}, but this selfsup reads '
+            f'only versions up to {VERSION}. Upgrade selfsup.'
         )
-    return _with_task(contents)
+    return _migrate_task(contents)
 
 
-def _with_task(contents: dict[str, Any]) -> dict[str, Any]:
-    """Migrate a run of `eval` or `transfer` that stored its `task` inside its config."""
+def _migrate_task(contents: dict[str, Any]) -> dict[str, Any]:
+    """Migrate an `eval` or `transfer` checkpoint that has its `task` in its config."""
     config = contents.get('config', {})
-    if found := _TASK_IN_INIT.fullmatch(str(config.get('init'))):
+    if match := _TASK_IN_INIT.fullmatch(str(config.get('init'))):
         del config['init']
-        contents['task'] = dict(found.groupdict(), labels=config.pop('labels', None))
+        contents['task'] = dict(match.groupdict(), labels=config.pop('labels', None))
     return contents
 
 
 def load_run_weights(
     model: nn.Module, checkpoint: dict[str, Any], source: Path, averaged: bool = False
 ) -> None:
-    """Load a run's whole algorithm, strictly.
+    """Strictly load all weights of a run's algorithm into `model`.
 
     Args:
-        averaged: Take the weights of the run's `EMAHook`, if it had one.
+        source: The checkpoint's path, for error messages.
+        averaged: Load the weights of the run's `EMAHook`, if it had one.
     """
     state = copy.copy(checkpoint['state_dict'])  # This keeps its `_metadata`.
     averages = with_prefix(state, EMA_PREFIX)
@@ -134,11 +142,12 @@ def restore_encoder(
     source: Path,
     module: nn.Module | None = None,
 ) -> Encoder:
-    """Build and load the backbone of one branch.
+    """Build the backbone of one branch of a checkpoint, and load its weights.
 
     Args:
-        branch: By default the one that the method evaluates.
-        module: The backbone to load into, in place of the one that the file describes.
+        branch: Defaults to the branch that the method evaluates.
+        source: The checkpoint's path.
+        module: A backbone to load into, instead of building one from the stored config.
     """
     stored = checkpoint['encoder']
     branch = branch or stored['default_branch']
@@ -152,8 +161,8 @@ def restore_encoder(
     prefix = stored['branches'][branch]
     load_strict(backbone, with_prefix(checkpoint['state_dict'], prefix), source)
     preprocessing = construct(Preprocess, stored['preprocess'], 'preprocess')
-    about = (str(source), branch, stored['imports'], checkpoint.get('picked_on'))
-    encoder = Encoder(backbone, config, preprocessing, *about)
+    provenance = (str(source), branch, stored['imports'], checkpoint.get('picked_on'))
+    encoder = Encoder(backbone, config, preprocessing, *provenance)
     encoder.run_checkpoint = source if 'optimizer' in checkpoint else None
     encoder.collapse = checkpoint.get('collapse', ())
     loader = checkpoint.get('config', {}).get('train_dataloader', {})
@@ -163,7 +172,7 @@ def restore_encoder(
 
 
 def write_encoder(encoder: Encoder, path: Path) -> None:
-    """Write a checkpoint that holds the backbone alone."""
+    """Write a checkpoint that contains only the backbone and its preprocessing."""
     stored = dict(
         backbone=storable(encoder.config),
         branches={encoder.branch: ''},

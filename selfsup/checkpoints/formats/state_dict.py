@@ -1,4 +1,4 @@
-"""Translating the names in a state dict, in both directions."""
+"""Rename, filter and load state dicts."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,18 +13,23 @@ State = dict[str, Tensor]
 
 
 class Renaming:
-    """Maps the beginnings of our names to another library's. `#` stands for a number.
+    """Maps our state dict key prefixes to those of another library, and back.
 
-    The first pair that fits counts. A name that none fits stays as it is.
+    The first matching prefix is used. Keys that match no prefix are unchanged.
+
+    Args:
+        pairs: Their prefix for each of our prefixes. `#` matches a number.
     """
 
     def __init__(self, pairs: Mapping[str, str]) -> None:
         self.pairs = pairs
 
     def theirs(self, state: Mapping[str, Tensor]) -> State:
+        """Convert our keys to the other library's keys."""
         return _renamed(state, self.pairs.items())
 
     def ours(self, state: Mapping[str, Tensor]) -> State:
+        """Convert the other library's keys to our keys."""
         return _renamed(state, [pair[::-1] for pair in self.pairs.items()])
 
 
@@ -47,16 +52,22 @@ def _renamed(state: Mapping[str, Tensor], pairs: Iterable[tuple[str, ...]]) -> S
 
 
 def with_prefix(state: Mapping[str, Tensor], prefix: str) -> State:
-    """Keep the entries whose names start with `prefix`, and take it off."""
+    """Keep the entries whose keys start with `prefix`, and remove the prefix."""
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
 
 def without(state: Mapping[str, Tensor], *prefixes: str) -> State:
+    """Drop the entries whose keys start with any of `prefixes`."""
     return {k: v for k, v in state.items() if not k.startswith(prefixes)}
 
 
 def vit_blocks(block: str, **parts: str) -> dict[str, str]:
-    """Pair the layers of our ViT's blocks with those below another's `block`."""
+    """Return the `Renaming` pairs for the layers in a ViT block.
+
+    Args:
+        block: The other library's prefix of a block, such as 'blocks.#.'.
+        parts: Its names for the layers `ln1`, `qkv`, `proj`, `ln2`, `fc1` and `fc2`.
+    """
     ours = dict(
         ln1='ln1.',
         qkv='attn.qkv.',
@@ -69,7 +80,7 @@ def vit_blocks(block: str, **parts: str) -> dict[str, str]:
 
 
 def load_strict(module: torch.nn.Module, state: dict[str, Any], source: object) -> None:
-    """Load every tensor that `module` has and no other, or stop."""
+    """Load `state` strictly. Raise a `UserError` that names `source` if it fails."""
     try:
         module.load_state_dict(state)
     except RuntimeError as error:

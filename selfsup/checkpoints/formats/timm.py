@@ -1,4 +1,4 @@
-"""timm: `timm:NAME`, a folder with a config and weights, or a state dict."""
+"""Read and write timm models: `timm:NAME`, a model folder, or a state dict."""
 
 import json
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ from selfsup.checkpoints.formats.builtin_backbones import (
 )
 from selfsup.checkpoints.formats.export import (
     Export,
-    call,
-    plain,
+    format_call,
     refuse,
     save_state_dict,
-    small_stem,
+    standard_backbone,
     state_of,
+    stem_code,
 )
 from selfsup.checkpoints.formats.state_dict import (
     Renaming,
@@ -38,7 +38,7 @@ from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
 from selfsup.models.encoder import Encoder
 from selfsup.transforms import Preprocess
 
-# MSN's and detectron2's ViTs have these names too.
+# MSN's and detectron2's ViTs use the same keys.
 VIT = Renaming(
     {
         'patch_embed.projection.': 'patch_embed.proj.',
@@ -58,74 +58,97 @@ _VIT_NAMES = {192: 'tiny', 384: 'small', 768: 'base', 1024: 'large'}
 
 
 def read_published(name: str) -> Encoder:
-    """Download the weights, or take them from Hugging Face's cache."""
+    """Load timm's pretrained model `name`, from the Hugging Face Hub or its cache."""
     import timm  # slow to import
 
     known = timm.list_pretrained()
     check_choice('timm model', name, {*known, *(n.split('.')[0] for n in known)})
     try:
-        # With its classifier: to leave that out, timm would load without checking.
+        # Keep the classifier: without it, timm would load the weights non-strictly.
         model: Any = timm.create_model(name, pretrained=True)
-    except Exception as error:  # The hub's clients share no base class.
+    except Exception as error:  # The Hub's errors have no common base class.
         raise UserError(f'Cannot get timm:{name}: {one_line(error)}') from error
-    view = model.pretrained_cfg
-    source = '.'.join(filter(None, [f'timm:{view["architecture"]}', view.get('tag')]))
-    return _adopt(model, dict(type=f'timm.{name}'), view, source)
+    pretrained_cfg = model.pretrained_cfg
+    source = '.'.join(
+        filter(
+            None, [f'timm:{pretrained_cfg["architecture"]}', pretrained_cfg.get('tag')]
+        )
+    )
+    return _to_encoder(model, dict(type=f'timm.{name}'), pretrained_cfg, source)
 
 
-def read_folder(about: Mapping[str, Any], state: State, source: str) -> Encoder:
-    """Read what `timm.models.save_for_hf` writes."""
+def read_folder(model_config: Mapping[str, Any], state: State, source: str) -> Encoder:
+    """Build the encoder from a folder written by `timm.models.save_for_hf`.
+
+    Args:
+        model_config: The contents of the folder's config.json.
+    """
     import timm
 
-    config = dict(about.get('model_args', {}), type=f'timm.{about["architecture"]}')
-    if 'global_pool' in about:
-        config.setdefault('global_pool', about['global_pool'])
+    config = dict(
+        model_config.get('model_args', {}), type=f'timm.{model_config["architecture"]}'
+    )
+    if 'global_pool' in model_config:
+        config.setdefault('global_pool', model_config['global_pool'])
     config = check_backbone_config(config, [])
     config.pop('num_classes', None)
     options = {key: value for key, value in config.items() if key != 'type'}
-    options |= dict(model_name=about['architecture'], num_classes=about['num_classes'])
+    options |= dict(
+        model_name=model_config['architecture'], num_classes=model_config['num_classes']
+    )
     model = construct(timm.create_model, options, source)
     load_strict(model, state, source)
-    view = dict(about['pretrained_cfg'], value_range=about.get('value_range'))
-    return _adopt(model, config, view, source)
+    pretrained_cfg = dict(
+        model_config['pretrained_cfg'], value_range=model_config.get('value_range')
+    )
+    return _to_encoder(model, config, pretrained_cfg, source)
 
 
 def read_run(
     name: str, options: Mapping[str, Any], state: State, source: str
 ) -> Encoder:
-    """Read the weights of the model `name`, from a train.py that ran with `options`."""
+    """Build the encoder from weights that were trained with timm's train.py.
+
+    Args:
+        name: The timm model name.
+        options: The command-line arguments of train.py.
+    """
     import timm
 
     check_timm_name(name)
-    usual = timm.models.get_pretrained_cfg(name)
-    view = asdict(usual) if usual else {}
+    defaults = timm.models.get_pretrained_cfg(name)
+    pretrained_cfg = asdict(defaults) if defaults else {}
     keys = ('mean', 'std', 'interpolation', 'crop_pct', 'input_size')
-    view |= {key: options[key] for key in keys if options.get(key)}
-    channels, *sides = view['input_size']
+    pretrained_cfg |= {key: options[key] for key in keys if options.get(key)}
+    channels, *sides = pretrained_cfg['input_size']
     channels = options.get('in_chans') or channels
     if not options.get('input_size') and (size := options.get('img_size')):
         sides = [size, size]
-    view['input_size'] = (channels, *sides)
-    for key in ('mean', 'std'):  # One value stands for all channels.
-        view[key] = list(view[key]) * (channels if len(view[key]) == 1 else 1)
-        if len(view[key]) != channels:  # as timm's loader has it for a grey model
-            view[key] = [float(np.mean(view[key]))] * channels
-    classes = len(state.get(f'{view["classifier"]}.weight', ()))
-    about: dict[str, Any] = dict(architecture=name, num_classes=classes)
-    about |= dict(
-        pretrained_cfg=view, model_args=dict(options.get('model_kwargs') or {})
+    pretrained_cfg['input_size'] = (channels, *sides)
+    for key in ('mean', 'std'):  # A single value applies to all channels.
+        pretrained_cfg[key] = list(pretrained_cfg[key]) * (
+            channels if len(pretrained_cfg[key]) == 1 else 1
+        )
+        # Average, as timm's loader does for a grey model.
+        if len(pretrained_cfg[key]) != channels:
+            pretrained_cfg[key] = [float(np.mean(pretrained_cfg[key]))] * channels
+    classes = len(state.get(f'{pretrained_cfg["classifier"]}.weight', ()))
+    model_config: dict[str, Any] = dict(architecture=name, num_classes=classes)
+    model_config |= dict(
+        pretrained_cfg=pretrained_cfg,
+        model_args=dict(options.get('model_kwargs') or {}),
     )
     if options.get('bn_eps'):
-        about['model_args']['bn_eps'] = options['bn_eps']
+        model_config['model_args']['bn_eps'] = options['bn_eps']
     if channels != 3:
-        about['model_args']['in_chans'] = channels
+        model_config['model_args']['in_chans'] = channels
     if options.get('gp'):
-        about['global_pool'] = options['gp']
-    return read_folder(about, state, source)
+        model_config['global_pool'] = options['gp']
+    return read_folder(model_config, state, source)
 
 
-def twin(model: Any) -> BuiltinBackbone | None:
-    """Return our backbone that equals a timm model without its classifier."""
+def as_builtin(model: Any) -> BuiltinBackbone | None:
+    """Return the built-in equivalent of a timm model without its classifier, if any."""
     classifier = model.pretrained_cfg.get('classifier')
     state = {
         k: v
@@ -139,62 +162,75 @@ def twin(model: Any) -> BuiltinBackbone | None:
     return builtin_equivalent(VIT.ours(state), model.eval(), pooled)
 
 
-def preprocess_of(view: Mapping[str, Any], source: str) -> Preprocess:
-    """Translate a timm model's `pretrained_cfg`."""
-    _, height, width = view['input_size']
-    if height != width or view['crop_pct'] > 1 or view.get('crop_mode') == 'border':
-        raise UserError(f'{source} needs a padded or oblong view, which we lack.')
+def preprocess_of(pretrained_cfg: Mapping[str, Any], source: str) -> Preprocess:
+    """Convert a timm model's `pretrained_cfg` to a `Preprocess`."""
+    _, height, width = pretrained_cfg['input_size']
+    if (
+        height != width
+        or pretrained_cfg['crop_pct'] > 1
+        or pretrained_cfg.get('crop_mode') == 'border'
+    ):
+        raise UserError(
+            f'{source} needs a padded or non-square test crop, which selfsup does not '
+            'support.'
+        )
     return Preprocess.from_hubs(
-        view.get('value_range'),
-        resize=int(height / view['crop_pct']),
+        pretrained_cfg.get('value_range'),
+        resize=int(height / pretrained_cfg['crop_pct']),
         crop=height,
-        interpolation=view['interpolation'],
-        mean=view['mean'],
-        std=view['std'],
-        squash=view.get('crop_mode') == 'squash',
+        interpolation=pretrained_cfg['interpolation'],
+        mean=pretrained_cfg['mean'],
+        std=pretrained_cfg['std'],
+        squash=pretrained_cfg.get('crop_mode') == 'squash',
     )
 
 
-def _adopt(
-    model: nn.Module, config: dict[str, Any], view: Mapping[str, Any], source: str
+def _to_encoder(
+    model: nn.Module,
+    config: dict[str, Any],
+    pretrained_cfg: Mapping[str, Any],
+    source: str,
 ) -> Encoder:
-    preprocessing = preprocess_of(view, source)
-    if native := twin(model):
-        return Encoder(*native, preprocessing, source, 'published')
+    """Wrap a timm model as an `Encoder`, with a built-in backbone if possible."""
+    preprocessing = preprocess_of(pretrained_cfg, source)
+    if builtin := as_builtin(model):
+        return Encoder(*builtin, preprocessing, source, 'published')
     backbone = build_backbone(config)
-    wanted = backbone.state_dict()
+    backbone_keys = backbone.state_dict()
     state = {f'network.{key}': value for key, value in model.state_dict().items()}
-    load_strict(backbone, {k: v for k, v in state.items() if k in wanted}, source)
+    load_strict(
+        backbone, {k: v for k, v in state.items() if k in backbone_keys}, source
+    )
     return Encoder(backbone, config, preprocessing, source, 'published')
 
 
 def write(encoder: Encoder, path: Path) -> Export:
-    """Write a state dict if `path` has a suffix, and else a folder with its config."""
+    """Write a state dict if `path` has a suffix, or else a model folder."""
     changes: list[str] = []
     state = state_of(encoder.backbone)
     library, _, name = str(encoder.config['type']).partition('.')
     if library == 'timm':
         options = {k: v for k, v in encoder.config_with(None).items() if k != 'type'}
         state = with_prefix(state, 'network.')
-    elif isinstance(backbone := plain(encoder, 'timm'), MaskedViT):
-        name, options, changes = _vit(backbone)
+    elif isinstance(backbone := standard_backbone(encoder, 'timm'), MaskedViT):
+        name, options, changes = _vit_spec(backbone)
         state = VIT.theirs(state)
     else:
-        name, options, changes = _resnet(backbone)
+        name, options, changes = _resnet_spec(backbone)
 
     if path.suffix:
         save_state_dict(state, encoder, path)
-        model = call('timm.create_model', repr(name), num_classes=0, **options)
+        model = format_call('timm.create_model', repr(name), num_classes=0, **options)
         changes.append('model.load_state_dict(torch.load(path, weights_only=True))')
     else:
         path.mkdir()
         save_file(state, path / 'model.safetensors', dict(format='pt'))
-        about = _folder_config(encoder, name, options)
-        (path / 'config.json').write_text(json.dumps(about, indent=2) + '\n')
+        model_config = _folder_config(encoder, name, options)
+        (path / 'config.json').write_text(json.dumps(model_config, indent=2) + '\n')
         if changes:
             raise UserError(
-                "timm's config.json cannot describe this stem or norm. End --out with "
-                '.pth for a state dict.'
+                "timm's config.json cannot describe this model's stem or norm layers. "
+                'Pass an --out path that ends in .pth to write a state dict instead.'
             )
         model = "timm.create_model(f'local-dir:{path}', pretrained=True)"
     lines = [
@@ -206,26 +242,27 @@ def write(encoder: Encoder, path: Path) -> Export:
     return Export(lines, any_size=isinstance(encoder.backbone, ResNet))
 
 
-# Its name, its options, and lines that change it.
-_Model = tuple[str, dict[str, Any], list[str]]
+# A timm model's name, its options, and code that modifies it after it is created.
+_ModelSpec = tuple[str, dict[str, Any], list[str]]
 
 
-def _resnet(resnet: ResNet) -> _Model:
+def _resnet_spec(resnet: ResNet) -> _ModelSpec:
     refuse('timm', 'ResNet of this width', unless=resnet.width == 1)
-    refuse('timm', 'stride on the 1×1', unless=resnet.style == 'pytorch')
+    refuse(
+        'timm',
+        'ResNet with the stride on the 1×1 convolution',
+        unless=resnet.style == 'pytorch',
+    )
     name, options = f'resnet{resnet.depth}', dict[str, Any]()
     if resnet.depth == 10:
         name, options['layers'] = 'resnet18', BLOCKS_PER_STAGE[10]
     if resnet.in_channels != 3:
         options['in_chans'] = resnet.in_channels
-    return (
-        name,
-        options,
-        small_stem(resnet) if resnet.stem_padding != 3 or resnet.cifar_stem else [],
-    )
+    custom_stem = resnet.stem_padding != 3 or resnet.cifar_stem
+    return name, options, stem_code(resnet) if custom_stem else []
 
 
-def _vit(vit: MaskedViT) -> _Model:
+def _vit_spec(vit: MaskedViT) -> _ModelSpec:
     width, depth, heads, hidden = vit.arch
     options: dict[str, Any] = dict(
         img_size=vit.img_size,
@@ -238,22 +275,24 @@ def _vit(vit: MaskedViT) -> _Model:
     )
     if vit.pool != 'cls':
         options |= dict(global_pool='avg', fc_norm=False, pool_include_prefix=True)
-    eps = [
+    set_eps = [
         'for layer in model.modules():',
         f'    if isinstance(layer, torch.nn.LayerNorm): layer.eps = {vit.norm_eps!r}',
     ]
     name = f'vit_{_VIT_NAMES.get(width, "base")}_patch16_224'
-    return name, options, eps if vit.norm_eps != 1e-6 else []
+    return name, options, set_eps if vit.norm_eps != 1e-6 else []
 
 
 def _folder_config(encoder: Encoder, name: str, options: dict[str, Any]) -> dict:
-    view = encoder.preprocessing
-    values = view.for_hubs()
+    """Return the contents of config.json for a model folder."""
+    preprocess = encoder.preprocessing
+    values = preprocess.for_hubs()
     pretrained = dict(
-        input_size=[len(view.mean), view.crop, view.crop],
-        crop_pct=view.crop / (view.resize + 1e-6),  # timm rounds the quotient down
-        crop_mode='squash' if view.squash else 'center',
-        interpolation=view.interpolation,
+        input_size=[len(preprocess.mean), preprocess.crop, preprocess.crop],
+        # timm rounds the quotient down
+        crop_pct=preprocess.crop / (preprocess.resize + 1e-6),
+        crop_mode='squash' if preprocess.squash else 'center',
+        interpolation=preprocess.interpolation,
         mean=values.pop('mean'),
         std=values.pop('std'),
         num_classes=0,

@@ -1,15 +1,18 @@
-"""torchvision: a state dict without the classifier. Our ResNet has its names."""
+"""The torchvision format: a state dict without the classifier.
+
+The built-in ResNet already uses torchvision's keys.
+"""
 
 from pathlib import Path
 
 from selfsup.checkpoints.formats.export import (
     Export,
-    call,
-    plain,
+    format_call,
     refuse,
     save_state_dict,
-    small_stem,
+    standard_backbone,
     state_of,
+    stem_code,
 )
 from selfsup.checkpoints.formats.state_dict import Renaming, State, vit_blocks
 from selfsup.models.backbones import MaskedViT, ResNet
@@ -34,19 +37,25 @@ _VIT = Renaming(
         ),
     }
 )
-# The published weights are older than today's names.
+# The published ViT weights use older keys for the MLP layers.
 _PUBLISHED_VIT = Renaming(vit_blocks(_BLOCK, fc1='mlp.linear_1.', fc2='mlp.linear_2.'))
 _LOAD = 'model.load_state_dict(torch.load(path, weights_only=True))'
 
 
 def our_names(state: State) -> State:
+    """Convert the keys of a torchvision ViT to ours. Other keys are unchanged."""
     return _PUBLISHED_VIT.ours(_VIT.ours(state))
 
 
 def write(encoder: Encoder, path: Path) -> Export:
-    backbone = plain(encoder, 'torchvision')
+    """Write a state dict for torchvision's `ResNet` or `VisionTransformer`."""
+    backbone = standard_backbone(encoder, 'torchvision')
     is_vit = isinstance(backbone, MaskedViT)
-    build = _vit(backbone) if isinstance(backbone, MaskedViT) else _resnet(backbone)
+    build = (
+        _vit_code(backbone)
+        if isinstance(backbone, MaskedViT)
+        else _resnet_code(backbone)
+    )
     state = state_of(backbone)
     save_state_dict(_VIT.theirs(state) if is_vit else state, encoder, path)
     lines = [
@@ -58,24 +67,31 @@ def write(encoder: Encoder, path: Path) -> Export:
     return Export(lines, any_size=not is_vit)
 
 
-def _resnet(resnet: ResNet) -> list[str]:
+def _resnet_code(resnet: ResNet) -> list[str]:
+    """Return the code that builds the matching torchvision ResNet."""
     refuse('torchvision', 'ResNet of this width', unless=resnet.width == 1)
-    refuse('torchvision', 'stride on the 1×1', unless=resnet.style == 'pytorch')
+    refuse(
+        'torchvision',
+        'ResNet with the stride on the 1×1 convolution',
+        unless=resnet.style == 'pytorch',
+    )
     model = f'resnet{resnet.depth}()'
     if resnet.depth in (10, 200):
         block = f'torchvision.models.resnet.{type(resnet.blocks()[0]).__name__}'
         model = f'ResNet({block}, {list(BLOCKS_PER_STAGE[resnet.depth])})'
     no_head = 'model.fc = torch.nn.Identity()'
-    return [f'model = torchvision.models.{model}', *small_stem(resnet), no_head]
+    return [f'model = torchvision.models.{model}', *stem_code(resnet), no_head]
 
 
-def _vit(vit: MaskedViT) -> list[str]:
+def _vit_code(vit: MaskedViT) -> list[str]:
+    """Return the code that builds the matching torchvision ViT."""
     refuse('torchvision', 'ViT that pools all tokens', unless=vit.pool == 'cls')
-    refuse('torchvision', 'ViT for other than RGB', unless=vit.in_channels == 3)
+    refuse('torchvision', 'ViT for non-RGB images', unless=vit.in_channels == 3)
     norm = f'norm_layer=lambda width: torch.nn.LayerNorm(width, {vit.norm_eps!r})'
-    model = call(
+    extra_arguments = [norm] if vit.norm_eps != 1e-6 else []
+    model = format_call(
         'torchvision.models.VisionTransformer',
-        *[norm] * (vit.norm_eps != 1e-6),
+        *extra_arguments,
         image_size=vit.img_size,
         patch_size=vit.patch_size,
         num_layers=vit.arch.num_layers,

@@ -1,4 +1,7 @@
-"""transformers: a folder with config.json, its processor's, and model.safetensors."""
+"""Read and write model folders of Hugging Face transformers.
+
+A folder contains config.json, preprocessor_config.json and model.safetensors.
+"""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +13,13 @@ import torch
 from safetensors.torch import save_file
 
 from selfsup.checkpoints.formats.builtin_backbones import BuiltinBackbone, build_builtin
-from selfsup.checkpoints.formats.export import Export, plain, pooling, refuse, state_of
+from selfsup.checkpoints.formats.export import (
+    Export,
+    pooling_code,
+    refuse,
+    standard_backbone,
+    state_of,
+)
 from selfsup.checkpoints.formats.state_dict import Renaming, State, vit_blocks, without
 from selfsup.errors import UserError, check_choice
 from selfsup.models.backbones import MaskedViT, ResNet
@@ -45,7 +54,7 @@ _VIT = Renaming(
         **vit_blocks(
             _BLOCK,
             ln1='layernorm_before.',
-            qkv='attention.attention.',  # then query, key or value
+            qkv='attention.attention.',  # followed by query, key or value
             proj='attention.output.dense.',
             ln2='layernorm_after.',
             fc1='intermediate.dense.',
@@ -57,49 +66,64 @@ _DINOV2 = Renaming(
     vit_blocks(_BLOCK, ln1='norm1.', ln2='norm2.', fc1='mlp.fc1.', fc2='mlp.fc2.')
 )
 _QKV = ('query', 'key', 'value')
-_RESAMPLE = {2: 'bilinear', 3: 'bicubic'}  # PIL's numbers
+_RESAMPLE = {2: 'bilinear', 3: 'bicubic'}  # PIL's resampling codes
 _MODEL_TYPES = ('resnet', 'vit', 'vit_msn', 'vit_mae', 'dinov2')
-# Settings that change the result and no tensor's shape, with the only values we have.
+# Settings that change the output but no tensor shape, with their only supported value.
 _FIXED = dict(downsample_in_first_stage=False, use_swiglu_ffn=False, qkv_bias=True)
 
 
-def read_model(about: Mapping[str, Any], state: State, source: str) -> BuiltinBackbone:
-    kind = about['model_type']
-    check_choice(f'model type, in {source},', kind, _MODEL_TYPES)
-    fixed = dict(_FIXED, hidden_act='relu' if kind == 'resnet' else 'gelu')
+def read_model(
+    model_config: Mapping[str, Any], state: State, source: str
+) -> BuiltinBackbone:
+    """Build the built-in backbone that matches a transformers model, and load it.
+
+    Args:
+        model_config: The contents of config.json.
+        source: The name of the weights, for error messages.
+    """
+    model_type = model_config['model_type']
+    check_choice(f'model type, in {source},', model_type, _MODEL_TYPES)
+    fixed = dict(_FIXED, hidden_act='relu' if model_type == 'resnet' else 'gelu')
     for key, value in fixed.items():
-        if about.get(key, value) != value:
+        if model_config.get(key, value) != value:
             raise UserError(
-                f'{source} has {key}={about[key]!r}; we have {value!r} only.'
+                f'{source} has {key}={model_config[key]!r}, but only {value!r} is '
+                'supported.'
             )
-    prefix = kind.split('_')[0] + '.'
+    prefix = model_type.split('_')[0] + '.'
     state = {key.removeprefix(prefix): value for key, value in state.items()}
     state = without(
         state, 'classifier.', 'pooler.', 'decoder.', 'embeddings.mask_token'
     )
-    if kind == 'resnet':
-        caffe = about.get('downsample_in_bottleneck') and about['layer_type'] != 'basic'
+    if model_type == 'resnet':
+        caffe = (
+            model_config.get('downsample_in_bottleneck')
+            and model_config['layer_type'] != 'basic'
+        )
         style = 'caffe' if caffe else 'pytorch'
         return build_builtin(_RESNET.ours(state), source, style=style)
     state = _DINOV2.ours(_VIT.ours(state))
-    for layer in range(about['num_hidden_layers']):
+    for layer in range(model_config['num_hidden_layers']):
         _join_qkv(state, f'layers.{layer}.attn.qkv.')
         _fold_layer_scales(state, layer)
     known = dict(
-        num_heads=about['num_attention_heads'], norm_eps=about['layer_norm_eps']
+        num_heads=model_config['num_attention_heads'],
+        norm_eps=model_config['layer_norm_eps'],
     )
     return build_builtin(state, source, **known)
 
 
 def _join_qkv(state: State, prefix: str) -> None:
+    """Concatenate the query, key and value tensors under `prefix`, in place."""
     for part in ('weight', 'bias'):
         names = [f'{prefix}{role}.{part}' for role in _QKV]
-        if all(name in state for name in names):  # If not, loading names the gap.
+        # Otherwise, strict loading reports the missing keys.
+        if all(name in state for name in names):
             state[prefix + part] = torch.cat([state.pop(name) for name in names])
 
 
 def _fold_layer_scales(state: State, layer: int) -> None:
-    """Move DINOv2's factor on each residual branch into the layer before it."""
+    """Fold DINOv2's LayerScale factors into the linear layers before them."""
     for number, name in enumerate(['attn.proj', 'ffn.layers.1'], 1):
         scale = f'encoder.layer.{layer}.layer_scale{number}.lambda1'
         weight, bias = (f'layers.{layer}.{name}.{part}' for part in ('weight', 'bias'))
@@ -109,34 +133,38 @@ def _fold_layer_scales(state: State, layer: int) -> None:
             state[bias] = factors * state[bias]
 
 
-def read_processor(about: Mapping[str, Any], channels: int) -> Preprocess:
-    def side(size: Any) -> int:
-        return (
-            size
-            if isinstance(size, int)
-            else size.get('shortest_edge') or size['height']
-        )
+def read_processor(processor: Mapping[str, Any], channels: int) -> Preprocess:
+    """Convert the contents of preprocessor_config.json to a `Preprocess`."""
 
-    size = about['size']
+    def side(size: Any) -> int:
+        if isinstance(size, int):
+            return size
+        return size.get('shortest_edge') or size['height']
+
+    size = processor['size']
     resize = crop = side(size)
-    if about.get('crop_pct'):  # ConvNeXt's processor, which ResNets use
+    if processor.get('crop_pct'):  # ConvNeXt's processor, which ResNets use
         squash = crop >= 384
-        resize = crop if squash else int(crop / about['crop_pct'])
+        resize = crop if squash else int(crop / processor['crop_pct'])
     else:
-        cropped = about.get('do_center_crop', False)
-        crop = side(about['crop_size']) if cropped else crop
+        cropped = processor.get('do_center_crop', False)
+        crop = side(processor['crop_size']) if cropped else crop
         squash = not cropped if isinstance(size, int) else not size.get('shortest_edge')
-    # ViT's first processors left it out.
-    if (resample := about.get('resample', 2)) not in _RESAMPLE:
+    # Early ViT processor configs have no `resample` key.
+    if (resample := processor.get('resample', 2)) not in _RESAMPLE:
         raise UserError(
-            'The image processor resizes neither bilinearly nor bicubically.'
+            "The image processor's interpolation is not supported. It must be "
+            'bilinear or bicubic.'
         )
     mean, std = [0.0] * channels, [1.0] * channels
-    if about.get('do_normalize', True):
-        mean, std = about['image_mean'], about['image_std']
-    if not about.get('value_range'):  # Ours apply to values that are divided by 255.
+    if processor.get('do_normalize', True):
+        mean, std = processor['image_mean'], processor['image_std']
+    # Our mean and std apply to pixel values divided by 255.
+    if not processor.get('value_range'):
         factor = (
-            about.get('rescale_factor', 1 / 255) if about.get('do_rescale', True) else 1
+            processor.get('rescale_factor', 1 / 255)
+            if processor.get('do_rescale', True)
+            else 1
         )
         mean, std = (
             [
@@ -148,37 +176,45 @@ def read_processor(about: Mapping[str, Any], channels: int) -> Preprocess:
     sizes = dict(
         resize=resize, crop=crop, interpolation=_RESAMPLE[resample], squash=squash
     )
-    return Preprocess.from_hubs(about.get('value_range'), **sizes, mean=mean, std=std)
+    return Preprocess.from_hubs(
+        processor.get('value_range'), **sizes, mean=mean, std=std
+    )
 
 
 def write(encoder: Encoder, path: Path) -> Export:
-    backbone = plain(encoder, 'transformers')
+    """Write a folder that `transformers.AutoModel.from_pretrained` can load."""
+    backbone = standard_backbone(encoder, 'transformers')
     if isinstance(backbone, MaskedViT):
         config = _vit_config(backbone)
         state = _VIT.theirs(_split_qkv(state_of(backbone)))
         options = ', add_pooling_layer=False'
-        output = 'interpolate_pos_encoding=True).last_hidden_state' + pooling(backbone)
+        output = 'interpolate_pos_encoding=True).last_hidden_state' + pooling_code(
+            backbone
+        )
     else:
         config, state = _resnet_config(backbone), _RESNET.theirs(state_of(backbone))
         options, output = '', 'return_dict=True).pooler_output.flatten(1)'
     path.mkdir()
     save_file(state, path / 'model.safetensors', dict(format='pt'))
     config['num_channels'] = backbone.in_channels
-    files = dict(config=config, preprocessor_config=_processor(encoder.preprocessing))
+    files = dict(
+        config=config, preprocessor_config=_processor_config(encoder.preprocessing)
+    )
     for name, contents in files.items():
         (path / f'{name}.json').write_text(json.dumps(contents, indent=2) + '\n')
     return Export(
         [
             'from transformers import AutoModel',
-            'model, faults = AutoModel.from_pretrained('
+            'model, info = AutoModel.from_pretrained('
             f'path, output_loading_info=True{options})',
-            'assert not any(faults.values()), faults',
+            'assert not any(info.values()), info',
             f'features = model(images, {output}',
         ]
     )
 
 
 def _split_qkv(state: State) -> State:
+    """Split each fused qkv tensor into query, key and value, in place."""
     for name in [name for name in state if '.qkv.' in name]:
         for role, rows in zip(_QKV, state.pop(name).chunk(3), strict=True):
             state[name.replace('.qkv.', f'.qkv.{role}.')] = rows.clone()
@@ -212,16 +248,19 @@ def _resnet_config(resnet: ResNet) -> dict[str, Any]:
     )
 
 
-def _processor(view: Preprocess) -> dict[str, Any]:
-    square, values = dict(height=view.resize, width=view.resize), view.for_hubs()
+def _processor_config(preprocess: Preprocess) -> dict[str, Any]:
+    square, values = (
+        dict(height=preprocess.resize, width=preprocess.resize),
+        preprocess.for_hubs(),
+    )
     return dict(
-        image_processor_type='BitImageProcessor',  # It has both resizing and cropping.
-        size=square if view.squash else dict(shortest_edge=view.resize),
+        image_processor_type='BitImageProcessor',  # It can both resize and crop.
+        size=square if preprocess.squash else dict(shortest_edge=preprocess.resize),
         do_center_crop=True,
-        crop_size=dict(height=view.crop, width=view.crop),
-        resample={name: n for n, name in _RESAMPLE.items()}[view.interpolation],
-        do_convert_rgb=view.is_rgb8,
-        rescale_factor=1 / 255 if view.eight_bit else 1,
+        crop_size=dict(height=preprocess.crop, width=preprocess.crop),
+        resample={name: n for n, name in _RESAMPLE.items()}[preprocess.interpolation],
+        do_convert_rgb=preprocess.is_rgb8,
+        rescale_factor=1 / 255 if preprocess.eight_bit else 1,
         image_mean=values.pop('mean'),
         image_std=values.pop('std'),
         **values,

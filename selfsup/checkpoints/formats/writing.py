@@ -1,4 +1,4 @@
-"""Writing an encoder for another library, and checking it there."""
+"""Export an encoder to another library, and check the export in that library."""
 
 import subprocess
 import tempfile
@@ -25,36 +25,39 @@ from selfsup.errors import UserError, one_line
 from selfsup.models.encoder import Encoder
 
 
-def _write_ours(encoder: Encoder, path: Path) -> Export:
+def _write_selfsup(encoder: Encoder, path: Path) -> Export:
     write_encoder(encoder, path)
     lines = ['import selfsup', 'features = selfsup.load(path)(images)']
     return Export(lines, any_size=False)
 
 
-_TORCH = ('.pth', '.pt', '.bin')
-# Each format's writer, and the endings of its path. '' is a folder.
+_TORCH_SUFFIXES = ('.pth', '.pt', '.bin')
+# Each format's writer and allowed path suffixes. '' means a folder.
 WRITERS: dict[str, tuple[Callable[[Encoder, Path], Export], tuple[str, ...]]] = {
-    'torchvision': (torchvision.write, _TORCH),
-    'timm': (timm.write, (*_TORCH, '')),
+    'torchvision': (torchvision.write, _TORCH_SUFFIXES),
+    'timm': (timm.write, (*_TORCH_SUFFIXES, '')),
     'transformers': (transformers.write, ('',)),
-    'mmpretrain': (partial(openmmlab.write, 'mmpretrain'), _TORCH),
-    'mmdet': (partial(openmmlab.write, 'mmdet'), _TORCH),
-    'mmseg': (partial(openmmlab.write, 'mmseg'), _TORCH),
+    'mmpretrain': (partial(openmmlab.write, 'mmpretrain'), _TORCH_SUFFIXES),
+    'mmdet': (partial(openmmlab.write, 'mmdet'), _TORCH_SUFFIXES),
+    'mmseg': (partial(openmmlab.write, 'mmseg'), _TORCH_SUFFIXES),
     'detectron2': (detectron2.write, ('.pkl',)),
     'onnx': (onnx.write, ('.onnx',)),
-    'selfsup': (_write_ours, _TORCH),
+    'selfsup': (_write_selfsup, _TORCH_SUFFIXES),
 }
 
 
 def to_builtin(encoder: Encoder) -> Encoder:
-    """Swap a timm or mmpretrain backbone for ours that computes the same, if any."""
+    """Replace a timm or mmpretrain backbone with an equal built-in one, if any.
+
+    The encoder is modified in place and returned.
+    """
     library, adapter = encoder.library, encoder.backbone
     if library == 'timm':
-        native = timm.twin(adapter.network)
+        builtin = timm.as_builtin(adapter.network)
     else:
-        native = openmmlab.twin(adapter) if library == 'mmpretrain' else None
-    if native:
-        encoder.backbone, encoder.config = native
+        builtin = openmmlab.as_builtin(adapter) if library == 'mmpretrain' else None
+    if builtin:
+        encoder.backbone, encoder.config = builtin
     return encoder
 
 
@@ -62,44 +65,61 @@ def to_builtin(encoder: Encoder) -> Encoder:
 def check(
     encoder: Encoder, export: Export, path: Path, python: str | Path | None
 ) -> dict[str, Any]:
-    """Load `path` in the target, in this process or in `python`, and compare features.
+    """Load an export in the target library, and compare its features with ours.
 
-    Return the `error` at each size, or why the check was `skipped`.
+    Args:
+        path: The exported file or folder.
+        python: The interpreter to run the target library in. None uses this process.
+
+    Returns:
+        `errors`, the relative error for each image size, or `skipped`, the reason why
+            the library cannot be imported in this process.
     """
-    view, generator = encoder.preprocessing, torch.Generator().manual_seed(0)
+    preprocess, generator = encoder.preprocessing, torch.Generator().manual_seed(0)
     step = getattr(encoder.backbone, 'patch_size', 16)
-    own = view.crop if not export.any_size else max(step, view.crop // step * step)
-    sizes = [(own, own), (own + step, own + 3 * step)][: 1 + export.any_size]
-    inputs = [torch.randn(3, len(view.mean), *s, generator=generator) for s in sizes]
+    side = (
+        preprocess.crop
+        if not export.any_size
+        else max(step, preprocess.crop // step * step)
+    )
+    sizes = [(side, side)]
+    if export.any_size:
+        sizes.append((side + step, side + 3 * step))
+    inputs = [
+        torch.randn(3, len(preprocess.mean), *s, generator=generator) for s in sizes
+    ]
     job: Any = dict(code='\n'.join(export.lines), path=str(path), inputs=inputs)
-    answer = _probe_in(python, job) if python else probe.probe(**job)
-    if 'absent' in answer and not python:
-        return dict(skipped=answer['absent'])
-    if 'features' not in answer:
-        reason = one_line(*answer.values())
+    result = _probe_in(python, job) if python else probe.probe(**job)
+    if 'import_error' in result and not python:
+        return dict(skipped=result['import_error'])
+    if 'features' not in result:
+        reason = one_line(*result.values())
         raise UserError(
-            f'The target could not load the export, so none was kept: {reason}'
+            'The target library could not load the export, so it was not saved: '
+            f'{reason}'
         )
     errors = {}
-    for size, images, features in zip(sizes, inputs, answer['features'], strict=True):
+    for size, images, features in zip(sizes, inputs, result['features'], strict=True):
         expected = (export.expected or encoder.backbone)(images)
-        errors[name := f'{size[0]}×{size[1]}'] = error = relative_error(
-            features, expected
-        )
+        name = f'{size[0]}×{size[1]}'
+        errors[name] = error = relative_error(features, expected)
         if error >= TOLERANCE:
             raise UserError(
-                f'The target gives other features at {name} px (relative error '
-                f'{error:.2g}), so no export was kept.'
+                'The target library computes other features than selfsup does at '
+                f'{name} px (relative error {error:.2g}), so the export was not saved.'
             )
     return dict(errors=errors)
 
 
 def _probe_in(python: str | Path, job: dict[str, Any]) -> dict[str, Any]:
+    """Run `probe.probe(**job)` in another Python interpreter."""
     with tempfile.NamedTemporaryFile(suffix='.pt') as file:
         torch.save(job, file.name)
-        # -I keeps this folder's timm.py and the like off the other Python's path.
+        # -I keeps this folder off sys.path, where timm.py would shadow the library.
         command = [python, '-I', probe.__file__, file.name]
-        done = subprocess.run(command, capture_output=True, text=True, errors='replace')
-        if done.returncode:
-            return dict(fault=done.stderr[-500:])
+        process = subprocess.run(
+            command, capture_output=True, text=True, errors='replace'
+        )
+        if process.returncode:
+            return dict(error=process.stderr[-500:])
         return torch.load(file.name, weights_only=True)

@@ -1,4 +1,4 @@
-"""One method in each file."""
+"""Training methods, with one file for each method."""
 
 from selfsup.models.algorithms.base import Algorithm, Update
 from selfsup.models.algorithms.byol import BYOL

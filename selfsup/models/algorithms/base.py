@@ -1,4 +1,4 @@
-"""The base class of methods, which is all that the engine knows of them."""
+"""The base class of all methods. The engine uses only this interface."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,13 @@ from selfsup.transforms import MaskGenerator, Preprocess
 
 @dataclass(frozen=True)
 class Update:
-    """An optimizer step that has just been made, with the values that it used."""
+    """Describes the optimizer step that was just taken.
+
+    Attributes:
+        progress: The run's progress at that step.
+        lr: The learning rate of that step.
+        loss_scale: The AMP loss scale of that step.
+    """
 
     progress: Progress
     lr: float
@@ -28,34 +34,39 @@ class Update:
 
 
 class Algorithm(nn.Module, ABC):
-    """A method: the networks to train, and their loss.
+    """Base class of training methods, which define the networks and their loss.
 
     The engine updates each `Teacher` after each optimizer step, and saves the state
-    dict. Each argument is a config dict or a built module. A config gets the width of
-    the part before it as `in_channels`.
+    dict. Each argument is a config dict or a built module. A config gets the output
+    width of the previous module as `in_channels`.
 
     Args:
         backbone: Becomes `self.online.backbone`.
-        neck: Becomes `self.online.neck`. None passes the pooled feature on.
+        neck: Becomes `self.online.neck`. None uses the pooled feature directly.
         head: Becomes `self.head`, if it is given.
 
     Attributes:
-        encoder_branch: The attribute whose backbone is the method's result.
-        init_branches: The attributes whose backbones `--init` fills. By default every
-            `Branch` and `Teacher` that is not frozen.
-        required_views: The views that `loss` needs, with one crop each. If there are
-            any, other names are refused, except the `optional_views`.
-        mask_generators: The generators of the views that are masked, by view name. The
+        encoder_branch: The name of the branch whose backbone is evaluated and exported.
+        init_branches: The names of the branches whose backbones `--init` loads.
+            Defaults to every `Branch` and `Teacher` that is not frozen.
+        required_views: The views that `loss` needs, with one crop each. If it is not
+            empty, any view that is not here or in `optional_views` is an error.
+        optional_views: The other views that `loss` accepts.
+        mask_generators: The mask generator of each masked view, by view name. The
             engine shows their masks in `views.jpg`.
-        norm_groups: Set by a method that itself splits the global batch into this many
-            forward passes for BN. Otherwise the engine synchronises BN over the ranks.
-        takes_micro_batch: Whether its backbone may run in chunks.
-        needs_augmentation: Whether it learns from the differences between views.
-        against_collapse: Advice that the collapse alarm prints, as full sentences.
+        norm_groups: The number of BN groups, if the method splits the global batch into
+            separate forward passes itself. If None, the engine synchronises BN over the
+            ranks.
+        takes_micro_batch: Whether the backbone may run in chunks.
+        needs_augmentation: Whether the method learns from differences between views.
+        frozen: Whether `freeze_backbone` was called.
+        against_collapse: Advice to print when a collapse is detected, as full
+            sentences.
         embed_channels: The width of the neck's output.
-        progress: How far the run is, for schedules. The engine sets it.
-        pending: Where `loss` leaves values for `after_update`, because a step may have
-            several parts or be skipped. It is emptied before each step.
+        progress: The run's progress, for schedules. Set by the engine.
+        pending: Values that `loss` saves for `after_update`. It is a list because a
+            step may call `loss` several times, or be skipped. It is cleared before each
+            step.
     """
 
     encoder_branch = 'online'
@@ -84,18 +95,24 @@ class Algorithm(nn.Module, ABC):
 
     @abstractmethod
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """Return scalars: 'loss' is minimised, and all are logged.
+        """Return scalars to log. The one named 'loss' is minimised.
 
-        Each is this rank's mean; the engine averages over ranks.
+        Each value is the mean on this rank. The engine averages over ranks.
         """
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.loss(batch)
 
     def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
-        """Check the config's views and size any tables, once, before training."""
-        for name in views if self.required_views else ():
-            check_choice('view', name, self.required_views + self.optional_views)
+        """Check the views and allocate any tables. Called once, before training.
+
+        Args:
+            views: The number of crops and the size of each view, by name.
+            num_images: The size of the training set.
+        """
+        if self.required_views:
+            for name in views:
+                check_choice('view', name, self.required_views + self.optional_views)
         for name in self.required_views:
             if name not in views or views[name].crops != 1:
                 raise UserError(f'{type(self).__name__} needs one {name!r} view.')
@@ -103,92 +120,100 @@ class Algorithm(nn.Module, ABC):
     def prepare_networks(
         self, preprocess: Preprocess, views: Mapping[str, ViewShape], norm_eval: bool
     ) -> None:
-        """Tell the networks about their inputs. The engine calls it before `prepare`.
+        """Set up the networks for their inputs. Called before `prepare`.
 
         Args:
-            norm_eval: Whether the backbones' BN layers keep their statistics.
+            norm_eval: Whether the backbones' BN layers stay in eval mode.
         """
         check_flag('norm_eval', norm_eval)
-        for backbone in self.backbones().values() if norm_eval else ():
-            backbone.norm_eval = True
-            backbone.train(backbone.training)
+        if norm_eval:
+            for backbone in self.backbones().values():
+                backbone.norm_eval = True
+                backbone.train(backbone.training)
         for branch in self.branches():
             branch.expect_inputs(preprocess)
         backbone = self.online.backbone
         backbone.check_channels(len(preprocess.mean))
-        # The test view too, or the run would end in an encoder that cannot embed.
+        # Check the test size too, or the trained encoder could fail to embed images.
         backbone.check_size(preprocess.crop, preprocess.crop)
         backbone.prepare({view[1:] for view in views.values()})
 
     def describe(self) -> Iterator[str]:
-        """Yield lines for the log about what was derived."""
+        """Yield log lines that describe derived settings, such as a queue size."""
         yield from ()
 
     def warnings(self, batch_size: int, optimizer: str) -> Iterator[str]:
-        """Yield warnings of settings that are known to give poor results."""
+        """Yield warnings about settings that are known to give poor results."""
         yield from ()
 
     def watch(self, view: View, features: Tensor, embeddings: Tensor) -> None:
-        """Name, in `loss`, what the monitors see of this step.
+        """Choose the outputs that the monitors use for this step. Call it in `loss`.
 
-        By default they see the pooled feature and the embedding of the encoder branch.
+        By default they use the pooled feature and the embedding of the encoder branch.
 
         Args:
             view: The view that the rows belong to.
             features: (V·B, D) pooled features of the backbone, for the online probe.
-            embeddings: (V·B, E), which must not collapse.
+            embeddings: (V·B, E) embeddings, for collapse detection.
         """
         self._named_watched.append(Watched.of(view, features, embeddings))
 
     def start_watching(self) -> None:
-        """Record the encoder branch's outputs from now on. A monitor calls it."""
+        """Start recording the encoder branch's outputs. Called by a monitor."""
         self.encoder().watched = self._default_watched
 
     def watched(self) -> list[Watched]:
-        """Return what the monitors see of this step, for each forward pass."""
+        """Return this step's outputs for the monitors, one entry per forward pass."""
         return self._named_watched or self._default_watched
 
     def clear_step(self) -> None:
-        """Forget what the last step left. The engine calls it."""
+        """Clear the values saved during the last step. Called by the engine."""
         for values in (self.pending, self._named_watched, self._default_watched):
             values.clear()
 
     def before_step(self, index: Tensor) -> None:
-        """Get ready for a step, given the whole global batch's indices on the host."""
+        """Prepare for a step, given the global batch's image indices on the CPU."""
 
     def after_update(self, update: Update) -> None:
-        """Change any state that moves with the optimizer. A skipped step has none."""
+        """Update the method's state after an optimizer step, unless it was skipped."""
 
     def untraced_bytes(self, images: int) -> int:
-        """Return the device memory that a first step on a few images does not show.
+        """Return the device memory in bytes that a small trial step does not reveal.
 
-        Parameters, buffers and whatever grows in proportion to the batch are counted
-        already. `images` is the size of the batch that `loss` gets.
+        Parameters, buffers and memory that grows in proportion to the batch size are
+        already counted.
+
+        Args:
+            images: The size of the batch that `loss` gets.
         """
         return 0
 
     def freeze_backbone(self) -> None:
-        """Keep the backbone as it is, BN's statistics included."""
+        """Freeze the online backbone's parameters and BN statistics."""
         self.frozen = True
         self.online.backbone.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> 'Algorithm':
+        """Set the training mode. A frozen backbone stays in eval mode."""
         super().train(mode)
         self.online.backbone.train(mode and not self.frozen)
         return self
 
     def branches(self) -> list[Branch]:
+        """List every `Branch`, including those inside teachers."""
         return [part for part in self.modules() if isinstance(part, Branch)]
 
     def compiled_parts(self) -> list[nn.Module]:
+        """List the modules that the engine compiles separately."""
         backbones = (branch.backbone for branch in self.branches())
         return [part for backbone in backbones for part in backbone.compiled_parts()]
 
     def teachers(self) -> dict[str, Teacher]:
+        """Return every `Teacher`, by its submodule name."""
         return {n: m for n, m in self.named_modules() if isinstance(m, Teacher)}
 
     def layers_above(self) -> dict[str, int]:
-        """Count the layers above each of the backbone's parameters, for layer decay."""
+        """Return each backbone parameter's distance from the head, for layer decay."""
         counts = self.online.backbone.layers_above()
         return {f'online.backbone.{name}': count for name, count in counts.items()}
 
@@ -203,7 +228,7 @@ class Algorithm(nn.Module, ABC):
         }
 
     def backbones_to_init(self) -> list[Backbone]:
-        """Return the backbones that `--init` fills."""
+        """Return the backbones that `--init` loads weights into."""
         backbones = self.backbones()
         names = backbones if self.init_branches is None else self.init_branches
         for name in names:
@@ -211,18 +236,21 @@ class Algorithm(nn.Module, ABC):
         return [backbones[name] for name in names]
 
     def encoder(self) -> Branch:
-        """Return the branch whose backbone is the method's result."""
+        """Return the branch whose backbone is evaluated and exported."""
         backbone = self.backbones()[self.encoder_branch]
         return next(each for each in self.branches() if each.backbone is backbone)
 
 
 def build_after(previous: nn.Module, cfg: Any) -> Any:
-    """Build the part that takes the output of `previous`. A built one is kept."""
+    """Build a module whose `in_channels` is the output width of `previous`.
+
+    Args:
+        cfg: A config dict, or a built module, which is used as it is.
+    """
     width = _output_width(previous)
     part = MODELS.build(cfg, default_args=dict(in_channels=width))
-    if isinstance(part, nn.Sequential | nn.Linear) and not hasattr(
-        part, 'out_channels'
-    ):
+    is_torch_layer = isinstance(part, nn.Sequential | nn.Linear)
+    if is_torch_layer and not hasattr(part, 'out_channels'):
         part.out_channels = _measure_width(part, width)  # type: ignore[assignment]
     return part
 
@@ -235,10 +263,11 @@ def _output_width(part: Any) -> int:
 
 @torch.no_grad()
 def _measure_width(part: nn.Module, in_channels: int) -> int:
+    """Find the output width of `part` by running it on zeros."""
     was_training = part.training
     try:
-        like = next(part.parameters(), torch.empty(0))
-        return part.eval()(like.new_zeros(2, in_channels)).shape[1]
+        parameter = next(part.parameters(), torch.empty(0))
+        return part.eval()(parameter.new_zeros(2, in_channels)).shape[1]
     except RuntimeError as error:
         raise UserError(
             f'{type(part).__name__} must take {in_channels} channels: {error}'
@@ -248,7 +277,7 @@ def _measure_width(part: nn.Module, in_channels: int) -> int:
 
 
 def build_algorithm(cfg: Any) -> Algorithm:
-    """Build a config's `model`."""
+    """Build the `model` section of a config, and check that it is an `Algorithm`."""
     algorithm = MODELS.build(cfg)
     check_instance(algorithm, Algorithm, 'selfsup.models')
     return algorithm

@@ -18,9 +18,9 @@ class BYOL(Algorithm):
     """From each of two views, predict the target network's projection of the other.
 
     Args:
-        momentum: The target's τ, as a number or a schedule.
-        target: 'teacher' is the moving average. The ablations use the online network,
-            with ('stop_gradient') or without ('online') a stop to the gradient.
+        momentum: The target network's τ, as a number or a schedule.
+        target: 'teacher' uses the EMA network. The ablations use the online network,
+            with a stop-gradient ('stop_gradient') or without one ('online').
     """
 
     required_views = ('view1', 'view2')
@@ -38,7 +38,7 @@ class BYOL(Algorithm):
         check_choice('target', target, ['teacher', 'stop_gradient', 'online'])
         self.target = target
         if target == 'teacher':
-            # The paper initialises it independently; a copy does as well.
+            # The paper initialises the target independently. A copy works equally well.
             self.teacher = Teacher(self.online, momentum)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:

@@ -18,16 +18,17 @@ from selfsup.structures import Batch
 
 @MODELS.register_module()
 class Classifier(Algorithm):
-    """Classifies the 'image' view.
+    """Trains a supervised classifier on the 'image' view.
 
     Args:
-        frozen: Keep the backbone as it is, in eval mode.
-        copies: Heads that start alike and share each pass of a frozen backbone. With a
-            learning rate each, they are a sweep. They are named `heads.0`, `heads.1`, …
+        frozen: Freeze the backbone and keep it in eval mode.
+        copies: The number of heads, named `heads.0`, `heads.1`, … They start with the
+            same weights and use the same forward pass of a frozen backbone. Give each
+            its own learning rate to run a sweep.
         before_norm: Give the heads a frozen backbone's feature before its final norm.
-        batch_augments: mmpretrain's, such as Mixup. Each step draws one of them, which
-            mixes the images that a rank holds.
-        bn_momentum: The weight of a new batch in the backbone's running statistics.
+        batch_augments: Configs of mmpretrain's batch augmentations, such as Mixup. Each
+            step applies one of them, chosen at random, to the images on each rank.
+        bn_momentum: The weight of a new batch in the backbone's BN running statistics.
     """
 
     required_views = ('image',)
@@ -65,8 +66,8 @@ class Classifier(Algorithm):
             self.mix = construct(RandomBatchAugment, options, 'batch_augments')
 
     def before_step(self, index: Tensor) -> None:
-        # A plain mean at first: after a short run, the initial variance of 1 would
-        # still outweigh that of small features.
+        # Start with a cumulative average. Otherwise, after a short run, BN's initial
+        # variance of 1 would still dominate the variance of small features.
         for layer in batch_norms(self.heads):
             layer.momentum = max(0.1, 1 / (1 + self.progress.updates))
 

@@ -15,7 +15,9 @@ from selfsup.structures import Batch
 
 @MODELS.register_module()
 class DINO(Algorithm):
-    """Every crop must match the teacher's scores for the other global views.
+    """Train every crop to match the teacher's scores for the other global views.
+
+    The global views are 'view1' and 'view2'. Only the student gets the 'local' crops.
 
     Args:
         momentum: The teacher's τ, as a number or a schedule.

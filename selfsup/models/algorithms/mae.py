@@ -17,9 +17,9 @@ class MAE(Algorithm):
     """Encode a few patches of the 'image' view, and predict the pixels of the others.
 
     Args:
-        backbone: A plain ViT. A `MaskedViT` keeps its positions fixed.
-        head: The decoder, with the loss.
-        mask_ratio: The fraction of the patches to hide.
+        backbone: A plain ViT. The position embeddings of a `MaskedViT` are frozen.
+        head: The decoder, which also computes the loss.
+        mask_ratio: The fraction of the patches to mask.
     """
 
     required_views = ('image',)
@@ -42,12 +42,15 @@ class MAE(Algorithm):
         patch_size = backbone.patch_stride()
         if (rows * patch_size, columns * patch_size) != (height, width):
             raise UserError(
-                f'MAE needs views of whole {patch_size} px patches, not {height}×{width}.'
+                f'MAE needs a view size that divides evenly into {patch_size} px '
+                f'patches, not {height}×{width}.'
             )
         self.head.prepare(grid, patch_size, backbone.in_channels or 3)
 
     def describe(self) -> Iterator[str]:
-        yield "MAE's frozen features score low in kNN. Judge it by `eval finetune`."
+        yield (
+            "MAE's frozen features score low in kNN. Evaluate it with `eval finetune`."
+        )
 
     def compiled_parts(self) -> list[nn.Module]:
         return [*super().compiled_parts(), *self.head.layers]
@@ -56,10 +59,10 @@ class MAE(Algorithm):
         view = batch['views']['image']
         mask = self.online.draw_mask(self.mask, view)
         encoded = self.online.extract(view, 'pooled', 'patches', mask=mask)
-        # No loss trains CLS, so only the patches can tell a collapse.
+        # No loss trains the CLS token, so only the patch tokens can show a collapse.
         self.watch(view, encoded.pooled, embeddings=encoded.patches[:, 0])
         inputs = (encoded.pooled, encoded.patches, mask.kept[0], view.images[0])  # type: ignore[index]
         errors = self.online.run_in_chunks(self.head, view, *inputs)
         hidden = mask.hidden[0]
-        # Every image hides as many patches, so the ranks' means have equal weights.
+        # All images mask the same number of patches, so averaging over ranks is exact.
         return {'loss': (errors * hidden).sum() / hidden.sum()}

@@ -22,15 +22,18 @@ from selfsup.structures import Batch, View, ViewShape
 
 @MODELS.register_module()
 class MoCo(Algorithm):
-    """A query (view 1) must pick its key (view 2) from a queue of earlier keys.
+    """Match each query (view 1) to its key (view 2), against a queue of earlier keys.
 
-    If a query and its key shared BN statistics, these would give the answer away. So
-    BN sees groups: of every G-th image for queries, and of adjacent images for keys.
-    The groups are those of the global batch, on any number of ranks that divides G.
+    If a query and its key used the same BN statistics, the network could use them to
+    cheat. So BN runs on G groups: every G-th image for the queries, and adjacent images
+    for the keys. The groups are defined on the global batch, so they are the same on
+    any number of ranks that divides G.
 
     Args:
-        queue_size: At most the number of images, or keys would be their own negatives.
-        norm_groups: G, the paper's number of GPUs.
+        momentum: The key encoder's EMA momentum, as a number or a schedule.
+        queue_size: The number of keys in the queue. It is capped at the dataset size,
+            so that an image is not its own negative.
+        norm_groups: G, which is the number of GPUs in the paper.
     """
 
     required_views = ('view1', 'view2')
@@ -71,26 +74,29 @@ class MoCo(Algorithm):
     def _queries(self, view: View) -> Tensor:
         count = (self.norm_groups or get_world_size()) // get_world_size()
         groups = [view.part(slice(first, None, count)) for first in range(count)]
-        return _each(self.online, groups).transpose(0, 1).flatten(0, 1)
+        return _forward_groups(self.online, groups).transpose(0, 1).flatten(0, 1)
 
     def _keys(self, view: View) -> Tensor:
-        """Return the keys of the whole global batch."""
+        """Return the keys of the global batch."""
         if not self.norm_groups:
             return gather_batch(self.teacher(view))
         full_view = View(*(gather_batch(each[0])[None] for each in view[:2]))  # type: ignore[arg-type]
         size = full_view.seeds.shape[1] // self.norm_groups
-        mine = range(get_rank(), self.norm_groups, get_world_size())
-        groups = [full_view.part(slice(g * size, (g + 1) * size)) for g in mine]
-        return gather_batch(_each(self.teacher, groups)).flatten(0, 1)
+        local_groups = range(get_rank(), self.norm_groups, get_world_size())
+        groups = [full_view.part(slice(g * size, (g + 1) * size)) for g in local_groups]
+        return gather_batch(_forward_groups(self.teacher, groups)).flatten(0, 1)
 
     def after_update(self, update: Update) -> None:
         self.queue.copy_(torch.cat([*self.pending, self.queue])[: len(self.queue)])
 
 
-def _each(network: nn.Module, groups: Sequence[View]) -> Tensor:
-    """Stack the groups' outputs. BN tracks only the first, like the first GPU."""
+def _forward_groups(network: nn.Module, groups: Sequence[View]) -> Tensor:
+    """Run each group separately, and stack the outputs.
+
+    Only the first group updates the BN running statistics, like the first GPU in DDP.
+    """
     outputs = []
-    for number, group in enumerate(groups):
-        with preserve_statistics(network) if number else nullcontext():
+    for index, group in enumerate(groups):
+        with preserve_statistics(network) if index > 0 else nullcontext():
             outputs.append(network(group))
     return torch.stack(outputs)

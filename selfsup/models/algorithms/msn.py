@@ -18,13 +18,13 @@ from selfsup.transforms import RandomMask
 
 @MODELS.register_module()
 class MSN(Algorithm):
-    """Masked views of an image must pick the prototypes that its whole view picks.
+    """Match the prototype assignments of masked views to those of an unmasked view.
 
-    The views are 'target', for the teacher; 'anchor', which loses random patches; and
-    'focal', whose small crops are masks in themselves.
+    The views are 'target', for the teacher; 'anchor', from which random patches are
+    dropped; and 'focal', whose small crops act as masks.
 
     Args:
-        mask_ratio: The share of an anchor's patches to drop.
+        mask_ratio: The fraction of an anchor's patches to drop.
         momentum: The teacher's τ, as a number or a schedule.
     """
 
@@ -65,7 +65,7 @@ class MSN(Algorithm):
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         views = batch['views']
         target = self.teacher(views['target'])
-        # One pass for each resolution, so each has BN statistics of its own.
+        # One forward pass per resolution, so each has its own BN statistics.
         anchors = [
             self.online(views[name], mask_ratio)
             for name, mask_ratio in (('anchor', self.mask_ratio), ('focal', 0.0))

@@ -14,10 +14,10 @@ from selfsup.structures import Batch, ViewShape
 
 @MODELS.register_module()
 class PIC(Algorithm):
-    """Every image is a class of its own, which each of its crops must pick.
+    """Classify each crop as its source image, with one class for each image.
 
-    Only the 'large' crop trains the classifier; the 'small' ones see it detached.
-    Use it with `SlidingWindowSampler`, which shows an image again before its class
+    Only the 'large' crop trains the classifier. The 'small' crops use detached class
+    weights. Use it with `SlidingWindowSampler`, which repeats an image before its class
     has been forgotten.
     """
 
@@ -33,14 +33,15 @@ class PIC(Algorithm):
         return self.head.bytes_at_most(self._crops * images)
 
     def describe(self) -> Iterator[str]:
-        draws = self.head.negatives
-        yield f'Negatives: {f"the last {draws:,} draws" if draws else "all images"}'
+        count = self.head.negatives
+        negatives = f'the last {count:,} sampled images' if count else 'all images'
+        yield f'Negatives: {negatives}'
         table = self.head.table
-        place = 'in host memory' if table.in_host_memory else 'on the device'
+        location = 'in host memory' if table.in_host_memory else 'on the device'
+        total_bytes = get_world_size() * table.shard.nbytes
         yield (
             f'Table of {table.size:,} classes: {table.shard.nbytes / 1e6:,.1f} MB per '
-            f'rank {place}, and {get_world_size() * table.shard.nbytes / 1e6:,.1f} MB in '
-            'each checkpoint'
+            f'rank {location}, and {total_bytes / 1e6:,.1f} MB in each checkpoint'
         )
 
     def before_step(self, index: Tensor) -> None:

@@ -14,7 +14,7 @@ from selfsup.structures import Batch
 
 @MODELS.register_module()
 class SimCLR(Algorithm):
-    """Each view must pick its partner among all other views of the global batch."""
+    """Match each view to the other view of its image, among all in the global batch."""
 
     required_views = ('view1', 'view2')
 

@@ -19,13 +19,14 @@ from selfsup.structures import Batch, View, ViewShape
 class SimSiam(Algorithm):
     """From each of two views, predict the same network's projection of the other.
 
-    All arguments after `head` are the paper's ablations.
+    All arguments after `head` are for the paper's ablations.
 
     Args:
+        stop_gradient: False lets gradients flow through the targets.
         symmetric: False predicts only view 2 from view 1.
-        target_interval: Take targets from the network as it was at the last multiple
-            of this many updates, or of an 'epoch'.
-        bank_momentum: Take targets from a moving average for each image.
+        target_interval: Compute the targets with a copy of the network that is
+            refreshed after this many optimizer steps, or after each 'epoch'.
+        bank_momentum: Use a per-image moving average with this momentum as the target.
     """
 
     against_collapse = 'SimSiam needs its predictor and model.stop_gradient=True. '
@@ -51,8 +52,9 @@ class SimSiam(Algorithm):
     def warnings(self, batch_size: int, optimizer: str) -> Iterator[str]:
         if optimizer == 'SGD' and batch_size > 2048:
             yield (
-                f'A batch of {batch_size} is too large for SimSiam with SGD: its paper '
-                'gets 64.0% at 4096, and about 68% from 256 to 2048. Lower the batch.'
+                f'A batch of {batch_size} is too large for SimSiam with SGD: the paper '
+                'reports 64.0% at 4096, and about 68% from 256 to 2048. Lower the '
+                'batch size.'
             )
 
     def prepare(self, views: Mapping[str, ViewShape], num_images: int) -> None:
@@ -61,7 +63,8 @@ class SimSiam(Algorithm):
             or len({v.crops for v in views.values()}) > 1
         ):
             raise UserError(
-                "SimSiam needs the views 'view1' and 'view2', equally many."
+                "SimSiam needs the views 'view1' and 'view2', with the same number of "
+                'crops.'
             )
         if self.bank_momentum is not None:
             check_range('bank_momentum', self.bank_momentum, 0, 1)

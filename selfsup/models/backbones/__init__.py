@@ -1,4 +1,4 @@
-"""Mapping images to features."""
+"""Backbones, which map images to features."""
 
 from selfsup.models.backbones.base import Backbone
 from selfsup.models.backbones.build import build_backbone

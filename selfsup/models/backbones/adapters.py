@@ -1,4 +1,4 @@
-"""timm's and mmpretrain's networks, in the shape of our backbones."""
+"""Adapters that give timm and mmpretrain networks the `Backbone` interface."""
 
 import inspect
 import logging
@@ -22,11 +22,11 @@ from selfsup.structures import Mask
 
 
 class TokenLayers(NamedTuple):
-    """The layers of a plain ViT that output tokens.
+    """The layers of a plain ViT whose output tokens are read or changed by hooks.
 
     Attributes:
-        positioned: Gives the tokens once their positions are added.
-        last: Gives the final tokens.
+        positioned: Outputs the tokens after the position embeddings are added.
+        last: Outputs the final tokens.
         prefix: The number of tokens, such as CLS, that come before the patches.
     """
 
@@ -36,10 +36,13 @@ class TokenLayers(NamedTuple):
 
 
 class Adapter(Backbone):
-    """Wraps `network`, whose own parameter names follow 'network.'.
+    """Base class that wraps another library's network as `self.network`.
 
-    A plain ViT takes masks. It embeds all patches, and drops the hidden ones after the
-    positions are added.
+    A plain ViT supports masks. It embeds all patches, and drops the masked ones after
+    the position embeddings are added.
+
+    Attributes:
+        library: The library's name, which is also the prefix of the config's `type`.
     """
 
     can_join_passes = True
@@ -58,14 +61,14 @@ class Adapter(Backbone):
 
     @abstractmethod
     def _token_layers(self) -> TokenLayers:
-        """Return where a plain ViT's tokens can be changed and read."""
+        """Return the layers where a plain ViT's tokens can be read and changed."""
 
     def _probe(self, function: Any, height: int, width: int) -> Any:
         """Call `function` on blank images, with no effect on BN statistics."""
-        like = next(self.parameters())
+        parameter = next(self.parameters())
         try:
             with self.evaluating():
-                return function(like.new_zeros(2, self.in_channels, height, width))
+                return function(parameter.new_zeros(2, self.in_channels, height, width))
         except (AssertionError, RuntimeError, ValueError) as error:
             raise UserError(
                 f'{type(self.network).__name__} cannot take a {height}×{width} view: '
@@ -73,6 +76,7 @@ class Adapter(Backbone):
             ) from error
 
     def _find_final_norm(self, *paths: str) -> None:
+        """Set `final_norm` to the first of `paths` that is a LayerNorm, if any."""
         layers = dict(self.network.named_modules())
         found = (p for p in paths if isinstance(layers.get(p), nn.LayerNorm))
         self.final_norm = next((f'network.{path}' for path in found), None)
@@ -82,13 +86,14 @@ class Adapter(Backbone):
         self._probe(self, height, width)
 
     def prepare(self, sizes: Iterable[tuple[int, int]]) -> None:
-        # DDP waits for ever for parameters that the pooled feature does not use.
-        trained = [p for p in self.parameters() if p.requires_grad]
+        """Check the sizes, and freeze the parameters that `forward` does not use."""
+        # DDP would wait forever for the gradients of unused parameters.
+        trainable = [p for p in self.parameters() if p.requires_grad]
         totals = [self._probe(self, *size).sum() for size in sizes]
-        if not trained:
+        if not trainable:
             return
-        gradients = torch.autograd.grad(totals, trained, allow_unused=True)
-        for parameter, gradient in zip(trained, gradients, strict=True):
+        gradients = torch.autograd.grad(totals, trainable, allow_unused=True)
+        for parameter, gradient in zip(trainable, gradients, strict=True):
             parameter.requires_grad_(gradient is not None)
 
     def extract(
@@ -125,7 +130,10 @@ class Adapter(Backbone):
 
 
 class TimmBackbone(Adapter):
-    """`dict(type='timm.NAME', **options)`, with the options of `timm.create_model`."""
+    """A timm model, built from `dict(type='timm.NAME', **options)`.
+
+    The options are passed to `timm.create_model`.
+    """
 
     library = 'timm'
 
@@ -134,8 +142,8 @@ class TimmBackbone(Adapter):
         network = timm.create_model(name, num_classes=0, **options)
         super().__init__(network, options.get('in_chans', 3))
         self.out_channels = self.network.head_hidden_size
-        plain = timm.models.VisionTransformer.forward_features
-        self.maskable = type(self.network).forward_features is plain
+        vit_forward = timm.models.VisionTransformer.forward_features
+        self.maskable = type(self.network).forward_features is vit_forward
         self._find_final_norm('fc_norm', 'head.norm', 'norm')
 
     def forward(self, images: Tensor) -> Tensor:
@@ -158,7 +166,10 @@ class TimmBackbone(Adapter):
 
 
 class MMPretrainBackbone(Adapter):
-    """`dict(type='mmpretrain.NAME', **options)`. Its last output is pooled."""
+    """An mmpretrain backbone, built from `dict(type='mmpretrain.NAME', **options)`.
+
+    The pooled feature is computed from the network's last output.
+    """
 
     library = 'mmpretrain'
 
@@ -168,12 +179,14 @@ class MMPretrainBackbone(Adapter):
 
         if 'Pretrained' in str(options.get('init_cfg')):
             raise UserError(
-                "MMEngine's Pretrained init passes over weights that do not fit, and "
-                'can run code from the file. Pass --init in place of init_cfg.'
+                "MMEngine's Pretrained init is not supported: it skips weights that "
+                'do not match, and can run code from the file. Pass --init instead of '
+                'init_cfg.'
             )
         if options.get('with_cp'):
             raise UserError(
-                'with_cp would update BN twice. Use micro_batch in its place.'
+                'with_cp is not supported, because it would update the BN statistics '
+                'twice. Use micro_batch instead.'
             )
         network = MODELS.build(dict(options, type=f'mmpretrain.{name}'))
         logging.disable(logging.INFO)  # It prints two lines for each parameter.
@@ -182,18 +195,16 @@ class MMPretrainBackbone(Adapter):
         finally:
             logging.disable(logging.NOTSET)
         super().__init__(network, options.get('in_channels', 3))
-        # Those for masked modelling mask by default, and then give indices last.
-        masks = inspect.signature(network.forward).parameters.keys() & {
-            'mask',
-            'importance',
-        }
-        self._unmasked = dict.fromkeys(masks)
+        # Backbones for masked image modelling mask by default, and then return indices
+        # as their last output. Passing None for these arguments turns masking off.
+        arguments = inspect.signature(network.forward).parameters
+        self._no_mask_kwargs = dict.fromkeys(arguments.keys() & {'mask', 'importance'})
         size = options.get('img_size', 224)
         size = (size, size) if isinstance(size, int) else size
         with torch.no_grad():
             self.out_channels = self._probe(self, *size).shape[1]
-        plain = type(network).forward is VisionTransformer.forward
-        self.maskable = plain and network.out_type != 'featmap'
+        is_plain_vit = type(network).forward is VisionTransformer.forward
+        self.maskable = is_plain_vit and network.out_type != 'featmap'
         self._find_final_norm('ln2', 'ln1')
         self._grids: dict[tuple[int, int], tuple[int, int]] = {}
 
@@ -205,11 +216,11 @@ class MMPretrainBackbone(Adapter):
         return output.flatten(2).mean(2) if output.ndim > 2 else output
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs = self.network(images, **self._unmasked)
+        outputs = self.network(images, **self._no_mask_kwargs)
         return self._pool(outputs if isinstance(outputs, Tensor) else outputs[-1])
 
     def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
-        outputs = self.network(images, **self._unmasked)
+        outputs = self.network(images, **self._no_mask_kwargs)
         if not all(isinstance(x, Tensor) and x.ndim == 4 for x in outputs):
             return super().feature_maps(images)
         return _by_stride(images, outputs)
@@ -229,12 +240,14 @@ class MMPretrainBackbone(Adapter):
 def _drop_patches(
     mask: Mask, prefix: int, layer: nn.Module, inputs: Any, tokens: Tensor
 ) -> Tensor:
+    """Forward hook that keeps only the prefix tokens and the visible patches."""
     assert mask.kept is not None
     kept = tokens[:, prefix:].take_along_dim(mask.kept[..., None], dim=1)
     return torch.cat([tokens[:, :prefix], kept], dim=1)
 
 
 def _replace_patches(mask: Mask, layer: nn.Module, inputs: Any, output: Any) -> Any:
+    """Forward hook that replaces the masked patches with the mask token."""
     if isinstance(output, tuple):  # mmpretrain's layer also returns the grid.
         return replace_hidden(output[0], mask), *output[1:]
     return replace_hidden(output.flatten(1, -2), mask).view(output.shape)

@@ -16,22 +16,25 @@ from selfsup.structures import Mask
 
 
 class Backbone(nn.Module, ABC):
-    """Maps normalised (N, C, H, W) images to features. It initialises its own weights.
+    """Maps normalised (N, C, H, W) images to features.
 
-    A subclass must set `out_channels` and define `forward`. All else is optional.
+    A subclass must set `out_channels`, define `forward` and initialise its own weights.
+    Everything else is optional.
 
     Attributes:
-        in_channels: If it is set, the data is checked against it.
+        in_channels: The number of input channels. If set, the data is checked against
+            it.
         out_channels: The width of the pooled feature.
-        maskable: Whether `extract` takes a mask, and `patch_grid` and
-            `patch_stride` are defined.
-        final_norm: The path of the norm layer after the last block, if there is one.
-        norm_eval: Whether BN uses and keeps its stored statistics in training too.
-        can_join_passes: Whether only its BN layers mix samples, and get them in order
-            along the first axis. Two views may then share a pass on several ranks.
-        can_recompute_blocks: Whether it implements `recompute_blocks`.
-        recompute_blocks: Whether to keep only each block's input for the backward
-            pass. The engine sets it when one BN group would not fit in memory.
+        maskable: Whether `extract` accepts a mask, and `patch_grid` and `patch_stride`
+            are defined.
+        final_norm: The submodule name of the norm layer after the last block, if any.
+        norm_eval: Whether BN layers stay in eval mode during training.
+        can_join_passes: Whether BN layers are the only layers that mix samples, and
+            they get the samples in order along the first axis. If so, two views may run
+            in one forward pass on multiple ranks.
+        can_recompute_blocks: Whether the backbone implements `recompute_blocks`.
+        recompute_blocks: Whether to use activation checkpointing for each block. The
+            engine sets it when one BN group would not fit in memory.
     """
 
     in_channels: int | None = None
@@ -51,7 +54,7 @@ class Backbone(nn.Module, ABC):
         return backbone
 
     def to_config(self) -> dict[str, Any]:
-        """Return the config that builds a backbone like this one, for checkpoints."""
+        """Return the config that rebuilds this backbone, to store in checkpoints."""
         args, kwargs = self._arguments
         names = inspect.signature(type(self).__init__).parameters
         given = dict(zip(list(names)[1:], args, strict=False)) | kwargs
@@ -63,26 +66,27 @@ class Backbone(nn.Module, ABC):
 
     def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
         """Return (N, C, H/stride, W/stride) feature maps, by stride."""
-        raise UserError(f'{type(self).__name__} gives no feature maps.')
+        raise UserError(f'{type(self).__name__} does not provide feature maps.')
 
     def extract(
         self, images: Tensor, outputs: Collection[str], mask: Mask | None = None
     ) -> dict[str, Any]:
-        """Return at least the requested `outputs`, by their names in `Features`.
+        """Return at least the requested `outputs`, keyed by their `Features` names.
 
-        This default calls `forward` and `feature_maps`. Override it to take masks, or
-        to compute both in one pass.
+        The default calls `forward` and `feature_maps`. Override it to support masks, or
+        to compute both in one forward pass.
 
         Args:
-            mask: Of shape (N, ...). Only a `maskable` backbone is given one.
+            outputs: Any of 'pooled', 'patches' and 'maps'.
+            mask: An (N, ...) mask. It is passed only to a `maskable` backbone.
         """
-        found: dict[str, Any] = {}
+        features: dict[str, Any] = {}
         if 'pooled' in outputs:
-            found['pooled'] = self(images)
+            features['pooled'] = self(images)
         if 'patches' in outputs or 'maps' in outputs:
-            with preserve_statistics(self) if found else nullcontext():
-                found |= outputs_of_maps(self.feature_maps(images))
-        return found
+            with preserve_statistics(self) if features else nullcontext():
+                features |= outputs_of_maps(self.feature_maps(images))
+        return features
 
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
         """Return the rows and columns of patches in an image of this size."""
@@ -93,13 +97,14 @@ class Backbone(nn.Module, ABC):
         raise NotImplementedError
 
     def check_maskable(self) -> None:
-        """Refuse a backbone that cannot take masks."""
+        """Raise `UserError` if the backbone does not support masks."""
         if not self.maskable:
             raise UserError(
                 'This backbone cannot drop or replace patches. Masks need a plain ViT.'
             )
 
     def check_channels(self, channels: int) -> None:
+        """Raise `UserError` if the backbone expects a different number of channels."""
         if (self.in_channels or channels) != channels:
             raise UserError(
                 f'The backbone takes {self.in_channels} channel(s), and '
@@ -107,30 +112,32 @@ class Backbone(nn.Module, ABC):
             )
 
     def check_size(self, height: int, width: int) -> None:
-        """Refuse images of a size that it cannot take."""
+        """Raise `UserError` if the backbone does not support this image size."""
 
     def prepare(self, sizes: Iterable[tuple[int, int]]) -> None:
-        """Get ready for training on views of these sizes."""
+        """Prepare for training on views of these (height, width) sizes."""
         for size in sizes:
             self.check_size(*size)
 
     def blocks(self) -> list[nn.Module]:
-        """List the repeated parts, for layer decay, sharding and compiling."""
+        """List the repeated blocks, for layer decay, sharding and compilation."""
         return []
 
     def compiled_parts(self) -> list[nn.Module]:
-        """List the modules that the engine compiles, one by one."""
+        """List the modules that the engine compiles separately."""
         return self.blocks()
 
     def train(self, mode: bool = True) -> 'Backbone':
+        """Set the training mode. With `norm_eval`, BN layers stay in eval mode."""
         super().train(mode)
-        for layer in batch_norms(self) if self.norm_eval else ():
-            layer.eval()
+        if self.norm_eval:
+            for layer in batch_norms(self):
+                layer.eval()
         return self
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Be in eval mode for a while, which leaves BN's statistics alone."""
+        """Switch to eval mode temporarily, so that BN statistics do not change."""
         was_training = self.training
         self.eval()
         try:
@@ -139,17 +146,17 @@ class Backbone(nn.Module, ABC):
             self.train(was_training)
 
     def skip_final_norm(self) -> AbstractContextManager:
-        """Give features from before the final norm, until the result is exited."""
+        """Bypass the final norm from now until the returned context exits."""
         if self.final_norm is None:
             return nullcontext()
         layer = self.get_submodule(self.final_norm)
         return layer.register_forward_hook(lambda _, inputs, output: inputs[0])
 
     def layers_above(self) -> dict[str, int]:
-        """Count, for each parameter, the steps of a layer-wise decay from the head.
+        """Return each parameter's distance from the head, for layer-wise lr decay.
 
-        What follows the last block counts as the head, and what precedes the first as
-        one more layer.
+        Parameters after the last block count as the head, with distance 0. Parameters
+        before the first block count as one more layer.
         """
         blocks = self.blocks()
         if not blocks:
@@ -178,20 +185,23 @@ class ConvBackbone(Backbone, ABC):
 
 
 def outputs_of_maps(maps: dict[int, Tensor]) -> dict[str, Any]:
-    """Return the `maps` and `patches` outputs for some feature maps."""
+    """Return the `maps` and `patches` outputs for feature maps keyed by stride.
+
+    `patches` is the last map, reshaped to (N, H·W, C).
+    """
     return dict(maps=maps, patches=maps[max(maps)].flatten(2).mT)
 
 
 def outputs_of_patches(
     patches: Tensor, grid: tuple[int, int], stride: int
 ) -> dict[str, Any]:
-    """Return the `patches` output of a ViT, and `maps` unless some were dropped."""
+    """Return a ViT's (N, L, D) `patches`, and `maps` if no patch was dropped."""
     if patches.shape[1] != grid[0] * grid[1]:
         return dict(patches=patches)
     return dict(patches=patches, maps={stride: patches.mT.unflatten(2, grid)})
 
 
 def replace_hidden(patches: Tensor, mask: Mask) -> Tensor:
-    """Put the mask's token in place of the hidden rows of (N, L, D) patches."""
+    """Replace the masked rows of (N, L, D) patches with the mask token."""
     assert mask.token is not None
     return torch.where(mask.hidden[..., None], mask.token, patches)

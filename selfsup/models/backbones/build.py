@@ -1,4 +1,4 @@
-"""Building a backbone: ours, a user's, timm's or mmpretrain's."""
+"""Build a built-in, custom, timm or mmpretrain backbone."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -13,7 +13,10 @@ from selfsup.registry import MODELS, qualified_type
 
 
 def build_backbone(cfg: Any) -> Backbone:
-    """Build a config dict, return a `Backbone` as it is, or wrap any other module."""
+    """Build a backbone from a config dict, or wrap a module as a `Backbone`.
+
+    A `Backbone` is returned unchanged.
+    """
     if isinstance(cfg, nn.Module):
         return cfg if isinstance(cfg, Backbone) else ModuleBackbone(cfg)
     name = str(qualified_type(cfg)) if isinstance(cfg, Mapping) else ''
@@ -24,8 +27,9 @@ def build_backbone(cfg: Any) -> Backbone:
         options = {key: cfg[key] for key in cfg if key not in ('type', '_scope_')}
         if options.get('pretrained') or options.get('checkpoint_path'):
             raise UserError(
-                'A backbone in a config starts untrained. To start from weights, pass '
-                '--init timm:NAME or --init FILE, which also sets their normalisation.'
+                'A backbone in a config cannot load pretrained weights. To start from '
+                'weights, pass --init timm:NAME or --init FILE, which also sets their '
+                'normalisation.'
             )
         return construct(partial(ADAPTERS[library], model), options, 'backbone')
     backbone = MODELS.build(cfg)

@@ -1,4 +1,4 @@
-"""A plain convolutional network, for recipes that must learn in minutes."""
+"""A small convolutional network, for recipes that train in minutes."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,12 @@ from selfsup.registry import MODELS
 
 @MODELS.register_module()
 class ConvNet(ConvBackbone):
-    """One [3×3 convolution, BN, ReLU] for each width and stride, then the mean."""
+    """A stack of [3×3 convolution, BN, ReLU] layers with global average pooling.
+
+    Args:
+        channels: The output channels of each layer.
+        strides: The stride of each layer.
+    """
 
     can_join_passes = True
 

@@ -1,4 +1,4 @@
-"""Any `nn.Module` as a backbone."""
+"""Use any `nn.Module` as a backbone."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,12 +16,12 @@ from selfsup.registry import MODELS
 class ModuleBackbone(Backbone):
     """Wraps a module that maps (N, C, H, W) images to features.
 
-    The module may return (N, D) features, an (N, D, H, W) map, which is averaged, or a
-    transformers output with a `pooler_output`. A timm model returns the input of its
-    classifier.
+    The module may return (N, D) features, an (N, D, H, W) map, which is average-pooled,
+    or a transformers output with a `pooler_output`. The classifier of a timm model is
+    removed.
 
     Args:
-        module: It is called once here, to find the width of its features.
+        module: The network. It is called once here, to find the width of its features.
         in_channels, img_size: The shape of the images for that call.
     """
 
@@ -39,8 +39,9 @@ class ModuleBackbone(Backbone):
 
     @torch.no_grad()
     def _probe(self, height: int, width: int) -> Tensor:
-        like = next(self.parameters(), torch.empty(0))
-        images = like.new_zeros(2, self.in_channels or 3, height, width)
+        """Run the module on blank images, without changing the BN statistics."""
+        parameter = next(self.parameters(), torch.empty(0))
+        images = parameter.new_zeros(2, self.in_channels or 3, height, width)
         try:
             with self.evaluating():
                 return self(images)
@@ -53,10 +54,11 @@ class ModuleBackbone(Backbone):
             ) from error
 
     def check_size(self, height: int, width: int) -> None:
-        if (found := self._probe(height, width).shape[1]) != self.out_channels:
+        if (channels := self._probe(height, width).shape[1]) != self.out_channels:
             raise UserError(
-                f'{type(self.network).__name__} gives {found} features at {height}×'
-                f'{width} px and {self.out_channels} at another size. Pool its output.'
+                f'{type(self.network).__name__} returns {channels} features at '
+                f'{height}×{width} px but {self.out_channels} at another size. Add '
+                'global pooling to its output.'
             )
 
     def forward(self, images: Tensor) -> Tensor:
@@ -65,7 +67,7 @@ class ModuleBackbone(Backbone):
             output = output.get('pooler_output')
         if not isinstance(output, Tensor) or output.ndim not in (2, 4):
             raise UserError(
-                f'{type(self.network).__name__} must return (N, D) features or an '
-                '(N, D, H, W) map. Wrap it in a module that selects or pools its output.'
+                f'{type(self.network).__name__} must return (N, D) features or an (N, '
+                'D, H, W) map. Wrap it in a module that selects or pools its output.'
             )
         return output if output.ndim == 2 else output.mean((2, 3))

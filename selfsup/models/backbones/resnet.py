@@ -1,4 +1,4 @@
-"""ResNets of any of the papers' depths and widths, from torchvision's blocks."""
+"""ResNets with the depths and widths of the papers, from torchvision's blocks."""
 
 import math
 from typing import Any
@@ -29,38 +29,44 @@ _INITS = {
 
 
 def _pad_same(layer: Any, inputs: tuple[Tensor]) -> Tensor:
-    pools = isinstance(layer, nn.MaxPool2d)
-    kernel, stride = (3, 2) if pools else (layer.kernel_size[0], layer.stride[0])
+    """Forward pre-hook that applies TensorFlow's SAME padding."""
+    is_pool = isinstance(layer, nn.MaxPool2d)
+    kernel, stride = (3, 2) if is_pool else (layer.kernel_size[0], layer.stride[0])
     pads = []
     for size in inputs[0].shape[:1:-1]:
         total = max((math.ceil(size / stride) - 1) * stride + kernel - size, 0)
         pads += [total // 2, total - total // 2]
-    return F.pad(inputs[0], pads, value=-float('inf') if pools else 0)
+    return F.pad(inputs[0], pads, value=-float('inf') if is_pool else 0)
 
 
 class _Stem(nn.Module):
-    """Runs the stem's layers as one part. They keep torchvision's top-level names."""
+    """Runs the stem's layers as one module, to compile or checkpoint them together.
+
+    The layers are passed in, so that they keep torchvision's top-level names.
+    """
 
     def forward(
         self, conv: nn.Module, norm: nn.Module, pool: nn.Module, images: Tensor
     ) -> Tensor:
-        # ReLU commutes with the pooling, and has a quarter of the work after it.
+        # ReLU commutes with max pooling, and is 4 times cheaper after it.
         return pool(norm(conv(images))).relu_()
 
 
 @MODELS.register_module()
 class ResNet(ConvBackbone):
-    """ResNet v1 with the stride on the 3×3 convolution, and torchvision's names.
+    """ResNet v1 with the stride on the 3×3 convolution, and torchvision's keys.
 
     Args:
-        width: A factor on all channels.
-        cifar_stem: A 3×3 stem with no stride and no pooling, for 32 px images.
-        zero_init_residual: Start each block's last BN at γ = 0.
-        init: 'fan_out' draws convolutions from N(0, 2/fan_out), as torchvision does;
-            'fan_in' from a truncated N(0, 1/fan_in), as BYOL does.
-        style: For others' weights: 'caffe' has a bottleneck's stride on its first 1×1,
-            and 'haiku' pads as TensorFlow's SAME does, with any odd pixel last.
-        stem_padding: By default half the kernel. solo-learn's CIFAR stems have 2.
+        depth: The number of layers, a key of `BLOCKS_PER_STAGE`.
+        width: A multiplier for the channels of all layers.
+        cifar_stem: Use a 3×3 stem with stride 1 and no pooling, for 32 px images.
+        zero_init_residual: Initialise the last BN of each block with γ = 0.
+        init: 'fan_out' samples convolution weights from N(0, 2/fan_out), as in
+            torchvision. 'fan_in' samples from a truncated N(0, 1/fan_in), as in BYOL.
+        style: For weights from other libraries. 'caffe' puts a bottleneck's stride on
+            its first 1×1 convolution. 'haiku' uses TensorFlow's SAME padding, which
+            puts any extra pixel at the bottom and right.
+        stem_padding: Defaults to half the kernel size. solo-learn's CIFAR stems use 2.
     """
 
     dilated = False
@@ -78,7 +84,7 @@ class ResNet(ConvBackbone):
         style: str = 'pytorch',
         stem_padding: int | None = None,
     ) -> None:
-        # Importing torchvision takes a second, which other backbones need not wait.
+        # Imported here because it takes a second, and other backbones do not need it.
         from torchvision.models.resnet import BasicBlock, Bottleneck
 
         super().__init__()
@@ -102,52 +108,56 @@ class ResNet(ConvBackbone):
         self.stem = _Stem()
         self.stem_stride = 1 if cifar_stem else 4
 
-        for number, count in enumerate(BLOCKS_PER_STAGE[depth]):
-            stage, inner = nn.Sequential(), base * 2**number
-            for place in range(count):
-                stride = 2 if number and not place else 1
-                after, shortcut = inner * block_type.expansion, None
-                if stride > 1 or after != channels:
-                    conv = nn.Conv2d(channels, after, 1, stride, bias=False)
-                    shortcut = nn.Sequential(conv, nn.BatchNorm2d(after))
-                block = block_type(channels, inner, stride, shortcut)
+        for stage_index, count in enumerate(BLOCKS_PER_STAGE[depth]):
+            stage, planes = nn.Sequential(), base * 2**stage_index
+            for block_index in range(count):
+                stride = 2 if stage_index > 0 and block_index == 0 else 1
+                out_channels, shortcut = planes * block_type.expansion, None
+                if stride > 1 or out_channels != channels:
+                    conv = nn.Conv2d(channels, out_channels, 1, stride, bias=False)
+                    shortcut = nn.Sequential(conv, nn.BatchNorm2d(out_channels))
+                block = block_type(channels, planes, stride, shortcut)
                 if zero_init_residual:
                     nn.init.zeros_(getattr(block, 'bn3', block.bn2).weight)
                 if self.style == 'caffe':
                     block.conv1.stride, block.conv2.stride = block.conv2.stride, (1, 1)
                 stage.append(block)
-                channels = after
-            self.add_module(f'layer{number + 1}', stage)
+                channels = out_channels
+            self.add_module(f'layer{stage_index + 1}', stage)
         self.in_channels, self.out_channels = in_channels, channels
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 _INITS[init](layer.weight)
         if style == 'haiku':
-            self._pad_as_same()
+            self._use_same_padding()
 
-    def _pad_as_same(self) -> None:
-        # With stride 1 the two paddings agree.
+    def _use_same_padding(self) -> None:
+        # With stride 1, SAME padding equals torch's, so only strided layers change.
+        strided = (2, (2, 2))
         for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.MaxPool2d) and layer.stride in (
-                2,
-                (2, 2),
-            ):
+            if isinstance(layer, nn.Conv2d | nn.MaxPool2d) and layer.stride in strided:
                 layer.padding = (0, 0)
                 layer.register_forward_pre_hook(_pad_same)
 
     def dilate_last_stage(self) -> None:
-        """Keep the last stage at the stride of the one before, with the same reach."""
-        first = True  # The convolution that had the stride still sees the old grid.
+        """Use dilation instead of stride in the last stage.
+
+        The receptive field stays the same.
+        """
+        # Dilate only after the strided convolution, because the resolution of its input
+        # does not change.
+        before_stride = True
         for layer in self.stages()[-1].modules():
             if not isinstance(layer, nn.Conv2d):
                 continue
-            if layer.kernel_size == (3, 3) and not first:
+            if layer.kernel_size == (3, 3) and not before_stride:
                 layer.dilation = layer.padding = (2, 2)
-            first = first and layer.stride == (1, 1)
+            before_stride = before_stride and layer.stride == (1, 1)
             layer.stride = (1, 1)
         self.dilated = True
 
     def stages(self) -> list[nn.Module]:
+        """Return the four stages, `layer1` to `layer4`."""
         return [self.get_submodule(f'layer{number}') for number in (1, 2, 3, 4)]
 
     def _run(self, part: nn.Module, *inputs: Any) -> Tensor:
@@ -165,11 +175,13 @@ class ResNet(ConvBackbone):
         return x.mean((2, 3))
 
     def feature_maps(self, images: Tensor, stages: int = 4) -> dict[int, Tensor]:
+        """Return the (N, C, H, W) outputs of the first `stages` stages, by stride."""
         x, maps = self._stem(images), {}
-        for number, stage in enumerate(self.stages()[:stages]):
+        max_halvings = 2 if self.dilated else 3
+        for index, stage in enumerate(self.stages()[:stages]):
             for block in stage.children():
                 x = self._run(block, x)
-            maps[self.stem_stride * 2 ** min(number, 3 - self.dilated)] = x
+            maps[self.stem_stride * 2 ** min(index, max_halvings)] = x
         return maps
 
     def blocks(self) -> list[nn.Module]:

@@ -1,4 +1,4 @@
-"""A vision transformer that spends nothing on dropped patches."""
+"""A vision transformer that skips all computation for dropped patches."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -28,6 +28,8 @@ from selfsup.structures import Mask
 
 
 class Arch(NamedTuple):
+    """The size of a ViT, with mmpretrain's field names."""
+
     embed_dims: int
     num_layers: int
     num_heads: int
@@ -45,12 +47,15 @@ ARCHS = {
 
 
 def _take(tokens: Tensor, keep: Tensor) -> Tensor:
-    """Pick (N, K, ...) from (N, L, ...)."""
+    """Select the (N, K) indices `keep` from (N, L, ...) tokens, giving (N, K, ...)."""
     return tokens[torch.arange(len(keep), device=keep.device)[:, None], keep]
 
 
 class PatchEmbed(nn.Module):
-    """Embeds the kept patches. Pixels past the last whole patch are left out."""
+    """Linear patch embedding that computes only the kept patches.
+
+    Pixels beyond the last complete patch are ignored.
+    """
 
     def __init__(self, in_channels: int, width: int, patch_size: int) -> None:
         super().__init__()
@@ -60,6 +65,11 @@ class PatchEmbed(nn.Module):
         nn.init.zeros_(self.projection.bias)  # type: ignore[arg-type]
 
     def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
+        """Map (N, C, H, W) images to (N, K, D) tokens.
+
+        Args:
+            keep: The (N, K) indices of the patches to embed. None embeds all.
+        """
         size = self.size
         # (N, rows, columns, size, size, C), still without a copy
         patches = images.unfold(2, size, size).unfold(3, size, size).movedim(1, -1)
@@ -74,32 +84,39 @@ class PatchEmbed(nn.Module):
 
 
 class ConvStem(nn.Module):
-    """Embeds patches with 3×3 convolutions, with which a small ViT learns sooner.
+    """Patch embedding with 3×3 convolutions, which makes a small ViT learn faster.
 
-    The last convolutions have stride 2, as many as make up the patch size. They see
-    the whole image, so patches are dropped after them.
+    The last log2(patch_size) convolutions have stride 2. The convolutions need the full
+    image, so patches are dropped after them.
+
+    Args:
+        channels: The input channels, then the output channels of each convolution.
+        width: The width of the tokens.
     """
 
     def __init__(self, channels: Sequence[int], width: int, patch_size: int) -> None:
         super().__init__()
         self.size = patch_size
-        halvings = patch_size.bit_length() - 1
-        plain = len(channels) - 1 - halvings
-        if patch_size != 2**halvings or plain < 0:
+        strided = patch_size.bit_length() - 1
+        unstrided = len(channels) - 1 - strided
+        if patch_size != 2**strided or unstrided < 0:
             raise UserError(
                 'With stem_channels, patch_size must be a power of two, and at most '
                 f'{2 ** (len(channels) - 1)} for this many convolutions.'
             )
-        self.convs = conv_stack(channels, [1] * plain + [2] * halvings)
+        self.convs = conv_stack(channels, [1] * unstrided + [2] * strided)
         self.projection = nn.Linear(channels[-1], width)
 
     def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
+        """Map images to (N, K, D) tokens, as `PatchEmbed.forward` does."""
         height, width = (side - side % self.size for side in images.shape[-2:])
         tokens = self.convs(images[..., :height, :width]).flatten(2).mT
         return self.projection(tokens if keep is None else _take(tokens, keep))
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -107,6 +124,7 @@ class Attention(nn.Module):
         self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor, cls_only: bool) -> Tensor:
+        """Map (N, L, D) tokens to (N, L, D), or to (N, 1, D) if `cls_only`."""
         if cls_only:
             width = x.shape[-1]
             weights = self.qkv.weight.split([width, 2 * width])
@@ -120,6 +138,8 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """The MLP of a transformer block: linear, GELU, linear."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         # The nesting gives the parameters mmpretrain's names.
@@ -127,21 +147,26 @@ class FeedForward(nn.Module):
             nn.Sequential(nn.Linear(width, hidden)), nn.Linear(hidden, width)
         )
 
-    def _contract(self, hidden: Tensor) -> Tensor:
+    def _gelu_and_project(self, hidden: Tensor) -> Tensor:
         return self.layers[1](F.gelu(hidden))
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.layers[0](x)
         if not hidden.requires_grad:
-            return self._contract(hidden)
-        # GELU's output is a fifth of all activations. Only GELU is recomputed: the
-        # backward pass needs the product's inputs, not its result.
+            return self._gelu_and_project(hidden)
+        # GELU's output is a fifth of all activations, so it is not stored. Only GELU is
+        # recomputed: the backward pass needs the linear layer's input, not its output.
         return checkpoint(
-            self._contract, hidden, use_reentrant=False, preserve_rng_state=False
+            self._gelu_and_project,
+            hidden,
+            use_reentrant=False,
+            preserve_rng_state=False,
         )
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block with drop path."""
+
     def __init__(self, arch: Arch, drop_path_rate: float, norm_eps: float) -> None:
         super().__init__()
         self.ln1 = nn.LayerNorm(arch.embed_dims, norm_eps)
@@ -152,6 +177,7 @@ class Block(nn.Module):
         self.drop_ffn = DropPath(drop_path_rate)
 
     def forward(self, x: Tensor, cls_only: bool = False) -> Tensor:
+        """Map (N, L, D) tokens to (N, L, D), or to (N, 1, D) if `cls_only`."""
         attended = self.drop_attn(self.attn(self.ln1(x), cls_only))
         x = (x[:, :1] if cls_only else x) + attended
         return x + self.drop_ffn(self.ffn(self.ln2(x)))
@@ -159,18 +185,19 @@ class Block(nn.Module):
 
 @MODELS.register_module()
 class MaskedViT(Backbone):
-    """A pre-norm ViT whose state dict is that of mmpretrain's `VisionTransformer`.
+    """A pre-norm ViT with the same state dict as mmpretrain's `VisionTransformer`.
 
     Args:
-        arch: A name in `ARCHS`, or a dict of the fields of `Arch`.
-        img_size: The size that the positions are learned at. Others are interpolated.
-        drop_path_rate: That of the last block; it rises linearly from 0.
-        pool: 'cls' takes the CLS token, so the last block computes that row alone.
-            'mean' takes the mean of all tokens, which learns sooner in a short run.
-        stem_channels: The widths of a convolutional stem, in place of the linear patch
-            embedding. mmpretrain has no counterpart for its weights.
-        init: 'normal' draws weights and positions from N(0, 0.02²), as MSN does. 'mae'
-            uses Xavier's rule and sine-cosine positions.
+        arch: A name in `ARCHS`, or a dict with the fields of `Arch`.
+        img_size: The image size in pixels that the position embeddings are learned for.
+            They are interpolated for other sizes.
+        drop_path_rate: The rate of the last block. It increases linearly from 0.
+        pool: 'cls' uses the CLS token, so the last block computes only that token.
+            'mean' averages all tokens, which learns faster in a short run.
+        stem_channels: The widths of a convolutional stem that replaces the linear patch
+            embedding. mmpretrain has no equivalent of its weights.
+        init: 'normal' samples weights and position embeddings from N(0, 0.02²), as in
+            MSN. 'mae' uses Xavier initialisation and sine-cosine position embeddings.
     """
 
     maskable = True
@@ -217,9 +244,10 @@ class MaskedViT(Backbone):
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         tokens = 1 + math.prod(self.grid)
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, width))
-        rise = drop_path_rate / max(1, shape.num_layers - 1)
+        rate_step = drop_path_rate / max(1, shape.num_layers - 1)
         self.layers = nn.ModuleList(
-            Block(shape, rise * depth, norm_eps) for depth in range(shape.num_layers)
+            Block(shape, rate_step * depth, norm_eps)
+            for depth in range(shape.num_layers)
         )
         self.ln1 = nn.LayerNorm(width, norm_eps)
         for layer in self.layers.modules():
@@ -234,12 +262,13 @@ class MaskedViT(Backbone):
         xavier_linears_(self)
         nn.init.xavier_uniform_(self.patch_embed.projection.weight.flatten(1))
         positions = sincos_positions(self.grid, self.out_channels)
-        self.pos_embed.copy_(F.pad(positions, (0, 0, 1, 0)))  # CLS has none.
+        self.pos_embed.copy_(F.pad(positions, (0, 0, 1, 0)))  # zeros for CLS
 
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
         if min(height, width) < self.patch_size:
             raise UserError(
-                f'A {height}×{width} view is smaller than a patch of {self.patch_size}.'
+                f'A {height}×{width} view is smaller than a patch of {self.patch_size} '
+                'px.'
             )
         return height // self.patch_size, width // self.patch_size
 
@@ -251,7 +280,7 @@ class MaskedViT(Backbone):
 
     @torch.no_grad()
     def resize_to(self, img_size: int) -> None:
-        """Store the positions as they are interpolated for this size."""
+        """Replace the position embeddings with ones interpolated for `img_size`."""
         grid = self.patch_grid(img_size, img_size)
         patches = resize_positions(self.pos_embed[0, 1:], self.grid, grid)
         self.pos_embed = nn.Parameter(
@@ -277,15 +306,15 @@ class MaskedViT(Backbone):
     ) -> dict[str, Any]:
         tokens = self.tokens(images, mask)
         only_pooled = set(outputs) == {'pooled'}
-        *early, last = self.layers
-        for block in early:
+        *earlier_blocks, last = self.layers
+        for block in earlier_blocks:
             tokens = block(tokens)
         tokens = self.ln1(last(tokens, cls_only=only_pooled and self.pool == 'cls'))
-        found = {'pooled': tokens[:, 0] if self.pool == 'cls' else tokens.mean(1)}
+        features = {'pooled': tokens[:, 0] if self.pool == 'cls' else tokens.mean(1)}
         if only_pooled:
-            return found
+            return features
         grid = self.patch_grid(*images.shape[-2:])
-        return found | outputs_of_patches(tokens[:, 1:], grid, self.patch_size)
+        return features | outputs_of_patches(tokens[:, 1:], grid, self.patch_size)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.extract(images, ['pooled'])['pooled']

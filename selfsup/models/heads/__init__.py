@@ -1,4 +1,4 @@
-"""Mapping embeddings to losses."""
+"""Heads, which map embeddings to losses."""
 
 from selfsup.models.heads.byol import BYOLHead
 from selfsup.models.heads.dino import DINOHead

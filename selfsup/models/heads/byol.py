@@ -24,13 +24,16 @@ _NORMALIZATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @MODELS.register_module()
 class BYOLHead(nn.Module):
-    """The sum over both directions of ‖p̄ − z̄′‖², which is 2 − 2·cos(p, z′).
+    """BYOL's loss: ‖p̄ − z̄′‖² = 2 − 2·cos(p, z′), summed over both directions.
 
     Args:
-        predictor: A neck; None; or 'closed_form', the best linear map for the batch.
-        normalization: What the bars do: 'l2', 'layer', 'batch' or 'plain' (nothing).
-        negatives_weight: β, the weight of InfoNCE's repulsion from the other images.
-        temperature: α, the temperature of that repulsion.
+        predictor: A neck or its config, None for no predictor, or 'closed_form' for the
+            optimal linear map on the batch.
+        normalization: How p and z′ are normalised to p̄ and z̄′: 'l2', 'layer', 'batch'
+            or 'plain' (no normalisation).
+        negatives_weight: β, the weight of InfoNCE's term for the negatives, which are
+            the other images.
+        temperature: α, the temperature of that term.
     """
 
     def __init__(
@@ -54,7 +57,7 @@ class BYOLHead(nn.Module):
         self.temperature = temperature
 
     def forward(self, z1: Tensor, z2: Tensor, t1: Tensor, t2: Tensor) -> Tensor:
-        """Take the (B, D) projections of the two views, and then their targets."""
+        """Return the loss for the (B, D) projections z and targets t of two views."""
         if self.closed_form:
             p1, p2 = z1 @ best_linear_map(z1, t2), z2 @ best_linear_map(z2, t1)
         elif can_share_pass(self.predictor):
@@ -62,7 +65,7 @@ class BYOLHead(nn.Module):
                 p1, p2 = self.predictor(torch.cat([z1, z2])).chunk(2)
         else:
             p1, p2 = self.predictor(z1), self.predictor(z2)
-        # A sum, not a mean: LARS leaves biases and BN unadapted, so the scale matters.
+        # A sum, not a mean. The scale matters because LARS does not adapt biases or BN.
         return self._distance(p1, t2, t1) + self._distance(p2, t1, t2)
 
     def _distance(self, p: Tensor, other_target: Tensor, same_target: Tensor) -> Tensor:

@@ -11,7 +11,10 @@ from selfsup.registry import MODELS
 
 
 class Prototypes(nn.Linear):
-    """Gives cosines with its rows: a weight-normalised layer whose gain stays 1."""
+    """Computes the cosine similarity of the input with each row of the weight.
+
+    This equals a weight-normalised linear layer whose gain is fixed at 1.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return cosine_logits(input, self.weight, 1.0)
@@ -19,11 +22,13 @@ class Prototypes(nn.Linear):
 
 @MODELS.register_module()
 class DINOHead(nn.Module):
-    """Cross-entropy from the teacher's centred, sharp scores to the student's.
+    """Cross-entropy between the teacher's centred, sharpened scores and the student's.
 
     Args:
+        num_prototypes: K, the number of scores for each crop.
+        temperature: The student's temperature.
         teacher_temperature: A number or a schedule.
-        center_momentum: That of the running mean of the teacher's scores.
+        center_momentum: The momentum of the running mean of the teacher's scores.
     """
 
     center: Tensor
@@ -49,16 +54,22 @@ class DINOHead(nn.Module):
         self.register_buffer('center', torch.zeros(num_prototypes))
 
     def forward(self, student: Tensor, scores: Tensor, progress: Progress) -> Tensor:
-        """Take (V, B, D) embeddings, and (G, B, K) teacher's scores of the first G."""
-        target = ((scores - self.center) / self.teacher_temperature(progress)).softmax(
-            -1
-        )
+        """Return the mean loss over pairs of different crops.
+
+        Args:
+            student: The student's (V, B, D) embeddings of all V crops.
+            scores: The teacher's (G, B, K) scores for the first G of those crops.
+        """
+        teacher_logits = (scores - self.center) / self.teacher_temperature(progress)
+        target = teacher_logits.softmax(-1)
         log_p = (self.prototypes(student) / self.temperature).log_softmax(-1)
-        # All pairs of crops, less those where both networks see the same one.
-        every = (target.sum(0) * log_p.sum(0)).sum()
-        same = (target * log_p[: len(target)]).sum()
-        pairs = len(target) * (len(student) - 1) * student.shape[1]
-        return (same - every) / pairs
+        # Sum over all pairs of crops, minus those where both networks get the same
+        # crop.
+        all_pairs = (target.sum(0) * log_p.sum(0)).sum()
+        same_crop = (target * log_p[: len(target)]).sum()
+        num_pairs = len(target) * (len(student) - 1) * student.shape[1]
+        return (same_crop - all_pairs) / num_pairs
 
     def move_center(self, mean_scores: Tensor) -> None:
+        """Update the running centre, given this rank's (K,) mean teacher scores."""
         self.center.lerp_(mean_over_ranks(mean_scores), 1 - self.center_momentum)

@@ -1,4 +1,4 @@
-"""The linear classifier of probes and of fine-tuning."""
+"""The linear classifier for linear probing and fine-tuning."""
 
 import math
 
@@ -14,11 +14,13 @@ class LinearHead(nn.Module):
     """Maps (N, D) features to (N, num_classes) logits.
 
     Args:
-        norm: 'layer_l2' is MSN's trainable LayerNorm and unit length. 'batch' is a BN
-            without affine, with which one learning rate suits features of any scale.
-        init_std: Weights start as N(0, init_std²), and biases at zero.
+        norm: The normalisation of the features. 'layer_l2' is a trainable LayerNorm
+            followed by L2 normalisation, as in MSN. 'batch' is BN without affine
+            parameters, so that one learning rate works for features of any scale.
+            'none' turns it off.
+        init_std: Weights are initialised from N(0, init_std²), and biases to zero.
         logit_limit: BYOL's α: a logit x becomes α·tanh(x/α).
-        logit_penalty: BYOL's weight on the mean squared logit.
+        logit_penalty: The weight of BYOL's penalty on the mean squared logit.
     """
 
     def __init__(
@@ -59,18 +61,19 @@ class LinearHead(nn.Module):
         return self.logit_limit * (logits / self.logit_limit).tanh()
 
     def loss(self, features: Tensor, target: Tensor) -> Tensor:
-        """Return the mean loss of an image.
+        """Return the mean loss per image for (N, D) features.
 
-        `target` holds (N,) class numbers, (N, C) mixed probabilities, or (N, C) whole
-        numbers for several classes at once: 1 present, 0 absent, −1 not counted.
+        Args:
+            target: (N,) class indices, (N, C) float soft labels, or (N, C) integer
+                multi-labels, where 1 is present, 0 is absent and −1 is ignored.
         """
         logits = self(features)
         if target.ndim == 2 and not target.is_floating_point():
             present, counted = (x.to(logits.dtype) for x in (target == 1, target >= 0))
-            each = F.binary_cross_entropy_with_logits(
+            per_class = F.binary_cross_entropy_with_logits(
                 logits, present, counted, reduction='none'
             )
-            loss = each.sum(1).mean()
+            loss = per_class.sum(1).mean()
         else:
             loss = F.cross_entropy(logits, target, label_smoothing=self.label_smoothing)
         return loss + self.logit_penalty * logits.square().mean()

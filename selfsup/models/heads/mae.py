@@ -1,4 +1,4 @@
-"""MAE's decoder and its error in pixels."""
+"""MAE's decoder and pixel reconstruction loss."""
 
 import torch
 import torch.nn.functional as F
@@ -29,8 +29,8 @@ class MAEHead(nn.Module):
         norm_pix: bool = True,
     ) -> None:
         super().__init__()
-        for name, count in dict(num_layers=num_layers, num_heads=num_heads).items():
-            check_count(name, count)
+        check_count('num_layers', num_layers)
+        check_count('num_heads', num_heads)
         if embed_dims % num_heads:
             raise UserError('num_heads must divide embed_dims.')
         arch = Arch(embed_dims, num_layers, num_heads, 4 * embed_dims)
@@ -41,7 +41,13 @@ class MAEHead(nn.Module):
         self.norm = nn.LayerNorm(embed_dims, 1e-6)
 
     def prepare(self, grid: tuple[int, int], patch_size: int, channels: int) -> None:
-        """Build the parts that depend on the view, and initialise the weights."""
+        """Build the layers that depend on the view size, and initialise the weights.
+
+        Args:
+            grid: The rows and columns of patches.
+            patch_size: The side of a patch in pixels.
+            channels: The number of image channels.
+        """
         width, self.patch_size = self.embed.out_features, patch_size
         self.positions = nn.Buffer(sincos_positions(grid, width), persistent=False)
         self.predict = nn.Linear(width, patch_size**2 * channels)
@@ -54,8 +60,9 @@ class MAEHead(nn.Module):
 
         Args:
             cls: The encoder's (N, D) CLS tokens.
-            patches: Its (N, K, D) tokens of the patches at the (N, K) indices `kept`.
-            images: (N, C, H, W), with L patches.
+            patches: The encoder's (N, K, D) tokens of the visible patches.
+            kept: The (N, K) indices of the visible patches.
+            images: The (N, C, H, W) input images, with L patches each.
         """
         encoded = self.embed(torch.cat([cls[:, None], patches], dim=1)).to(cls.dtype)
         tokens = self.mask_token.expand(len(cls), len(self.positions), -1)
@@ -69,6 +76,7 @@ class MAEHead(nn.Module):
         return F.mse_loss(predicted, self._targets(images), reduction='none').mean(2)
 
     def _targets(self, images: Tensor) -> Tensor:
+        """Return the (N, L, patch_size²·C) target pixels."""
         size = self.patch_size
         patches = images.unfold(2, size, size).unfold(3, size, size).movedim(1, -1)
         patches = patches.flatten(3).flatten(1, 2)

@@ -19,14 +19,17 @@ from selfsup.registry import MODELS
 
 @MODELS.register_module()
 class MSNHead(nn.Module):
-    """Matches the anchors' assignments to prototypes with the target's sharper one.
+    """Matches the anchors' prototype assignments to the target's sharper assignment.
 
     Args:
-        sharpen: ρ, as a number or a schedule. The target's temperature is ρ times the
-            anchors'.
-        sinkhorn_rounds: Rounds of balancing the targets; 0 turns it off.
+        num_prototypes: K, the number of prototypes.
+        temperature: The temperature of the anchors.
+        sharpen: ρ, as a number or a schedule. The target's temperature is ρ times
+            `temperature`.
+        sinkhorn_rounds: The Sinkhorn iterations that balance the targets. 0 turns
+            balancing off.
         me_max_weight: λ, the weight of log K − H(mean anchor assignment).
-        entropy_weight: The weight of the mean entropy of single anchors.
+        entropy_weight: The weight of the mean entropy of the individual anchors.
     """
 
     def __init__(
@@ -58,10 +61,17 @@ class MSNHead(nn.Module):
     def forward(
         self, anchors: Tensor, target: Tensor, progress: Progress
     ) -> dict[str, Tensor]:
-        """Take (V·B, D) anchors, crop by crop, and their images' (B, D) targets."""
+        """Return the loss and the values to log.
+
+        Args:
+            anchors: (V·B, D) embeddings, ordered by crop and then by image.
+            target: The (B, D) target embeddings of the same images.
+        """
         with torch.no_grad():
-            sharp = self.temperature * self.sharpen(progress)
-            log_target = cosine_logits(target, self.prototypes, sharp).log_softmax(1)
+            target_tau = self.temperature * self.sharpen(progress)
+            log_target = cosine_logits(target, self.prototypes, target_tau).log_softmax(
+                1
+            )
             p_target = sinkhorn(log_target, self.sinkhorn_rounds).exp()
         logits = cosine_logits(anchors, self.prototypes, self.temperature)
         log_p = logits.log_softmax(1).unflatten(0, (-1, len(target)))

@@ -16,15 +16,19 @@ from selfsup.registry import MODELS
 
 @MODELS.register_module()
 class PICHead(nn.Module):
-    """A softmax over the batch's images and the most recently seen ones.
+    """A softmax classifier over the images in the batch and the recently seen images.
 
-    The classes have a momentum SGD of their own, whatever trains the network.
+    The class weights are trained by their own momentum SGD, independent of the
+    network's optimizer.
 
     Args:
-        negatives: K, how many of the last draws supply negatives; at most the number
-            of images. None takes every image, at a cost that grows with the data.
-        cosine: False uses plain products, with no temperature.
-        lr_mult: The classes' learning rate over the optimizer's.
+        negatives: K, the number of most recently sampled images to use as negatives. It
+            is capped at the dataset size. None uses all images, at a cost that grows
+            with the dataset.
+        cosine: False uses dot products without a temperature.
+        lr_mult: The learning rate of the class weights, as a multiple of the
+            optimizer's.
+        momentum, weight_decay: The SGD settings for the class weights.
         correct, catch_up_every, in_host_memory: See `InstanceTable`.
     """
 
@@ -63,11 +67,15 @@ class PICHead(nn.Module):
         self.recent = torch.empty(0, dtype=torch.int64)  # on the host, oldest first
 
     def set_classes(self, count: int) -> None:
+        """Create the table of class weights for `count` images."""
         self.table = self._make_table(count)
         self.negatives = self.negatives and min(self.negatives, count)
 
     def bytes_at_most(self, rows: int) -> int:
-        """Return the device memory for `rows` embeddings, once `recent` is full."""
+        """Return the peak device memory in bytes for a step with `rows` embeddings.
+
+        It assumes that `recent` is full.
+        """
         table = self.table
         classes = min(table.size, (self.negatives or table.size) + rows)
         # Log-probabilities and two gradients; weights, velocities and their copies.
@@ -75,15 +83,21 @@ class PICHead(nn.Module):
         return step + (0 if table.in_host_memory else table.shard.nbytes)
 
     def choose_classes(self, batch: Tensor) -> None:
-        """Take the step's classes out of the table, given the global batch's ids."""
+        """Fetch this step's class weights, given the global batch's image indices."""
         self._drawn = torch.cat([self.recent, batch])
-        # Sorted and distinct: an image that comes again is not its own negative.
+        # Sorted and unique, so that a repeated image is not its own negative.
         ids = self._drawn.unique() if self.negatives else torch.arange(self.table.size)
         self._weights = self.table.check_out(ids)
         self._ids = ids.to(self._weights.device, non_blocking=True)
 
     def forward(self, z: Tensor, index: Tensor, train_classes: bool = True) -> Tensor:
-        """Return the mean cross-entropy of (V·B, D) embeddings of the (B,) images."""
+        """Return the mean cross-entropy.
+
+        Args:
+            z: (V·B, D) embeddings, ordered by crop and then by image.
+            index: The (B,) dataset indices of the images.
+            train_classes: False detaches the class weights.
+        """
         weights = self._weights if train_classes else self._weights.detach()
         logits = (
             cosine_logits(z, weights, self.temperature)
@@ -94,11 +108,13 @@ class PICHead(nn.Module):
         return F.cross_entropy(logits, classes.repeat(len(z) // len(index)))
 
     def update(self, lr: float, loss_scale: float) -> None:
+        """Take an SGD step on the class weights, and update the recent images."""
         self.table.update(lr * self.lr_mult, loss_scale)
         if self.negatives:
             self.recent = self._drawn[-self.negatives :]
 
     def get_extra_state(self) -> Tensor:
+        """Return the indices of the recent images, to store in checkpoints."""
         return self.recent
 
     def set_extra_state(self, state: Any) -> None:

@@ -1,4 +1,4 @@
-"""The network that maps one view's embedding to another's."""
+"""The predictor, which maps the embedding of one view to that of another."""
 
 from typing import Any
 
@@ -14,5 +14,8 @@ def build_predictor(cfg: Any, channels: int) -> nn.Module:
         return nn.Identity()
     predictor = MODELS.build(cfg, default_args=dict(in_channels=channels))
     if getattr(predictor, 'out_channels', channels) != channels:
-        raise UserError(f"The predictor's out_channels must be the neck's, {channels}.")
+        raise UserError(
+            "The predictor's out_channels must equal the neck's out_channels, "
+            f'{channels}.'
+        )
     return predictor

@@ -20,10 +20,10 @@ _DISTANCES = {
 
 @MODELS.register_module()
 class SimSiamHead(nn.Module):
-    """D(h(z), target), for (B, D) inputs.
+    """Computes SimSiam's loss D(h(z), target) for (B, D) inputs.
 
     Args:
-        predictor: h, a neck, or None.
+        predictor: h, as a neck or its config. None is the identity.
         distance: 'cosine' is −cos(p, z); 'cross_entropy' is −softmax(z)·log softmax(p).
     """
 

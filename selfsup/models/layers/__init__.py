@@ -1,4 +1,4 @@
-"""Blocks that model parts share."""
+"""Layers that backbones, necks, heads and algorithms have in common."""
 
 from selfsup.models.layers.drop_path import DropPath
 from selfsup.models.layers.teacher import Teacher

@@ -1,4 +1,4 @@
-"""Stochastic depth that depends on the sample, not on the rank or the chunk."""
+"""Stochastic depth that is seeded per sample, independent of ranks and chunks."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,9 @@ from selfsup.ops import seeds as random_seeds
 
 
 class DropPath(nn.Module):
-    """Zeroes a residual branch for a share `rate` of the samples.
+    """Zeroes a residual branch for a fraction `rate` of the samples.
 
-    `draw_drop_paths` decides for which, before each forward pass in training.
+    In training, `draw_drop_paths` chooses the samples before each forward pass.
     """
 
     def __init__(self, rate: float) -> None:
@@ -28,7 +28,7 @@ class DropPath(nn.Module):
 
 
 def draw_drop_paths(layers: Sequence[DropPath], seeds: Tensor) -> None:
-    """Set each layer's (N,) scale from the seeds of the N samples to come."""
+    """Set each layer's (N,) scale from the (N,) seeds of the next input's samples."""
     if active := [layer for layer in layers if layer.rate]:
         noise = random_seeds.uniform(seeds, random_seeds.DROP_PATH, len(active))
         for layer, drawn in zip(active, noise.T.contiguous(), strict=True):
@@ -36,9 +36,10 @@ def draw_drop_paths(layers: Sequence[DropPath], seeds: Tensor) -> None:
 
 
 def use_seeded_drop_path(network: nn.Module) -> None:
-    """Replace timm's and mmcv's `DropPath` layers with ours.
+    """Replace timm's and mmcv's `DropPath` layers with the seeded `DropPath`.
 
-    Theirs draw from the global generator, so ranks and chunks would change a run.
+    Their layers use the global RNG, so results would depend on the number of ranks and
+    chunks.
     """
     for parent in list(network.modules()):
         for name, layer in parent.named_children():

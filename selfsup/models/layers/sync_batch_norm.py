@@ -1,8 +1,9 @@
-"""Batch normalisation over all ranks, with no read from the device.
+"""Batch normalisation over all ranks, without device-to-host synchronisation.
 
-torch's SyncBatchNorm runs only on GPUs, and reads the ranks' sample counts back to the
+torch's SyncBatchNorm runs only on GPUs. It also copies the ranks' sample counts to the
 host in every layer, which stalls the GPU and breaks the compiled graph. This layer
-makes one all-reduce in each direction, and `torch.compile` traces all of it.
+makes one all-reduce in the forward pass and one in the backward pass, and
+`torch.compile` can trace all of it.
 """
 
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ def _global_statistics(x: Tensor, passes: int) -> tuple[Tensor, Tensor, Tensor]:
         var, mean = torch.var_mean(parts, axes, correction=0, keepdim=True)
     else:  # A detection head may get no boxes on one rank.
         var = mean = parts.sum(axes, keepdim=True)
-    # In float32, E[x²] − E[x]² would lose a small variance beside a large mean.
+    # In float32, E[x²] − E[x]² would lose a small variance when the mean is large.
     mean = mean.double()
     moments = torch.stack([mean, var + mean.square(), torch.ones_like(mean)])
     sums = sum_over_ranks(count * moments)
@@ -40,9 +41,10 @@ def _global_statistics(x: Tensor, passes: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _Normalize(torch.autograd.Function):
-    """Applies global statistics, and differentiates through them.
+    """Normalises with global statistics, and backpropagates through them.
 
-    Like torch's fused kernel, it saves only its input, in that input's precision.
+    Like torch's fused kernel, it saves the input as its only activation, in the input's
+    dtype.
     """
 
     @staticmethod
@@ -59,7 +61,7 @@ class _Normalize(torch.autograd.Function):
         parts, _ = _split(x, len(mean))
         gain = inv_std * weight.view_as(mean[0])
         y = torch.addcmul(bias.view_as(mean[0]) - mean * gain, parts, gain)
-        # Detached, since autograd would refuse an in-place activation on a view.
+        # Detach, because autograd does not allow an in-place activation on a view.
         return y.flatten(0, 1).to(x.dtype).detach()
 
     @staticmethod
@@ -73,19 +75,23 @@ class _Normalize(torch.autograd.Function):
         slope = -gain * inv_std * sums[1] / count
         offset = -gain * sums[0] / count - slope * mean
         dx = torch.addcmul(offset, parts, slope).addcmul_(dy, gain)
-        # The parameters' gradients stay this rank's own: DDP averages them.
-        own = d_weight.sum(0).flatten(), d_bias.sum(0).flatten()
-        return dx.flatten(0, 1).to(x.dtype), *own, None, None, None
+        # The parameter gradients stay local to this rank, because DDP averages them.
+        local_grads = d_weight.sum(0).flatten(), d_bias.sum(0).flatten()
+        return dx.flatten(0, 1).to(x.dtype), *local_grads, None, None, None
 
 
 class SyncBatchNorm(_BatchNorm):
-    """Takes over a BN layer's tensors and normalises over all ranks, on any device.
+    """Batch norm with statistics over all ranks, on any device.
 
-    Ranks may hold different numbers of samples.
+    Ranks may have different numbers of samples.
+
+    Args:
+        layer: The BN layer to replace. Its parameters and buffers are reused.
 
     Attributes:
-        passes: The input holds this many batches of equal size, one after the other.
-            Each is normalised and tracked as if it had a forward pass of its own.
+        passes: The number of equally sized batches that are concatenated in the input.
+            Each is normalised, and updates the running statistics, as in a separate
+            forward pass.
     """
 
     def __init__(self, layer: _BatchNorm) -> None:
@@ -98,7 +104,7 @@ class SyncBatchNorm(_BatchNorm):
         )
         for name in ('weight', 'bias', *STATISTICS):
             setattr(self, name, getattr(layer, name))
-        # timm folds the dropout and activation that follow into the layer.
+        # timm's BN layers contain the dropout and activation that follow them.
         self.after = nn.Sequential(*layer.children())
         self.passes = 1
         self.train(layer.training)
@@ -110,7 +116,9 @@ class SyncBatchNorm(_BatchNorm):
         if not self.training and self.track_running_stats:
             return self.after(super().forward(input))
         mean, var, count = _global_statistics(input.detach(), self.passes)
-        self._track(mean.flatten(1), (var * count / (count - 1)).flatten(1))
+        self._update_running_stats(
+            mean.flatten(1), (var * count / (count - 1)).flatten(1)
+        )
         dtype = torch.promote_types(input.dtype, torch.float32)
         statistics = [x.to(dtype) for x in (mean, (var + self.eps).rsqrt(), count)]
         weight, bias = self.weight, self.bias
@@ -120,8 +128,8 @@ class SyncBatchNorm(_BatchNorm):
             bias = torch.zeros_like(weight)
         return self.after(_Normalize.apply(input, weight, bias, *statistics))
 
-    def _track(self, means: Tensor, variances: Tensor) -> None:
-        """Move the running statistics once for each row of (P, C) statistics."""
+    def _update_running_stats(self, means: Tensor, variances: Tensor) -> None:
+        """Update the running statistics once for each row of the (P, C) inputs."""
         if self.running_mean is None or self.running_var is None:
             return
         steps, dtype = self.num_batches_tracked, self.running_mean.dtype
@@ -134,7 +142,7 @@ class SyncBatchNorm(_BatchNorm):
 
 
 def synchronize_batch_norms(model: nn.Module) -> None:
-    """Make every BN layer in `model` use the statistics of all ranks."""
+    """Replace every BN layer in `model` with a `SyncBatchNorm`, in place."""
     from timm.layers import BatchNormAct2d
 
     known = {_BatchNorm.forward, nn.SyncBatchNorm.forward, BatchNormAct2d.forward}
@@ -144,17 +152,18 @@ def synchronize_batch_norms(model: nn.Module) -> None:
                 continue
             if type(layer).forward not in known:
                 raise UserError(
-                    f'{type(layer).__name__} has a forward of its own, which '
-                    "synchronising would drop. Use torch's BN layers, or one rank."
+                    f'{type(layer).__name__} has a forward of its own, which would be '
+                    "lost in the conversion to SyncBatchNorm. Use torch's BN layers, "
+                    'or train on one rank.'
                 )
             setattr(parent, name, SyncBatchNorm(layer))
 
 
 def can_share_pass(*networks: nn.Module) -> bool:
-    """Tell whether `shared_pass` would save collectives, and is known to be exact.
+    """Return whether `shared_pass` saves all-reduces and gives the same results.
 
-    A network declares the latter with `can_join_passes`: only its BN layers mix
-    samples, and they get the samples in order along the first axis.
+    A network declares that the results are the same by setting `can_join_passes`: only
+    its BN layers mix samples, and they get the samples in order along the first axis.
     """
     layers = [layer for network in networks for layer in batch_norms(network)]
     return (
@@ -166,7 +175,10 @@ def can_share_pass(*networks: nn.Module) -> bool:
 
 @contextmanager
 def shared_pass(network: nn.Module, passes: int) -> Iterator[None]:
-    """Let one forward pass stand for several, which then share their collectives."""
+    """Make SyncBN treat its input as `passes` concatenated, separate batches.
+
+    One forward pass then replaces several, and needs only the all-reduces of one.
+    """
     layers: list[Any] = batch_norms(network)
     for layer in layers:
         layer.passes = passes

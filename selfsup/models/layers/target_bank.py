@@ -7,7 +7,14 @@ from selfsup.ops.collectives import gather_batch
 
 
 class TargetBank(nn.Module):
-    """Holds η ← m·η + (1 − m)·z for each image; its first z starts it off."""
+    """Stores a moving average η ← m·η + (1 − m)·z of each image's embedding z.
+
+    An image's first embedding initialises its average.
+
+    Args:
+        size, channels: The number of images and the embedding width D.
+        momentum: m.
+    """
 
     def __init__(self, size: int, channels: int, momentum: float) -> None:
         super().__init__()
@@ -17,10 +24,11 @@ class TargetBank(nn.Module):
 
     @torch.no_grad()
     def forward(self, z: Tensor, index: Tensor) -> Tensor:
-        """Return the (B, D) averages with `z` folded in. Nothing is stored yet."""
+        """Return the updated (B, D) averages of the images `index`. Store nothing."""
         return z.lerp(self.targets[index], self.momentum * self.seen[index].to(z.dtype))
 
     def store(self, targets: Tensor, index: Tensor) -> None:
+        """Store the (B, D) `targets` of the (B,) images `index` from all ranks."""
         index = gather_batch(index)
         self.targets[index] = gather_batch(targets)
         self.seen.index_fill_(0, index, True)

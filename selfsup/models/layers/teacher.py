@@ -1,4 +1,4 @@
-"""A network that follows another as its exponential moving average."""
+"""A teacher network: the exponential moving average (EMA) of a student."""
 
 import copy
 from dataclasses import replace
@@ -19,14 +19,14 @@ from selfsup.structures import Features
 
 
 class Teacher(nn.Module):
-    """A copy of `student` that gives targets, with no gradient and no drop path.
+    """An EMA copy of `student` that computes targets, without gradients or drop path.
 
-    After each optimizer step its parameters become τ·own + (1 − τ)·student's. It runs
-    in train mode and keeps BN statistics of its own.
+    After each optimizer step, its parameters become τ·teacher + (1 − τ)·student. It
+    runs in train mode and keeps its own BN statistics.
 
     Args:
         momentum: τ, as a number or a schedule.
-        interval: Move only after every so many updates, or after each 'epoch'.
+        interval: The number of optimizer steps between EMA updates, or 'epoch'.
     """
 
     def __init__(
@@ -46,10 +46,11 @@ class Teacher(nn.Module):
         self._student = (student,)  # In a tuple, so that it is not a submodule.
 
     def momentum(self, progress: Progress) -> float:
-        """Return τ, its horizon 1/(1 − τ₀) capped at a tenth of the run.
+        """Return the current τ, with its initial value τ₀ capped for short runs.
 
-        A short run would otherwise end with a half-random teacher. τ₀ = 1 asks for a
-        frozen teacher, and gets it.
+        The averaging horizon 1/(1 − τ₀) is limited to a tenth of the run. Otherwise a
+        short run would end with a teacher that is still partly random. τ₀ = 1 means a
+        frozen teacher, and is not capped.
         """
         schedule = self.schedule
         cap = max(0.0, 1 - 1 / (MAX_FRACTION_OF_RUN * progress.total))
@@ -62,7 +63,7 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        """Call the copy with the arguments that the student takes."""
+        """Call the teacher network, with the same arguments as the student."""
         return self.branch(*inputs, **options)
 
     @torch.no_grad()
@@ -82,9 +83,12 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def update(self, progress: Progress) -> None:
+        """Apply the EMA update if it is due. Called after each optimizer step."""
         interval = progress.per_epoch if self.interval == 'epoch' else self.interval
         if (progress.updates + 1) % int(interval):
             return
-        own: list[Tensor] = list(self.branch.parameters())
-        students: list[Tensor] = list(self._student[0].parameters())
-        torch._foreach_lerp_(own, students, 1 - self.momentum(progress))
+        teacher_params: list[Tensor] = list(self.branch.parameters())
+        student_params: list[Tensor] = list(self._student[0].parameters())
+        torch._foreach_lerp_(
+            teacher_params, student_params, 1 - self.momentum(progress)
+        )

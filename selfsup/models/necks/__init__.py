@@ -1,4 +1,4 @@
-"""Mapping features to embeddings."""
+"""Necks, which map features to embeddings."""
 
 from selfsup.models.necks.mlp import MLPNeck
 from selfsup.models.necks.none import NoNeck

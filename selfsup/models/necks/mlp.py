@@ -1,4 +1,4 @@
-"""The one MLP behind every method's projector and predictor."""
+"""The MLP that all methods use as their projector and predictor."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -14,15 +14,20 @@ _ACTIVATIONS = {'ReLU': nn.ReLU, 'GELU': nn.GELU}
 
 @MODELS.register_module()
 class MLPNeck(nn.Module):
-    """Hidden layers of [linear, BN, activation], then a linear one: (N, in) → (N, out).
+    """An MLP that maps (N, in_channels) to (N, out_channels).
+
+    Each hidden layer is [linear, BN, activation]. The output layer is linear.
 
     Args:
         hidden_channels: The width of each hidden layer.
-        out_channels: By default `in_channels`, as a predictor needs.
-        out_norm: BN on the output: 'plain' learns nothing, 'scale' only γ, and
-            'affine' γ and β.
-        init: None keeps torch's default. A number is the deviation of normal weights,
-            and 'fan_in' makes it 1/√fan_in; both zero the biases.
+        out_channels: Defaults to `in_channels`, which is what a predictor needs.
+        activation: 'ReLU' or 'GELU'.
+        hidden_norm: Whether the hidden layers have BN.
+        hidden_bias, out_bias: Whether the hidden and output linear layers have a bias.
+        out_norm: Adds BN to the output. 'plain' has no parameters, 'scale' learns only
+            γ, and 'affine' learns γ and β.
+        init: None keeps torch's default. A number is the std of normally distributed
+            weights, and 'fan_in' uses a std of 1/√fan_in. Both set the biases to zero.
     """
 
     can_join_passes = True
@@ -46,10 +51,10 @@ class MLPNeck(nn.Module):
         for width in (*widths, self.out_channels):
             check_count('a width', width)
         self.layers = nn.Sequential()
-        for before, after in pairwise(widths):
-            self.layers.append(_linear(before, after, hidden_bias, init))
+        for in_features, out_features in pairwise(widths):
+            self.layers.append(_linear(in_features, out_features, hidden_bias, init))
             if hidden_norm:
-                self.layers.append(nn.BatchNorm1d(after))
+                self.layers.append(nn.BatchNorm1d(out_features))
             self.layers.append(_ACTIVATIONS[activation]())
         self.layers.append(_linear(widths[-1], self.out_channels, out_bias, init))
         if out_norm is not None:
@@ -63,8 +68,10 @@ class MLPNeck(nn.Module):
         return self.layers(features)
 
 
-def _linear(before: int, after: int, bias: bool, init: float | str | None) -> nn.Linear:
-    layer = nn.Linear(before, after, bias)
+def _linear(
+    in_features: int, out_features: int, bias: bool, init: float | str | None
+) -> nn.Linear:
+    layer = nn.Linear(in_features, out_features, bias)
     if init is None:
         return layer
     if init == 'fan_in':

@@ -1,4 +1,4 @@
-"""The neck of a method that uses the backbone's feature as it is."""
+"""The neck for methods that use the backbone's feature directly."""
 
 from torch import nn
 
@@ -7,6 +7,8 @@ from selfsup.registry import MODELS
 
 @MODELS.register_module()
 class NoNeck(nn.Identity):
+    """Returns its (N, in_channels) input unchanged."""
+
     def __init__(self, in_channels: int) -> None:
         super().__init__()
         self.out_channels = in_channels
