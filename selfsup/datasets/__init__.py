@@ -1,4 +1,4 @@
-"""Turning an index into an image, and deciding the order of the indices."""
+"""Datasets, which map an index to an image, and samplers, which order the indices."""
 
 from selfsup.datasets.loader.samplers import EpochSampler, Sampler, SlidingWindowSampler
 from selfsup.datasets.sources.base import ImageSource

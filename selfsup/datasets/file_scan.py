@@ -1,4 +1,4 @@
-"""Reading as many of a set's images as some seconds allow."""
+"""Check a random sample of a dataset's files within a time limit."""
 
 import time
 from collections import Counter
@@ -12,19 +12,26 @@ from selfsup.datasets.sources.base import ImageSource
 from selfsup.datasets.sources.skip_unreadable import ReadErrors, as_unreadable
 from selfsup.errors import InvalidPixels, Unreadable
 
-_MOST, _BATCH = 10**6, 8
+_MAX_IMAGES, _BATCH_SIZE = 10**6, 8
 
 
 @dataclass
 class FileScan:
-    """What a random sample holds, as its files store it."""
+    """The sizes, formats and read errors found in a random sample of files.
 
-    sizes: list[tuple[int, ...]] = field(default_factory=list)  # height and width
+    Attributes:
+        sizes: The stored (height, width) of each usable image.
+        kinds: The number of images for each description of channels and dtype.
+        faults: The error message of each unusable image, by index.
+    """
+
+    sizes: list[tuple[int, ...]] = field(default_factory=list)
     kinds: Counter[str] = field(default_factory=Counter)
     faults: ReadErrors = field(default_factory=dict)
 
     @property
     def count(self) -> int:
+        """The number of files scanned, including the unusable ones."""
         return len(self.sizes) + len(self.faults)
 
 
@@ -34,25 +41,37 @@ def scan_files(
     workers: int,
     seconds: float,
 ) -> FileScan:
-    def look(indices: np.ndarray) -> FileScan:
+    """Read images in a fixed random order, for about `seconds` at most.
+
+    Args:
+        conform: Called on each image. It raises `InvalidPixels` for an unusable one.
+        workers: The number of worker processes.
+    """
+
+    def scan_batch(indices: np.ndarray) -> FileScan:
         part = FileScan()
         for index in indices.tolist():
             try:
                 conform(image := images.original(index))
-            except (InvalidPixels, Unreadable, OSError) as fault:
-                part.faults[index] = str(as_unreadable(images, index, fault))
+            except (InvalidPixels, Unreadable, OSError) as error:
+                part.faults[index] = str(as_unreadable(images, index, error))
                 continue
             part.sizes.append(image.shape[:2])
             part.kinds[f'{image.shape[2]} channel(s) of {image.dtype}'] += 1
         return part
 
-    order = np.random.default_rng(0).choice(len(images), min(len(images), _MOST), False)
-    jobs = (order[first : first + _BATCH] for first in range(0, len(order), _BATCH))
-    whole, end = FileScan(), time.monotonic() + seconds
-    for part in map_in_workers(look, jobs, workers):
-        whole.sizes += part.sizes
-        whole.kinds += part.kinds
-        whole.faults |= part.faults
-        if time.monotonic() > end:
+    order = np.random.default_rng(0).choice(
+        len(images), min(len(images), _MAX_IMAGES), False
+    )
+    jobs = (
+        order[first : first + _BATCH_SIZE]
+        for first in range(0, len(order), _BATCH_SIZE)
+    )
+    total, deadline = FileScan(), time.monotonic() + seconds
+    for part in map_in_workers(scan_batch, jobs, workers):
+        total.sizes += part.sizes
+        total.kinds += part.kinds
+        total.faults |= part.faults
+        if time.monotonic() > deadline:
             break
-    return whole
+    return total

@@ -1,4 +1,4 @@
-"""Checking that sets have the labels that scoring needs."""
+"""Check and align the labels of datasets for evaluation."""
 
 import copy
 
@@ -11,13 +11,16 @@ from selfsup.errors import UserError
 
 
 def check_labelled(images: ImageSource, where: object) -> None:
-    """Refuse a set without classes, or with a class folder that holds no image."""
+    """Raise `UserError` if a dataset has no classes or has an empty class folder.
+
+    `where` names the dataset in the message.
+    """
     if len(images.classes) < 2:
-        mend = images.unlabelled_because or (
+        advice = images.unlabelled_because or (
             'Put every image in the folder of its class, as in cat/1.jpg, or list it '
-            'with its class. Two classes or more must have images.'
+            'with its class. At least two classes must have images.'
         )
-        raise UserError(f'{where} has no labels. {mend}')
+        raise UserError(f'{where} has no labels. {advice}')
     if empty := images.empty_classes:
         raise UserError(
             f'{len(empty)} class folder(s) in {where} are empty: '
@@ -26,50 +29,61 @@ def check_labelled(images: ImageSource, where: object) -> None:
 
 
 def present_classes(images: ImageSource) -> list[str]:
-    """List the classes that have an image."""
+    """Return the names of the classes that have at least one image."""
     labels = images.labels
-    numbers = np.unique(labels if labels.ndim == 1 else np.nonzero(labels == 1)[1])
-    return [normalize_name(images.classes[number]) for number in numbers if number >= 0]
+    indices = np.unique(labels if labels.ndim == 1 else np.nonzero(labels == 1)[1])
+    return [normalize_name(images.classes[index]) for index in indices if index >= 0]
 
 
 def missing_classes(scored: ImageSource, train: ImageSource) -> list[str]:
-    """List the classes of `scored` that `train` has no image of."""
+    """Return the classes that have images in `scored` but not in `train`."""
     return sorted(set(present_classes(scored)) - set(present_classes(train)))
 
 
 def match_classes(
     scored: ImageSource, train: ImageSource, where: object
 ) -> ImageSource:
-    """Return `scored` with the class numbers of `train`, matched by name."""
+    """Return `scored` relabelled with the class indices of `train`, matched by name.
+
+    `where` names the training set in error messages.
+    """
     if scored.labels.ndim != train.labels.ndim:
-        raise UserError('Only one of the two sets has several labels for an image.')
+        raise UserError(
+            'Only one of the two datasets has several labels per image. Both must be '
+            'single-label, or both multi-label.'
+        )
     if missing := missing_classes(scored, train):
         raise UserError(
             f'{where} has no images of {len(missing)} class(es) that are to be scored: '
-            f'{", ".join(missing[:5])}. Name the classes alike in both sets.'
+            f'{", ".join(missing[:5])}. Use the same class names in both datasets.'
         )
     if scored.classes == train.classes:  # ImageNet has two classes named crane.
         return scored
     if len(set(train.classes)) < len(train.classes):
-        raise UserError(f'Two classes in {where} have one name, so names cannot match.')
-    numbers = {
-        normalize_name(name): number for number, name in enumerate(train.classes)
-    }
-    places = np.array(
-        [numbers.get(normalize_name(name), -1) for name in scored.classes]
+        raise UserError(
+            f'Two classes in {where} have the same name, so classes cannot be matched '
+            'by name.'
+        )
+    indices = {normalize_name(name): index for index, name in enumerate(train.classes)}
+    index_map = np.array(
+        [indices.get(normalize_name(name), -1) for name in scored.classes]
     )
     result = copy.copy(scored)
     result.classes = train.classes
     if scored.labels.ndim == 1:
-        result.labels = places[scored.labels]
+        result.labels = index_map[scored.labels]
     else:
         result.labels = np.full((len(scored), len(train.classes)), -1, np.int8)
-        result.labels[:, places[places >= 0]] = scored.labels[:, places >= 0]
+        result.labels[:, index_map[index_map >= 0]] = scored.labels[:, index_map >= 0]
     return result
 
 
 def as_bank_for(train: Screened, scored: Screened) -> Screened | None:
-    """Return `train` less its copies of `scored`, if it still has their classes."""
+    """Return `train` without the images of `scored`, for use as a kNN bank.
+
+    Return None if `train` is unlabelled or multi-label, or if the remaining images do
+    not cover every class of `scored`.
+    """
     if not train.classes or train.labels.ndim == 2:
         return None
     rest = train.drop_copies_of(scored)

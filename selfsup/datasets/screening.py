@@ -1,7 +1,7 @@
-"""Reducing a set to its usable, distinct images, so that no score can leak.
+"""Remove unusable and duplicate images, so that training data cannot leak into scores.
 
-This is the one place that decides what "the same image" is: equal decoded pixels,
-whatever the files' names, formats, metadata or labels.
+This module is the only definition of "the same image": two images are the same if their
+decoded pixels are equal, regardless of file name, format, metadata or label.
 """
 
 import hashlib
@@ -25,15 +25,14 @@ from selfsup.distributed.console import progress_bar
 from selfsup.distributed.host_group import gather_objects, with_heartbeat
 from selfsup.errors import InvalidPixels, Unreadable, UserError
 
-Conform = Callable[
-    [np.ndarray], object
-]  # raises `InvalidPixels` for pixels that do not suit
-_BATCH, _NAMED = 64, 3
-_ALWAYS_READ = 100_000  # A set of up to this many images is read whole.
+# Checks an image, and raises `InvalidPixels` if the encoder cannot use it.
+Conform = Callable[[np.ndarray], object]
+_BATCH_SIZE, _MAX_EXAMPLES = 64, 3
+_ALWAYS_READ = 100_000  # Datasets up to this size are always read in full.
 
 
 def pixel_id(image: np.ndarray) -> int:
-    """Return a 64-bit hash of an image. It is never 0, which stands for unknown."""
+    """Return a 64-bit hash of an image. It is never 0, which means "unknown"."""
     digest = hashlib.sha256(f'{image.shape} {image.dtype}'.encode())
     digest.update(np.ascontiguousarray(image).data)
     return int.from_bytes(digest.digest()[:8], 'little') or 1
@@ -42,41 +41,54 @@ def pixel_id(image: np.ndarray) -> int:
 def read_ids(
     images: ImageSource, conform: Conform, workers: int
 ) -> tuple[np.ndarray, ReadErrors]:
-    """Return each image's `pixel_id`, or 0 and its fault. All ranks share the work."""
+    """Read and hash every image. All ranks must call this, and they split the work.
 
-    def read(first: int) -> tuple[np.ndarray, ReadErrors]:
-        indices, faults = range(len(images))[first : first + _BATCH], {}
+    Returns:
+        The (N,) `pixel_id` of each image, with 0 for an unusable one, and the error
+            messages of the unusable images.
+    """
+
+    def read(start: int) -> tuple[np.ndarray, ReadErrors]:
+        indices, errors = range(len(images))[start : start + _BATCH_SIZE], {}
         ids = np.zeros(len(indices), np.uint64)
         for index in indices:
             try:
                 conform(image := images.original(index))
-                ids[index - first] = pixel_id(image)
-            except (InvalidPixels, Unreadable, OSError) as fault:
-                faults[index] = str(as_unreadable(images, index, fault))
-        return ids, faults
+                ids[index - start] = pixel_id(image)
+            except (InvalidPixels, Unreadable, OSError) as error:
+                errors[index] = str(as_unreadable(images, index, error))
+        return ids, errors
 
-    firsts = range(0, len(images), _BATCH)[get_rank() :: get_world_size()]
-    own, faults = np.zeros(len(images), np.uint64), ReadErrors()
-    results = map_in_workers(read, firsts, min(workers, len(firsts) // 2))
+    starts = range(0, len(images), _BATCH_SIZE)[get_rank() :: get_world_size()]
+    local_ids, errors = np.zeros(len(images), np.uint64), ReadErrors()
+    results = map_in_workers(read, starts, min(workers, len(starts) // 2))
     with with_heartbeat():
-        shown = progress_bar(results, f'Checking {len(images):,} images', len(firsts))
-        for (ids, found), first in zip(shown, firsts, strict=True):
-            own[first : first + _BATCH] = ids
-            faults |= found
-    return np.max(gather_objects(own), 0), gather_read_errors(faults)
+        progress = progress_bar(
+            results, f'Checking {len(images):,} images', len(starts)
+        )
+        for (ids, batch_errors), start in zip(progress, starts, strict=True):
+            local_ids[start : start + _BATCH_SIZE] = ids
+            errors |= batch_errors
+    return np.max(gather_objects(local_ids), 0), gather_read_errors(errors)
 
 
 class Screened(Subset):
-    """Each usable image of `source` once. Images that were not read count as distinct.
+    """The usable images of `source`, without duplicates.
+
+    Images that were not read are assumed to be distinct.
+
+    Args:
+        other_ids: The pixel ids of another dataset. Images with these ids are removed.
 
     Attributes:
-        ids: The `pixel_id` of each image of `source`, or 0.
-        faults: The images of `source` that cannot be used.
-        repeats: Those that an earlier one stands for.
-        conflicts: Those that are there several times, with different labels.
-        copies: Those that were left out since another set has them.
-        places: Where each image of `source`, or the one that stands for it, lies in
-            this set; or −1.
+        ids: The `pixel_id` of each image of `source`, or 0 if it is unknown.
+        faults: The error message of each unusable image, by index in `source`.
+        repeats: The `source` indices of duplicates of an earlier image.
+        conflicts: The `source` indices of images that occur several times with
+            different labels.
+        copies: The `source` indices of images removed because of `other_ids`.
+        places: For each image of `source`, its index in this dataset, or −1 if it was
+            removed. A duplicate maps to the index of its first occurrence.
     """
 
     pixel_ids: np.ndarray
@@ -107,43 +119,55 @@ class Screened(Subset):
         self.pixel_ids = ids[kept]
 
     def drop_copies_of(self, other: 'Screened') -> 'Screened':
+        """Return this dataset without the images that are also in `other`."""
         return Screened(self.source, self.ids, self.faults, other.ids)
 
     def also_in(self, other: 'Screened') -> list[str]:
-        """Name the images that `other` has too."""
+        """Return the paths of the images that are also in `other`."""
         return self.paths(self.drop_copies_of(other).copies)
 
     def paths(self, rows: Sequence[int] | np.ndarray) -> list[str]:
-        """Name some images of `source`."""
+        """Return the paths of the images at these indices of `source`."""
         return [self.source.path(int(row)) for row in rows]
 
     def fingerprint(self) -> str:
-        whole = len(self) == len(self.source)
-        return self.source.fingerprint() if whole else super().fingerprint()
+        complete = len(self) == len(self.source)
+        return self.source.fingerprint() if complete else super().fingerprint()
 
     def shuffled(self, rng: np.random.Generator) -> np.ndarray:
-        """If only some were read, leaving one out must not draw others anew."""
+        """Return the indices in random order.
+
+        If only some images were read, this follows the order of `source`, so that
+        removing one image does not change which others are sampled.
+        """
         if self.pixel_ids.all():
             return super().shuffled(rng)
         order = self.source.shuffled(rng)
         return self.places[order[np.isin(order, self.indices)]]
 
     def remarks(self, copied: str = 'training') -> Iterator[str]:
-        """Say what was left out, and why."""
-        yield from (f'Left out: {fault}' for fault in self.faults.values())
+        """Yield messages that say which images were left out, and why.
+
+        Args:
+            copied: The word for the dataset that `copies` were found in.
+        """
+        yield from (f'Left out: {error}' for error in self.faults.values())
         reasons = {
             'repeat an earlier image': self.repeats,
-            'are one image under different labels': self.conflicts,
+            'are duplicates with different labels': self.conflicts,
             f'are copies of {copied} images': self.copies,
         }
         for reason, rows in reasons.items():
             if len(rows):
-                examples = format_examples(self.paths(rows[: _NAMED + 1]))
+                examples = format_examples(self.paths(rows[: _MAX_EXAMPLES + 1]))
                 yield f'Left out {len(rows):,} image(s) that {reason}: {examples}'
 
 
 def format_examples(paths: Sequence[str]) -> str:
-    return ', '.join(paths[:_NAMED]) + (', ...' if len(paths) > _NAMED else '')
+    """Join the first few paths for a message, with '...' if there are more."""
+    return ', '.join(paths[:_MAX_EXAMPLES]) + (
+        ', ...' if len(paths) > _MAX_EXAMPLES else ''
+    )
 
 
 def screen(
@@ -153,38 +177,51 @@ def screen(
     max_unreadable: float = MAX_UNREADABLE,
     needed: Callable[[ImageSource], np.ndarray] | None = None,
 ) -> Screened:
-    """Read the images, and stop if too many cannot be used. All ranks call it.
+    """Read the images and remove unusable ones and duplicates. Call on all ranks.
 
     Args:
-        needed: Gives the places of the images that will be used, if not all are. In a
-            large set only those are read, and it is asked again if any is left out.
+        conform: Raises `InvalidPixels` for an image that the encoder cannot use.
+        workers: The number of worker processes per rank.
+        max_unreadable: The fraction of images that may be unusable.
+        needed: Returns the indices of the images that will be used, if not all are. In
+            a large dataset only those are read, and it is called again whenever one of
+            them is removed.
+
+    Raises:
+        UserError: If too many images are unusable or have conflicting labels.
     """
-    ids, faults = np.zeros(len(images), np.uint64), ReadErrors()
+    ids, errors = np.zeros(len(images), np.uint64), ReadErrors()
     needed = needed if len(images) > _ALWAYS_READ else None
     while True:
-        kept = Screened(images, ids, faults)
+        kept = Screened(images, ids, errors)
         wanted = kept.indices[needed(kept)] if needed else kept.indices
-        if not len(new := wanted[ids[wanted] == 0]):
+        if not len(unread := wanted[ids[wanted] == 0]):
             break
-        ids[new], found = read_ids(Subset(images, new), conform, workers)
-        faults |= {int(new[place]): fault for place, fault in found.items()}
-        read = np.union1d(np.flatnonzero(ids), list(faults)).astype(np.int64)
-        check_usable(images, faults, max_unreadable, read)
+        ids[unread], new_errors = read_ids(Subset(images, unread), conform, workers)
+        errors |= {
+            int(unread[position]): error for position, error in new_errors.items()
+        }
+        read = np.union1d(np.flatnonzero(ids), list(errors)).astype(np.int64)
+        check_usable(images, errors, max_unreadable, read)
     if len(kept.conflicts) > allowed_faults(len(images), max_unreadable):
-        first = ids == ids[kept.conflicts[0]]
+        same_image = ids == ids[kept.conflicts[0]]
+        examples = format_examples(kept.paths(np.flatnonzero(same_image)))
         raise UserError(
-            f'{len(kept.conflicts):,} of {len(images):,} images are there again under '
-            f'another label, such as {format_examples(kept.paths(np.flatnonzero(first)))}. '
-            'Give each image one class.'
+            f'{len(kept.conflicts):,} of {len(images):,} images are duplicates with '
+            f'different labels, such as {examples}. Give each image one class.'
         )
     return kept
 
 
 def check_few_copies(scored: Screened, advice: str) -> None:
-    """Refuse a scored set that consists mostly of training images."""
+    """Raise `UserError` if most evaluation images are copies of training images.
+
+    `advice` is appended to the message and should say how to fix the problem.
+    """
     if (count := len(scored.copies)) > len(scored):
+        examples = format_examples(scored.paths(scored.copies))
         raise UserError(
             f'{count:,} of the {count + len(scored):,} images to score are the same '
-            f'images as in the training set ({format_examples(scored.paths(scored.copies))}), '
-            f'so the score would be of what was learned by heart. {advice}'
+            f'images as in the training set ({examples}), so the score would measure '
+            f'memorisation. {advice}'
         )

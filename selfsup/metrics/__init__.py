@@ -1,1 +1,1 @@
-"""Turning features or predictions into scores."""
+"""Metrics computed from features or predictions."""

@@ -1,7 +1,7 @@
-"""Classification scores, in percent.
+"""Classification metrics, in percent.
 
-Labels are (N,) class numbers, or (N, C) where an image may show several classes: 1 for
-present, 0 for absent, and −1 for a case that does not count.
+Labels are (N,) class indices, or (N, C) for multi-label data, with 1 for present, 0 for
+absent and −1 for ignored.
 """
 
 from collections.abc import Sequence
@@ -16,20 +16,29 @@ MULTI_LABEL_METRICS = ('mAP',)
 
 
 def predict(logits: Tensor, multi_label: bool = False) -> Tensor:
-    """Keep what `score` needs of (..., C) logits: all, or the top five classes."""
+    """Reduce (..., C) logits to the predictions that `score` needs.
+
+    Returns:
+        The logits themselves if `multi_label`, otherwise the indices of the top five
+            classes, best first.
+    """
     if multi_label:
         return logits
-    # Stable, so that ties fall the same way on every device.
+    # A stable sort breaks ties in the same way on every device.
     return logits.argsort(dim=-1, descending=True, stable=True)[..., :5].clone()
 
 
 def score(predictions: Tensor, labels: Tensor) -> Scores:
-    """Compare the result of `predict` with the labels."""
+    """Score the output of `predict` against the labels.
+
+    Returns:
+        `mAP` for multi-label data, otherwise `top1`, `top5` and `mean_per_class`.
+    """
     if labels.ndim == 2:
-        shown = (labels == 1).any(0)
-        pairs = zip(predictions.T[shown], labels.T[shown], strict=True)
-        each = [eleven_point_precision(p[t >= 0], t[t >= 0]) for p, t in pairs]
-        return {'mAP': 100 * float(np.mean(each))}
+        present = (labels == 1).any(0)
+        pairs = zip(predictions.T[present], labels.T[present], strict=True)
+        class_aps = [eleven_point_precision(p[t >= 0], t[t >= 0]) for p, t in pairs]
+        return {'mAP': 100 * float(np.mean(class_aps))}
     hits = predictions == labels[:, None]
     counts = labels.bincount()
     recalls = (labels.bincount(hits[:, 0].double()) / counts)[counts > 0]
@@ -40,25 +49,27 @@ def score(predictions: Tensor, labels: Tensor) -> Scores:
 
 
 def eleven_point_precision(confidence: Tensor, present: Tensor) -> float:
-    """Return VOC 2007's AP of one class."""
+    """Return the VOC 2007 AP of one class, from (N,) confidences and 0/1 labels."""
     from sklearn.metrics import precision_recall_curve  # slow to import
 
     precision, recall, _ = precision_recall_curve(present, confidence)
-    return eleven_point_mean(precision[:-1], recall[:-1])  # The last predicts nothing.
+    # Drop the last point, which is the threshold at which nothing is predicted.
+    return eleven_point_mean(precision[:-1], recall[:-1])
 
 
 def eleven_point_mean(precision: np.ndarray, recall: np.ndarray) -> float:
-    """Return the mean best precision at recalls ≥ 0, 0.1, …, 1."""
-    # Not n · 0.1, which a recall of exactly 0.3 would miss.
+    """Return the mean over r = 0, 0.1, …, 1 of the best precision at recall ≥ r."""
+    # Use n / 10: in floating point, 3 * 0.1 is above a recall of exactly 0.3.
     return float(
         np.mean([precision[recall >= n / 10].max(initial=0) for n in range(11)])
     )
 
 
 def pick_best(values: Sequence[float]) -> int:
-    """Return the place of the highest value; of several, the middle one.
+    """Return the index of the highest value, or the middle index if several tie.
 
-    A small held-out set ties over a range of a sweep, whose ends are the riskiest.
+    On a small validation set, a range of a hyperparameter sweep often ties, and the
+    ends of that range are the riskiest choices.
     """
     tied = torch.tensor(values, dtype=torch.float64).eq(max(values)).nonzero()
     return int(tied[len(tied) // 2])

@@ -1,4 +1,4 @@
-"""COCO's average precision, in percent, at a cost that grows with the objects."""
+"""COCO average precision, in percent. The cost scales with the number of objects."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -7,26 +7,30 @@ from typing import Any
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-Objects = list[dict[str, Any]]  # in COCO's format, with `area` and masks as runs
-_USUAL_DETECTIONS = 100
+Objects = list[dict[str, Any]]  # in COCO format, with `area` and RLE masks
+_DEFAULT_MAX_DETECTIONS = 100
 
 
 def coco_scores(
     found: Objects, truths: Objects, sizes: np.ndarray, kind: str
 ) -> dict[str, float | None]:
-    """Score 'bbox' or 'segm'. Every detection counts, however many an image has.
+    """Return AP, AP50, AP75 and AP by object size, or None where there is no object.
 
-    The evaluator visits each pair of an image and a class, so it gets one class at a
-    time, with only the images where that is present or predicted.
+    All detections count: there is no limit per image. The evaluator loops over every
+    (image, class) pair, so it is run on one class at a time, with only the images where
+    that class is present or predicted.
 
     Args:
-        sizes: The height and width of each image id.
+        found: The detections.
+        truths: The ground-truth objects.
+        sizes: The height and width of each image, indexed by image id.
+        kind: 'bbox' or 'segm'.
     """
     counts = Counter(each['image_id'] for each in found)
-    most = max([_USUAL_DETECTIONS, *counts.values()])
+    max_detections = max([_DEFAULT_MAX_DETECTIONS, *counts.values()])
     detections = _by_class(found)
     tables = [
-        _precision(detections[label], objects, sizes, kind, most)
+        _precision(detections[label], objects, sizes, kind, max_detections)
         for label, objects in _by_class(truths).items()
     ]
     # (classes, IoU thresholds, recalls, areas), with −1 where there is no object
@@ -48,18 +52,23 @@ def _by_class(objects: Iterable[dict[str, Any]]) -> dict[int, Objects]:
 
 
 def _precision(
-    found: Objects, truths: Objects, sizes: np.ndarray, kind: str, most: int
+    detections: Objects,
+    truths: Objects,
+    sizes: np.ndarray,
+    kind: str,
+    max_detections: int,
 ) -> np.ndarray:
-    ids = sorted({each['image_id'] for each in (*found, *truths)})
+    """Return the (IoU thresholds, recalls, areas) precision table of one class."""
+    ids = sorted({each['image_id'] for each in (*detections, *truths)})
     images = [dict(id=i, height=int(sizes[i][0]), width=int(sizes[i][1])) for i in ids]
 
-    def listed(objects: Objects) -> COCO:
-        # The evaluator takes an id of 0 for no match.
+    def to_coco(objects: Objects) -> COCO:
+        # Ids start at 1, because the evaluator treats id 0 as "no match".
         rows = [dict(each, id=n, category_id=1) for n, each in enumerate(objects, 1)]
         return COCO(dict(images=images, categories=[dict(id=1)], annotations=rows))
 
-    evaluator = COCOeval_faster(listed(truths), listed(found), kind)
-    evaluator.params.maxDets = [most]
+    evaluator = COCOeval_faster(to_coco(truths), to_coco(detections), kind)
+    evaluator.params.maxDets = [max_detections]
     evaluator.evaluate()
     evaluator.accumulate()
     return evaluator.eval['precision'][:, :, 0, :, 0]

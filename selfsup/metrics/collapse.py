@@ -1,18 +1,24 @@
-"""Where a run counts as collapsed. docs/benchmarks.md has the runs on either side."""
+"""Thresholds below which a run counts as collapsed.
+
+See docs/benchmarks.md for runs on both sides of each threshold.
+"""
 
 from collections.abc import Mapping
 
-_SIGNS = {
-    'spread': (0.3, 'the embeddings are nearly all alike (spread {:.2f}, of about 1)'),
+_THRESHOLDS = {
+    'spread': (
+        0.3,
+        'the embeddings are nearly identical (spread {:.2f}; healthy is about 1)',
+    ),
     'embedding_rank': (2.0, 'the embeddings vary in only {:.1f} direction(s)'),
     'prototypes_used': (2.0, 'a batch uses only {:.1f} prototype(s)'),
 }
 
 
 def signs_of_collapse(scalars: Mapping[str, float | None]) -> list[str]:
-    """Say which of a run's scalars are below their limits."""
+    """Return a description of each logged scalar that is below its threshold."""
     return [
-        words.format(value)
-        for key, (limit, words) in _SIGNS.items()
-        if (value := scalars.get(key)) is not None and value < limit
+        message.format(value)
+        for key, (threshold, message) in _THRESHOLDS.items()
+        if (value := scalars.get(key)) is not None and value < threshold
     ]

@@ -1,7 +1,8 @@
-"""L2-regularised logistic regression on fixed features.
+"""L2-regularised logistic regression on frozen features.
 
-It has scikit-learn's objective and SciPy's L-BFGS. scikit-learn's own solver cannot be
-preconditioned, and on an encoder's correlated features it needs thousands of steps.
+It minimises scikit-learn's objective with SciPy's L-BFGS. scikit-learn's own solver
+cannot be preconditioned, so it needs thousands of steps on the correlated features of
+an encoder.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,26 +17,30 @@ from torch import Tensor
 
 from selfsup.metrics.classification import Scores, predict, score
 
-_SCORED_ROWS = 8192  # at a time: logits for all would take gigabytes
-_CERTAIN = 1e4  # the logit of a class that is always, or never, present
-_UNCERTAINTY = 0.25  # Σ p·(1 − p) over the classes; only speed depends on it
+_PREDICT_ROWS = 8192  # rows per chunk; all logits at once would take gigabytes
+_SATURATED_LOGIT = 1e4  # the logit of a class that is always, or never, present
+_PROB_VARIANCE = 0.25  # assumed Σ p·(1 − p) over the classes; affects only speed
 
-_Rows = tuple[Tensor, bool]  # weights with the bias last, and whether they converged
+_Solution = tuple[
+    Tensor, bool
+]  # weights with the bias last, and whether they converged
 
 
 class Fit(NamedTuple):
-    """A linear classifier: logits = features · `weight`ᵀ + `bias`."""
+    """A fitted linear classifier: logits = features · `weight`ᵀ + `bias`."""
 
     weight: Tensor
     bias: Tensor
     converged: bool
 
     def predict(self, features: Tensor, multi_label: bool = False) -> Tensor:
-        parts = (rows.double() for rows in features.split(_SCORED_ROWS))
+        """Return `classification.predict` of the logits for (N, D) features."""
+        parts = (rows.double() for rows in features.split(_PREDICT_ROWS))
         logits = (F.linear(rows, self.weight, self.bias) for rows in parts)
         return torch.cat([predict(each, multi_label) for each in logits])
 
     def score(self, features: Tensor, labels: Tensor) -> Scores:
+        """Return the classification metrics for (N, D) features and their labels."""
         return score(self.predict(features, labels.ndim == 2), labels)
 
 
@@ -46,11 +51,14 @@ def centre_and_normalize(features: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Solver:
-    """Minimises Σ cross-entropy + l2·½‖W‖², which is scikit-learn's C = 1/l2.
+    """Minimises Σ cross-entropy + l2·½‖W‖², as scikit-learn does with C = 1/l2.
 
     Attributes:
-        tolerance: Stop at this share of the first gradient, or when the loss has
-            stopped falling.
+        intercept: Whether to fit a bias, which is not regularised.
+        tolerance: Stop when the gradient falls to this fraction of the initial
+            gradient, or when the loss stops decreasing.
+        max_iter: The maximum number of L-BFGS iterations per fit.
+        dtype: The precision in which the loss and the gradient are computed.
     """
 
     intercept: bool
@@ -61,8 +69,13 @@ class Solver:
     def path(
         self, features: Tensor, labels: Tensor, classes: int, l2: Sequence[float]
     ) -> Iterator[Fit]:
-        """Yield a fit for each of `l2`. Each starts from the last, so let them fall."""
-        # The free bias takes the mean up, and the penalty is the same on any axes.
+        """Yield one fit for each regularisation strength in `l2`.
+
+        Each fit is warm-started from the previous one, so pass `l2` in decreasing
+        order. `features` is (N, D), and `labels` is (N,) or multi-label (N, C).
+        """
+        # Centring and rotating do not change the solution: the unregularised bias
+        # absorbs the mean, and the L2 penalty is invariant to rotation.
         mean = features.mean(0, dtype=torch.float64) * self.intercept
         x = features.to(self.dtype) - mean.to(self.dtype)
         axes = _principal_axes(x)
@@ -73,70 +86,71 @@ class Solver:
 
     def _fits(
         self, x: Tensor, y: Tensor, classes: int, l2: Sequence[float]
-    ) -> Iterator[_Rows]:
+    ) -> Iterator[_Solution]:
         if y.ndim == 1:
             yield from self._single_label(x, y, classes, l2)
             return
-        each = [[*self._single_label(x[c >= 0], c[c >= 0], 2, l2)] for c in y.T]
-        for fits in zip(*each, strict=True):
+        per_class = [[*self._single_label(x[c >= 0], c[c >= 0], 2, l2)] for c in y.T]
+        for fits in zip(*per_class, strict=True):
             pairs, converged = zip(*fits, strict=True)
             yield torch.cat([pair.diff(dim=0) for pair in pairs]), all(converged)
 
     def _single_label(
         self, x: Tensor, y: Tensor, classes: int, l2: Sequence[float]
-    ) -> Iterator[_Rows]:
+    ) -> Iterator[_Solution]:
         present, y = y.unique(return_inverse=True)
-        own = torch.zeros(len(present), x.shape[1], dtype=torch.float64)
-        # scikit-learn gives two classes one row, their difference, and penalises that.
+        weights = torch.zeros(len(present), x.shape[1], dtype=torch.float64)
+        # For two classes, scikit-learn fits and penalises only the rows' difference.
         factor = 2 if len(present) == 2 else 1
         objective = _Objective(x, y) if len(present) > 1 else None
         for strength in l2:
             converged = True
             if objective:
-                own, converged = self._minimise(objective, own, factor * strength)
-            rows = own.new_zeros(classes, x.shape[1])
-            rows[:, -1] = -_CERTAIN
-            rows[present.long()] = own
+                weights, converged = self._minimise(
+                    objective, weights, factor * strength
+                )
+            rows = weights.new_zeros(classes, x.shape[1])
+            rows[:, -1] = -_SATURATED_LOGIT
+            rows[present.long()] = weights
             yield rows, converged
 
-    def _minimise(self, objective: '_Objective', start: Tensor, l2: float) -> _Rows:
+    def _minimise(self, objective: '_Objective', start: Tensor, l2: float) -> _Solution:
         from scipy.optimize import minimize  # slow to import
 
         penalty = torch.full_like(objective.curvature, l2)
         penalty[-1] = 0  # the bias
-        # In these units the loss curves about equally in every direction.
-        unit = (objective.curvature + penalty).clamp_min(1e-12).rsqrt()
+        # Preconditioner: after scaling, the curvature is similar in every direction.
+        scale = (objective.curvature + penalty).clamp_min(1e-12).rsqrt()
 
         def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            rows = torch.from_numpy(flat).view_as(start) * unit
+            rows = torch.from_numpy(flat).view_as(start) * scale
             loss, gradient = objective(rows)
             loss += float((penalty * rows.square()).sum()) / 2
-            return loss, ((gradient + penalty * rows) * unit).flatten().numpy()
+            return loss, ((gradient + penalty * rows) * scale).flatten().numpy()
 
         options = dict(
-            gtol=self.tolerance * float((objective.first_gradient * unit).abs().max()),
+            gtol=self.tolerance * float((objective.first_gradient * scale).abs().max()),
             ftol=torch.finfo(self.dtype).eps,
             maxiter=self.max_iter,
             maxfun=100 * self.max_iter,
         )
-        first = (start / unit).flatten().numpy()
+        initial = (start / scale).flatten().numpy()
         with threadpool_limits(1, 'blas'):  # SciPy's idle threads would slow torch's.
-            found = minimize(
-                loss_and_gradient, first, (), 'L-BFGS-B', True, options=options
+            result = minimize(
+                loss_and_gradient, initial, (), 'L-BFGS-B', True, options=options
             )
-        return torch.from_numpy(found.x).view_as(
-            start
-        ) * unit, found.nit < self.max_iter
+        weights = torch.from_numpy(result.x).view_as(start) * scale
+        return weights, result.nit < self.max_iter
 
 
 class _Objective:
-    """The summed cross-entropy of (N, D) rows, with its gradient."""
+    """The summed cross-entropy and its gradient, for (N, D) features `x`."""
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
         self.x, self.truth = x, (y, torch.arange(len(y)))
         classes = int(y.max()) + 1
-        # Along each axis, for a half-trained classifier.
-        self.curvature = x.norm(dim=0).double().square() * _UNCERTAINTY / classes
+        # The estimated curvature along each axis, for a partly trained classifier.
+        self.curvature = x.norm(dim=0).double().square() * _PROB_VARIANCE / classes
         self.first_gradient = self(x.new_zeros(classes, x.shape[1]))[1]
 
     def __call__(self, rows: Tensor) -> tuple[float, Tensor]:
@@ -148,7 +162,7 @@ class _Objective:
 
 
 def _principal_axes(x: Tensor) -> Tensor:
-    """Return orthonormal rows that span those of `x`, and so span the solution."""
+    """Return an orthonormal basis of the row space of `x`, where the solution is."""
     if len(x) < x.shape[1]:
         return torch.linalg.svd(x.double(), full_matrices=False).Vh
     return torch.linalg.eigh((x.T @ x).double()).eigenvectors.T

@@ -1,4 +1,4 @@
-"""Running MMEngine's and mmpretrain's metrics on features and predictions."""
+"""Run MMEngine and mmpretrain metrics on features and predictions."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from selfsup.errors import UserError, check_instance, one_line
 from selfsup.registry import METRICS
 
-# mmpretrain's metrics for one label per image, which its configs name without a prefix.
+# mmpretrain's single-label metrics. Its configs name them without a scope prefix.
 _MMPRETRAIN_METRICS = ('Accuracy', 'ConfusionMatrix', 'SingleLabelMetric')
 
 
@@ -30,15 +30,16 @@ def compute_metrics(
     labels: Tensor,
     classes: Sequence[str],
 ) -> dict[str, Any]:
-    """Return the metrics' values, by their prefixed names. It runs on one rank.
+    """Compute the metrics on one rank, and return their values by prefixed name.
 
-    Each data sample has mmpretrain's keys `gt_label`, `pred_label`, `pred_score` and
-    `num_classes`, and also its `feature`.
+    Each data sample has the mmpretrain keys `gt_label`, `pred_label`, `pred_score` and
+    `num_classes`, plus `feature`.
 
     Args:
-        features: (N, D).
-        votes: (N, classes), which are not negative.
-        labels: (N,).
+        features: (N, D) features.
+        votes: (N, classes) non-negative class scores.
+        labels: (N,) class indices.
+        classes: The class names.
     """
     scores = votes / votes.sum(1, keepdim=True)
     columns = (features, scores, scores.argmax(1, keepdim=True), labels[:, None])
@@ -53,12 +54,12 @@ def compute_metrics(
         metric.results.clear()
         try:
             metric.process(None, samples)
-            # Not `evaluate`, which would wait for the other ranks' results.
-            found = metric.compute_metrics(metric.results)
+            # Avoid `evaluate`, which would wait for results from the other ranks.
+            computed = metric.compute_metrics(metric.results)
         except (AssertionError, KeyError, ValueError) as error:
             raise UserError(f'{type(metric).__name__}: {one_line(error)}') from error
         prefix = f'{metric.prefix}/' if metric.prefix else ''
-        values |= {prefix + key: _as_number(value) for key, value in found.items()}
+        values |= {prefix + key: _as_number(value) for key, value in computed.items()}
     return values
 
 

@@ -1,4 +1,4 @@
-"""Pascal VOC's average precision for boxes, in percent."""
+"""Pascal VOC average precision for boxes, in percent."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,14 @@ _THRESHOLDS = np.arange(50, 100, 5) / 100
 
 
 class Boxes(NamedTuple):
-    """An image's (N, 4) boxes. `values` are confidences, or say which are difficult."""
+    """The detections or the ground-truth objects of one image.
+
+    Attributes:
+        boxes: (N, 4) as x0, y0, x1, y1.
+        labels: (N,) class indices.
+        values: (N,) confidences for detections, or bool `difficult` flags for ground
+            truth.
+    """
 
     boxes: np.ndarray
     labels: np.ndarray
@@ -25,7 +32,15 @@ def voc_scores(
     classes: Sequence[str],
     eleven_points: bool,
 ) -> dict[str, Any]:
-    """Return AP50, AP75 and AP (IoUs of 0.5 to 0.95), over the present classes."""
+    """Return AP50, AP75 and AP (IoU 0.5 to 0.95), averaged over present classes.
+
+    Args:
+        found: The detections of each image.
+        truths: The ground truth of each image.
+        classes: The class names.
+        eleven_points: Use the 11-point interpolation of VOC 2007 instead of the area
+            under the precision-recall curve.
+    """
     outcomes = np.concatenate(
         [_match(*pair) for pair in zip(found, truths, strict=True)]
     )
@@ -50,33 +65,38 @@ def voc_scores(
     )
 
 
-def _match(found: Boxes, truth: Boxes) -> np.ndarray:
-    """Return (N, thresholds): 1 for a hit, 0 for a miss, −1 on a difficult object."""
+def _match(detections: Boxes, truth: Boxes) -> np.ndarray:
+    """Match the N detections of one image to its ground truth.
+
+    Returns:
+        (N, thresholds): 1 for a true positive, 0 for a false positive, and −1 for a
+            match with a difficult object, which is ignored.
+    """
     from torchvision.ops import box_iou  # slow to import
 
-    outcomes = np.zeros((len(found.boxes), len(_THRESHOLDS)), np.int8)
+    outcomes = np.zeros((len(detections.boxes), len(_THRESHOLDS)), np.int8)
     if not len(truth.boxes):
         return outcomes
     ious = box_iou(
-        *(torch.tensor(each.boxes).double() for each in (found, truth))
+        *(torch.tensor(each.boxes).double() for each in (detections, truth))
     ).numpy()
-    ious[found.labels[:, None] != truth.labels] = 0
-    taken = np.zeros((len(truth.boxes), len(_THRESHOLDS)), bool)
-    for row in np.argsort(-found.values, kind='stable'):
+    ious[detections.labels[:, None] != truth.labels] = 0
+    matched = np.zeros((len(truth.boxes), len(_THRESHOLDS)), bool)
+    for row in np.argsort(-detections.values, kind='stable'):
         best = ious[row].argmax()
-        close = ious[row, best] > _THRESHOLDS
-        outcomes[row, close] = -1 if truth.values[best] else ~taken[best, close]
-        taken[best] |= close
+        overlaps = ious[row, best] > _THRESHOLDS
+        outcomes[row, overlaps] = -1 if truth.values[best] else ~matched[best, overlaps]
+        matched[best] |= overlaps
     return outcomes
 
 
 def _average_precision(
-    outcomes: np.ndarray, objects: int, eleven_points: bool
+    outcomes: np.ndarray, num_objects: int, eleven_points: bool
 ) -> float:
     hits = outcomes[outcomes >= 0] > 0
-    found = hits.cumsum()
-    precision = found / np.arange(1, len(hits) + 1)
-    best_later = np.maximum.accumulate(precision[::-1])[::-1]
+    true_positives = hits.cumsum()
+    precision = true_positives / np.arange(1, len(hits) + 1)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
     if not eleven_points:
-        return float(best_later[hits].sum() / objects)
-    return eleven_point_mean(precision, found / objects)
+        return float(envelope[hits].sum() / num_objects)
+    return eleven_point_mean(precision, true_positives / num_objects)

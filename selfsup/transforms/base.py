@@ -1,7 +1,8 @@
-"""The base classes of transforms that change `results['img']`.
+"""Base classes for transforms that modify `results['img']`.
 
-An image is H×W×C, and has one of two forms: uint8 RGB, which is the fast case, or
-float32 in [0, 1] with any number of channels. `Preprocess.conform` makes these forms.
+Images are H×W×C arrays in one of two formats: uint8 RGB (the fast path), or float32 in
+[0, 1] with any number of channels. `Preprocess.conform` converts decoded images to
+these formats.
 """
 
 import random
@@ -20,7 +21,7 @@ Results = dict[str, Any]
 def map_pixels(
     function: Callable[[np.ndarray], np.ndarray], image: np.ndarray
 ) -> np.ndarray:
-    """Apply `function` to an image, and keep a float result H×W×C and in [0, 1]."""
+    """Apply `function` to an image. A float result is kept H×W×C and in [0, 1]."""
     if image.dtype == np.uint8:
         return function(image)
     # OpenCV drops the channel axis of a grey image.
@@ -28,14 +29,14 @@ def map_pixels(
 
 
 class ImageTransform(BaseTransform):
-    """Changes the image with probability `prob`.
+    """Base class for transforms that modify the image with probability `prob`.
 
-    Draw random numbers from the global generators of `random`, NumPy or torch: the
-    loader seeds them for each image.
+    Subclasses should use the global random generators of `random`, NumPy or torch,
+    because the loader seeds those for each image.
 
     Attributes:
-        tracks_placement: Whether `View.box` and `View.flip` are still right after this
-            transform. Set it in one that moves no pixels.
+        tracks_placement: Whether `View.box` and `View.flip` are still correct after
+            this transform. Set it to True in a subclass that does not move pixels.
     """
 
     tracks_placement = False
@@ -46,15 +47,16 @@ class ImageTransform(BaseTransform):
 
     @abstractmethod
     def apply(self, image: np.ndarray) -> np.ndarray:
-        """Return a new H×W×C image of the same type: uint8, or float32 in [0, 1]."""
+        """Return a new H×W×C image of the same dtype (uint8, or float32 in [0, 1])."""
 
     def transform(self, results: Results) -> Results:
+        """Call `apply` on `results['img']` with probability `prob`."""
         if random.random() < self.prob:
             results['img'] = map_pixels(self.apply, results['img'])
         return results
 
 
 class ColorTransform(ImageTransform):
-    """An `ImageTransform` that changes the pixels' values, and moves none of them."""
+    """An `ImageTransform` that changes pixel values but does not move pixels."""
 
     tracks_placement = True

@@ -1,4 +1,4 @@
-"""Building a transform from its config: ours, a user's, torchvision's or mmcv's."""
+"""Build selfsup, custom, torchvision and mmcv transforms from their configs."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -46,7 +46,7 @@ _TORCHVISION_COLOR = frozenset(
 
 
 def build_transform(cfg: Any) -> Transform:
-    """Return a function on `results` for a config dict or a transform object."""
+    """Build a callable on `results` from a config dict or a transform object."""
     transform = build_torchvision(cfg) if is_torchvision(cfg) else TRANSFORMS.build(cfg)
     library = type(transform).__module__.partition('.')[0]
     if library == 'torchvision':
@@ -55,20 +55,23 @@ def build_transform(cfg: Any) -> Transform:
 
 
 def is_torchvision(cfg: Any) -> bool:
-    """Tell whether `cfg` is a config with the type 'torchvision.NAME'."""
+    """Return whether `cfg` is a config with the type 'torchvision.NAME'."""
     name = qualified_type(cfg) if isinstance(cfg, Mapping) else None
     return str(name).startswith('torchvision.')
 
 
 def build_torchvision(cfg: Mapping[str, Any], **defaults: Any) -> nn.Module:
-    """Build one of `torchvision.transforms.v2`, with the `defaults` that it takes."""
+    """Build a `torchvision.transforms.v2` transform from its config.
+
+    Each of `defaults` is passed only if the transform accepts that argument.
+    """
     from torchvision.transforms import InterpolationMode, v2  # slow to import
 
     name = qualified_type(cfg)
     check_choice('transform', name, [f'torchvision.{n}' for n in dir(v2) if n < 'a'])
     factory = getattr(v2, name.removeprefix('torchvision.'))
-    taken = inspect.signature(factory).parameters
-    options = {key: value for key, value in defaults.items() if key in taken}
+    accepted = inspect.signature(factory).parameters
+    options = {key: value for key, value in defaults.items() if key in accepted}
     options |= {key: cfg[key] for key in cfg if key not in ('type', '_scope_')}
     if isinstance(mode := options.get('interpolation'), str):
         check_choice('interpolation', mode, [each.value for each in InterpolationMode])
@@ -87,20 +90,21 @@ def to_tensor(image: np.ndarray) -> Tensor:
 
 
 def to_array(image: Tensor) -> np.ndarray:
-    """Turn a C×H×W tensor into a contiguous H×W×C array."""
+    """Convert a C×H×W tensor to a contiguous H×W×C array."""
     return np.ascontiguousarray(image.numpy().transpose(1, 2, 0))
 
 
 class TorchvisionTransform:
-    """Applies one of torchvision's transforms to `results['img']`, as a tensor."""
+    """Wraps a torchvision transform so that it applies to `results['img']`."""
 
     def __init__(self, transform: Any) -> None:
         self.transform, self.name = transform, type(transform).__name__
         names = _leaf_names(transform)
-        for name in sorted(names & _TORCHVISION_CONVERSIONS):
+        if conversions := names & _TORCHVISION_CONVERSIONS:
             raise UserError(
-                f'Leave torchvision.{name} out. Views are converted and normalised on '
-                'the device, with preprocess.mean and preprocess.std.'
+                f'Remove torchvision.{min(conversions)} from the transforms. Views are '
+                'converted and normalised on the device, with preprocess.mean and '
+                'preprocess.std.'
             )
         self.tracks_placement = names <= _TORCHVISION_COLOR
 
@@ -125,13 +129,14 @@ class TorchvisionTransform:
 
 
 def _leaf_names(transform: Any) -> set[str]:
+    """Return the class names of the innermost transforms in a nested transform."""
     if parts := getattr(transform, 'transforms', None):
         return {name for part in parts for name in _leaf_names(part)}
     return {type(transform).__name__}
 
 
 class BGRTransform:
-    """Gives one of mmcv's or mmpretrain's transforms the 8-bit BGR that it assumes."""
+    """Wraps an mmcv or mmpretrain transform, which expects 8-bit BGR images."""
 
     def __init__(self, transform: Transform) -> None:
         self.transform = transform

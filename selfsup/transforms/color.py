@@ -1,4 +1,4 @@
-"""Random changes of colour."""
+"""Random colour augmentations."""
 
 import random
 from collections.abc import Callable
@@ -15,10 +15,11 @@ Adjustment = Callable[[np.ndarray, float], np.ndarray]
 
 @TRANSFORMS.register_module()
 class ColorJitter(ColorTransform):
-    """torchvision's jitter: four adjustments in a random order.
+    """torchvision's colour jitter: four adjustments applied in random order.
 
-    Each strength s gives an amount drawn from U[−s, s]. Brightness, contrast and
-    saturation take 1 + amount as their factor; hue takes the amount, in turns.
+    For each strength s, an amount is sampled from U[−s, s]. Brightness, contrast and
+    saturation are scaled by 1 + amount. Hue is shifted by the amount, as a fraction of
+    the full colour circle.
     """
 
     def __init__(
@@ -44,19 +45,22 @@ class ColorJitter(ColorTransform):
 
     @staticmethod
     def brightness(image: np.ndarray, amount: float) -> np.ndarray:
+        """Multiply the image by 1 + `amount`."""
         return pixels.scale(image, 1 + amount)
 
     @staticmethod
     def contrast(image: np.ndarray, amount: float) -> np.ndarray:
+        """Scale the distance from the image's mean grey level by 1 + `amount`."""
         grey = float(pixels.channel_means(image) @ pixels.grey_weights(image.shape[2]))
         return pixels.scale(image, 1 + amount, -amount * grey)
 
     @staticmethod
     def saturation(image: np.ndarray, amount: float) -> np.ndarray:
+        """Scale each pixel's distance from its grey value by 1 + `amount`."""
         return pixels.blend_with_grey(image, 1 + amount)
 
     def draw(self) -> list[tuple[Adjustment, float]]:
-        """Return the adjustments in the order to apply them, each with its amount."""
+        """Sample the order and amounts, and return (adjustment, amount) pairs."""
         drawn = [(adjust, random.uniform(-s, s)) for adjust, s in self.adjustments]
         random.shuffle(drawn)
         return drawn
@@ -69,25 +73,31 @@ class ColorJitter(ColorTransform):
 
 @TRANSFORMS.register_module()
 class BYOLColorJitter(ColorJitter):
-    """TensorFlow's jitter: added brightness, per-channel contrast, HSV saturation."""
+    """TensorFlow's colour jitter, which BYOL uses.
+
+    Brightness is additive, contrast is per channel, and saturation is scaled in HSV.
+    """
 
     @staticmethod
     def brightness(image: np.ndarray, amount: float) -> np.ndarray:
+        """Add `amount`, as a fraction of the maximum value, to every pixel."""
         return pixels.scale(image, 1, amount)
 
     @staticmethod
     def contrast(image: np.ndarray, amount: float) -> np.ndarray:
+        """Scale each channel's distance from its own mean by 1 + `amount`."""
         offsets = -amount * pixels.channel_means(image)
         return pixels.scale_channels(image, 1 + amount, offsets)
 
     @staticmethod
     def saturation(image: np.ndarray, amount: float) -> np.ndarray:
+        """Multiply the HSV saturation by 1 + `amount`."""
         return pixels.scale_hsv_saturation(image, 1 + amount)
 
 
 @TRANSFORMS.register_module()
 class RandomGrayscale(ColorTransform):
-    """Set every channel to the pixel's grey."""
+    """With probability `prob`, set every channel to the pixel's grey value."""
 
     def __init__(self, prob: float = 0.2) -> None:
         super().__init__(prob)
@@ -98,7 +108,7 @@ class RandomGrayscale(ColorTransform):
 
 @TRANSFORMS.register_module()
 class Solarize(ColorTransform):
-    """Invert the values at or above half of white."""
+    """With probability `prob`, invert values at or above half of the maximum."""
 
     def apply(self, image: np.ndarray) -> np.ndarray:
         return pixels.solarize(image)

@@ -1,4 +1,4 @@
-"""Crops, resizing, flips and quarter turns, for images of any type."""
+"""Cropping, resizing, flipping and 90° rotation for uint8 and float images."""
 
 import math
 import random
@@ -16,20 +16,20 @@ from selfsup.transforms.base import Results, map_pixels
 from selfsup.transforms.placement import cropped, flipped, turned
 
 INTERPOLATIONS = ('bilinear', 'bicubic')
-# The key of a box that was drawn before the image was decoded: top, left, height and
-# width, as fractions of the image's sides.
+# The `results` key for a crop box that was sampled before the image was decoded. The
+# box is (top, left, height, width), as fractions of the image size.
 DRAWN_BOX = 'drawn_box'
 
 
 def resize(
     image: np.ndarray, height: int, width: int, interpolation: str
 ) -> np.ndarray:
-    """Resize a uint8 or float32 image with PIL's antialiased kernels."""
-    grows = height >= image.shape[0] and width >= image.shape[1]
-    # OpenCV is faster, but its kernel equals PIL's only in this case.
-    if grows and interpolation == 'bilinear' and 1 < image.shape[2] <= 4:
+    """Resize an H×W×C uint8 or float32 image, matching PIL's antialiased kernels."""
+    upscaling = height >= image.shape[0] and width >= image.shape[1]
+    # OpenCV is faster, but it matches PIL only in this case.
+    if upscaling and interpolation == 'bilinear' and 1 < image.shape[2] <= 4:
         return cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
-    # Dense channels-last memory selects torch's vectorised uint8 kernel.
+    # Contiguous channels-last memory selects torch's vectorised uint8 kernel.
     planes = torch.from_numpy(image.copy()[None].transpose(0, 3, 1, 2))
     resized = F.interpolate(planes, (height, width), mode=interpolation, antialias=True)
     return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
@@ -37,13 +37,18 @@ def resize(
 
 @TRANSFORMS.register_module()
 class RandomResizedCrop(BaseTransform):
-    """Cut a random box and resize it to `size`×`size`.
+    """Crop a random box and resize it to `size`×`size`.
 
     Args:
-        scale: The box's area as a share of the image's, drawn uniformly.
-        ratio: Its width over its height, drawn log-uniformly.
-        clamp: Cut a box that is too large down to the image, as BYOL does. Otherwise
-            draw again, as torchvision does, and take the centre after ten failures.
+        size: The side length of the output, in pixels.
+        scale: The range of the box area as a fraction of the image area, sampled
+            uniformly.
+        ratio: The range of the box aspect ratio (width / height), sampled
+            log-uniformly.
+        interpolation: 'bilinear' or 'bicubic'.
+        clamp: If True, clamp a box that is too large to the image size, as BYOL does.
+            If False, sample again as torchvision does, and fall back to a centre crop
+            after ten failed attempts.
     """
 
     tracks_placement = True
@@ -60,8 +65,8 @@ class RandomResizedCrop(BaseTransform):
         check_choice('interpolation', interpolation, INTERPOLATIONS)
         if not (0 < scale[0] <= scale[1] <= 1 and 0 < ratio[0] <= ratio[1]):
             raise UserError(
-                'scale and ratio must each be (low, high) above 0, and scale at most '
-                f'1, not {scale} and {ratio}.'
+                'scale and ratio must each be (low, high) with 0 < low <= high, and '
+                f'scale must be at most 1. Got {scale} and {ratio}.'
             )
         self.size = size
         self.scale = scale
@@ -71,7 +76,7 @@ class RandomResizedCrop(BaseTransform):
         self.clamp = clamp
 
     def draw_box(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """Return the top, left, height and width of a box in an image of this size."""
+        """Sample a (top, left, height, width) box, in pixels, for this image size."""
         for _ in range(10):
             area = height * width * random.uniform(*self.scale)
             ratio = math.exp(random.uniform(*self.log_ratio))
@@ -108,7 +113,7 @@ class RandomFlip(BaseTransform):
     """Flip the image with probability `prob`.
 
     Args:
-        direction: 'horizontal' swaps left and right, and 'vertical' top and bottom.
+        direction: 'horizontal' swaps left and right; 'vertical' swaps top and bottom.
     """
 
     tracks_placement = True
@@ -121,7 +126,7 @@ class RandomFlip(BaseTransform):
     def transform(self, results: Results) -> Results:
         if random.random() < self.prob:
             image, axis = results['img'], int(self.horizontal)
-            if image.shape[2] == 3:  # OpenCV is faster, but limits the channels.
+            if image.shape[2] == 3:  # OpenCV is faster, but has a channel limit.
                 results['img'] = cv2.flip(image, axis)
             else:
                 results['img'] = np.flip(image, axis).copy()
@@ -134,8 +139,8 @@ class RandomFlip(BaseTransform):
 class RandomRotate90(BaseTransform):
     """With probability `prob`, rotate by 0°, 90°, 180° or 270°, each equally likely.
 
-    Together with `RandomFlip` it gives all eight orientations, for aerial and
-    microscope images, which have no top.
+    Combined with `RandomFlip`, this gives all eight orientations. Use it for images
+    with no natural up direction, such as aerial and microscope images.
     """
 
     tracks_placement = True

@@ -1,7 +1,8 @@
-"""Mask generators, which choose the patches that a backbone must not see.
+"""Mask generators, which choose the patches to hide from the backbone.
 
-A mask depends only on its crop's seed, so ranks, chunks and resuming do not change it.
-It is drawn on the seeds' device, with no read from that device.
+A mask depends only on the seed of its crop, so it does not change with the number of
+ranks, with chunking, or after resuming. Masks are generated on the device of the seeds,
+without a device-to-host sync.
 """
 
 import math
@@ -18,12 +19,12 @@ from selfsup.structures import Mask
 
 Grid = tuple[int, int]  # rows and columns of patches
 
-_MAX_BLOCKS = 24  # in one mask; the usual number is below ten
-_TRIES = 10  # for each block
+_MAX_BLOCKS = 24  # per mask; most masks need fewer than ten
+_TRIES = 10  # placement attempts per block
 
 
 class MaskGenerator(ABC):
-    """The base class of mask generators."""
+    """Base class for mask generators."""
 
     @abstractmethod
     def __call__(self, seeds: Tensor, grid: Grid) -> Mask:
@@ -32,10 +33,10 @@ class MaskGenerator(ABC):
 
 @MASK_GENERATORS.register_module()
 class RandomMask(MaskGenerator):
-    """Hides random patches, the same number in every crop, as MSN and MAE do.
+    """Masks the same number of random patches in every crop, as in MSN and MAE.
 
     Args:
-        ratio: The fraction to hide. Of L patches, ⌊L·(1 − ratio)⌋ are kept.
+        ratio: The fraction of patches to mask. Of L patches, ⌊L·(1 − ratio)⌋ are kept.
     """
 
     def __init__(self, ratio: float) -> None:
@@ -43,12 +44,13 @@ class RandomMask(MaskGenerator):
         self.ratio = ratio
 
     def count_kept(self, grid: Grid) -> int:
-        """Return the number of visible patches, and refuse a ratio that leaves none."""
+        """Return the number of visible patches. Raise `UserError` if it is zero."""
         patches = math.prod(grid)
-        # Rounded first, because 100 · (1 − 0.9) is 9.999… in binary.
+        # Round first, because 100 · (1 − 0.9) is 9.999… in floating point.
         if not (kept := int(round(patches * (1 - self.ratio), 6))):
             raise UserError(
-                f'A mask ratio of {self.ratio} leaves none of {patches} patches.'
+                f'A mask ratio of {self.ratio} leaves none of {patches} patches '
+                'visible. Use a lower ratio.'
             )
         return kept
 
@@ -61,17 +63,21 @@ class RandomMask(MaskGenerator):
 
 @MASK_GENERATORS.register_module()
 class BlockMask(MaskGenerator):
-    """Hides random rectangles of patches, as BEiT, iBOT and DINOv2 do.
+    """Masks random rectangles of patches, as in BEiT, iBOT and DINOv2.
 
-    Rectangles are added until the crop's budget is used, or until ten tries in a row
-    would exceed it. Crops therefore hide different numbers of patches, so the mask
-    needs a token: see `Mask.with_token`.
+    Each crop has a budget of patches to mask. Rectangles are added until the budget is
+    used up, or until ten attempts in a row would exceed it. The number of masked
+    patches therefore differs between crops, so the mask needs a mask token: see
+    `Mask.with_token`.
 
     Args:
-        ratio: The budget as a fraction of the patches, or a range to draw it from.
+        ratio: The budget as a fraction of all patches, or a (low, high) range to sample
+            it from.
         prob: The probability that a crop is masked at all.
-        min_patches: A rectangle's area is drawn between this and the remaining budget.
-        max_aspect: Its aspect ratio is drawn log-uniformly from 1/max_aspect to this.
+        min_patches: The area of a rectangle is sampled between this value and the
+            remaining budget.
+        max_aspect: The aspect ratio of a rectangle is sampled log-uniformly from [1 /
+            max_aspect, max_aspect].
     """
 
     def __init__(
@@ -105,7 +111,7 @@ class BlockMask(MaskGenerator):
         return Mask(hidden.view(*seeds.shape, -1))
 
     def _draw_blocks(self, draws: Tensor, budget: Tensor, grid: Grid) -> Tensor:
-        """Turn (4, tries, N) uniform numbers into (tries, N, rows, columns) blocks."""
+        """Convert (4, tries, N) uniform samples to (tries, N, rows, columns) masks."""
         area = self.min_patches + (budget - self.min_patches) * draws[0]
         aspect = self.max_aspect ** (2 * draws[1] - 1)
         rows = _interval((area * aspect).sqrt().round(), draws[2], grid[0])
@@ -114,7 +120,10 @@ class BlockMask(MaskGenerator):
 
 
 def _interval(length: Tensor, draw: Tensor, size: int) -> Tensor:
-    """Return (..., size) bool intervals. One that would span the axis is empty."""
+    """Return (..., size) bool masks of random intervals of the given lengths.
+
+    An interval that would cover the full axis is returned empty.
+    """
     start = (draw * (size - length + 1)).floor()
     offsets = torch.arange(size, device=draw.device) - start[..., None]
     return (offsets >= 0) & (offsets < (length * (length < size))[..., None])

@@ -1,7 +1,7 @@
-"""Colour operations on uint8 RGB, or on float32 in [0, 1] with any channels.
+"""Colour operations on H×W×C images: uint8 RGB, or float32 in [0, 1] with any C.
 
-Each clips its result. Offsets and means are shares of white. Where an image is not
-RGB, its grey is the mean of its channels.
+Every operation clips its result to the valid range. Offsets and means are on a scale of
+0 to 1 for both dtypes. For images that are not RGB, grey is the mean of the channels.
 """
 
 from functools import cache
@@ -12,6 +12,7 @@ import numpy as np
 
 @cache
 def grey_weights(channels: int) -> np.ndarray:
+    """Return the (C,) weights that convert a pixel to grey: luma for RGB."""
     if channels == 3:
         return np.array([0.2989, 0.587, 0.114])
     return np.full(channels, 1 / channels)
@@ -23,6 +24,7 @@ def _identity_and_grey(channels: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def channel_means(image: np.ndarray) -> np.ndarray:
+    """Return the (C,) mean of each channel, on a scale of 0 to 1."""
     if image.dtype == np.uint8:
         return np.array(cv2.mean(image)[:3]) / 255
     return image.mean((0, 1), dtype=np.float64)
@@ -54,8 +56,11 @@ def blend_with_grey(image: np.ndarray, factor: float) -> np.ndarray:
 
 
 def scale_hsv_saturation(image: np.ndarray, factor: float) -> np.ndarray:
-    """Multiply (max − min) / max by `factor`, up to 1, and keep hue and maximum."""
-    if image.dtype == np.uint8 and factor <= 1:  # a blend, since nothing can clip
+    """Multiply the saturation, (max − min) / max, by `factor` and cap it at 1.
+
+    The hue and the value (the largest channel) do not change.
+    """
+    if image.dtype == np.uint8 and factor <= 1:  # Nothing can clip, so just blend.
         red, green, blue = cv2.split(image)
         white = cv2.cvtColor(cv2.max(cv2.max(red, green), blue), cv2.COLOR_GRAY2RGB)
         return cv2.addWeighted(image, factor, white, 1 - factor, 0)
@@ -69,12 +74,15 @@ def scale_hsv_saturation(image: np.ndarray, factor: float) -> np.ndarray:
 
 
 def shift_hue(image: np.ndarray, turns: float) -> np.ndarray:
-    """Rotate the HSV hue. Only an RGB image has one; others are left as they are."""
+    """Rotate the HSV hue by `turns`, a fraction of the full colour circle.
+
+    Images that are not RGB have no hue and are returned unchanged.
+    """
     if image.shape[2] != 3:
         return image
     hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
     if image.dtype == np.uint8:
-        # The sum wraps around. Whole rows vectorise; one channel in three does not.
+        # uint8 addition wraps. Add to full rows: a strided channel does not vectorise.
         row = bytes([round(turns * 256) % 256, 0, 0]) * image.shape[1]
         rows = hsv.reshape(len(hsv), -1)
         rows += np.frombuffer(row, np.uint8)
@@ -84,5 +92,5 @@ def shift_hue(image: np.ndarray, turns: float) -> np.ndarray:
 
 
 def solarize(image: np.ndarray) -> np.ndarray:
-    """Invert the values at or above half of white."""
+    """Invert the values at or above half of the maximum (255, or 1 for floats)."""
     return np.minimum(image, (255 if image.dtype == np.uint8 else 1) - image)

@@ -1,8 +1,8 @@
-"""Tracking where a crop lies in its image while transforms crop, flip and turn it."""
+"""Track the position of a crop in its image through crops, flips and rotations."""
 
-# Left, top, right and bottom as fractions of the image's sides; then whether that box
-# is flipped horizontally and vertically; then whether the result is transposed.
-# A plain tuple, because small views make 30,000 of them a second on each core.
+# (left, top, right, bottom, flip_x, flip_y, is_transposed). The box is in fractions of
+# the image size. It is flipped first, and the result is then transposed.
+# A plain tuple for speed: small views create 30,000 of these per second per core.
 Placement = tuple[float, float, float, float, bool, bool, bool]
 
 FULL_IMAGE: Placement = (0.0, 0.0, 1.0, 1.0, False, False, False)
@@ -11,7 +11,7 @@ FULL_IMAGE: Placement = (0.0, 0.0, 1.0, 1.0, False, False, False)
 def cropped(
     placement: Placement, left: float, top: float, right: float, bottom: float
 ) -> Placement:
-    """Return the placement of a box, given as fractions of the current crop."""
+    """Return the placement of a box that is given in fractions of the current crop."""
     if placement is FULL_IMAGE:
         return left, top, right, bottom, False, False, False
     x0, y0, x1, y1, flip_x, flip_y, is_transposed = placement
@@ -35,5 +35,5 @@ def flipped(placement: Placement, horizontally: bool) -> Placement:
 
 
 def turned(placement: Placement) -> Placement:
-    """Return the placement after a counter-clockwise quarter turn of the crop."""
+    """Return the placement after rotating the crop 90° counter-clockwise."""
     return flipped((*placement[:6], not placement[6]), horizontally=False)

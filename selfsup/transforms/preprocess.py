@@ -1,4 +1,4 @@
-"""What an encoder expects of its input: the test view and the normalisation."""
+"""Input preprocessing for an encoder: the test-time view and normalisation."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -19,20 +19,27 @@ from selfsup.transforms.base import map_pixels
 from selfsup.transforms.geometry import INTERPOLATIONS, resize
 from selfsup.transforms.pixels import grey_weights
 
-# A longer image is cut to this shape first: resizing a strip whole takes gigabytes.
+# Images with a larger aspect ratio are centre-cropped first, because resizing a very
+# long strip would use gigabytes of memory.
 _MAX_ASPECT = 8
 
 
 @dataclass
 class Preprocess:
-    """Resize the short side to `resize`, cut the centre `crop`, and normalise.
+    """The input format of an encoder, and the steps that convert images to it.
 
-    `mean` and `std` are per channel, as shares of white. With `squash`, both sides are
-    resized to `resize`.
+    The test view resizes the short side to `resize` and takes a centre crop of size
+    `crop`. All views are normalised with `mean` and `std`.
 
     Attributes:
-        value_range: Black and white in files deeper than 8 bits, each a number or one
-            for each channel. (0, 255) means that no such files are expected.
+        resize: The length of the short side after resizing, in pixels.
+        crop: The side length of the centre crop, in pixels.
+        interpolation: 'bilinear' or 'bicubic'.
+        mean, std: One value per channel, for pixel values scaled to [0, 1].
+        value_range: The values that map to black and white in 16-bit or float images.
+            Each is one number, or one number per channel. (0, 255) means that only
+            8-bit images are expected.
+        squash: Resize both sides to `resize`, ignoring the aspect ratio.
     """
 
     resize: int = 256
@@ -49,8 +56,8 @@ class Preprocess:
         check_choice('interpolation', self.interpolation, INTERPOLATIONS)
         if len(self.mean) != len(self.std) or not all(0 < s <= 1 for s in self.std):
             raise UserError(
-                'mean and std need one value per channel, as shares of white (0.229, '
-                f'not 58.4), not {self.mean} and {self.std}.'
+                'mean and std need one value per channel, on a scale of 0 to 1 (0.229, '
+                f'not 58.4). Got {self.mean} and {self.std}.'
             )
         low, high = self.value_range
         self.value_range = (low, high)
@@ -60,17 +67,20 @@ class Preprocess:
             raise UserError(f'value_range must be (low, high), not {self.value_range}.')
         self.eight_bit = self.value_range == (0, 255)
         self.is_rgb8 = self.eight_bit and len(self.mean) == 3
-        # For each device and row width: making them anew would stall a GPU.
+        # Cached per device and image width: creating them each call stalls the GPU.
         self._affine: dict[tuple[torch.device, int], Tensor] = {}
 
     def changed(self, options: Any) -> 'Preprocess':
-        """Return a copy with the fields that a user's `preprocess` options set."""
+        """Return a copy with the user's `preprocess` options applied."""
         if not isinstance(options, Mapping):
-            raise UserError('Name a part of preprocess, as in preprocess.crop=224.')
+            raise UserError(
+                'preprocess must be a dict of options. Set one field at a time, as '
+                'in preprocess.crop=224.'
+            )
         return construct(Preprocess, asdict(self) | dict(options), 'preprocess')
 
     def describe_pixels(self) -> str:
-        """Say which channels and values it expects, for a log."""
+        """Return a log line with the expected channels, range and statistics."""
         low, high = self.value_range
         return (
             f'{len(self.mean)} channel(s), from {low} to {high}; as fractions of that '
@@ -78,23 +88,28 @@ class Preprocess:
         )
 
     def in_file_units(self) -> dict[str, list[float]]:
-        """Return the `mean` and `std` of the values that the files hold."""
+        """Return `mean` and `std` in raw pixel values, as stored in the files."""
         span = self._high - self._low
         exact = dict(mean=self._low + span * self.mean, std=span * self.std)
         return {k: [float(f'{x:.9g}') for x in values] for k, values in exact.items()}
 
     @classmethod
     def from_file_units(cls, value_range: Any, **fields: Any) -> 'Preprocess':
-        """Build one whose `mean` and `std` are given as `in_file_units` gives them."""
+        """Build a `Preprocess` from `mean` and `std` given in raw pixel values.
+
+        This is the inverse of `in_file_units`.
+        """
         low, high = (np.array(each, float) for each in value_range)
         fields['mean'] = ((np.array(fields['mean']) - low) / (high - low)).tolist()
         fields['std'] = (np.array(fields['std']) / (high - low)).tolist()
         return cls(**fields, value_range=value_range)
 
     def for_hubs(self) -> dict[str, Any]:
-        """Return `mean` and `std` for timm and transformers, with any `value_range`.
+        """Return `mean` and `std` in the convention of timm and transformers.
 
-        They scale 8-bit values to [0, 1] before these apply, and leave others alone.
+        These libraries scale 8-bit images to [0, 1] before normalising, but do not
+        scale other images. For those, the statistics are in raw pixel values and
+        `value_range` is included.
         """
         if self.eight_bit:
             return dict(mean=list(self.mean), std=list(self.std))
@@ -102,12 +117,20 @@ class Preprocess:
 
     @classmethod
     def from_hubs(cls, value_range: Any, **fields: Any) -> 'Preprocess':
+        """Build a `Preprocess` from values in the format that `for_hubs` returns."""
         return (
             cls.from_file_units(value_range, **fields) if value_range else cls(**fields)
         )
 
     def conform(self, image: np.ndarray) -> np.ndarray:
-        """Give a file's pixels our channels, as uint8 RGB or else float32 in [0, 1]."""
+        """Convert a decoded H×W×C image to the encoder's channels and value range.
+
+        Returns:
+            uint8 RGB if `is_rgb8`, otherwise float32 in [0, 1].
+
+        Raises:
+            InvalidPixels: If the channels or the values cannot be converted.
+        """
         have, want = image.shape[2], len(self.mean)
         if self.is_rgb8 and have == 3 and image.dtype == np.uint8:
             return image
@@ -116,9 +139,9 @@ class Preprocess:
             and image.dtype == np.uint8
             and image[..., 3].min() == 255
         ):
-            return self.conform(image[..., :3])  # an alpha that says nothing
+            return self.conform(image[..., :3])  # Drop a fully opaque alpha channel.
         if have != want and {have, want} != {1, 3}:
-            raise InvalidPixels(f'has {have} channel(s), and the encoder takes {want}.')
+            raise InvalidPixels(f'has {have} channel(s), but the encoder takes {want}.')
         if have > want:
             grey = image @ grey_weights(3).astype(np.float32)[:, None] / 0.9999
             image = (
@@ -126,20 +149,23 @@ class Preprocess:
             )
         low, high = self._low, self._high
         if image.dtype == np.uint8 or self.eight_bit:
-            low, high = np.zeros(want), np.full(want, _white(image))
+            low, high = np.zeros(want), np.full(want, _white_level(image))
         with np.errstate(over='ignore'):
-            unit = (image - low.astype('f4')) / (high - low).astype('f4')
-        unit = np.fmin(np.fmax(unit, 0), 1, dtype='f4')  # These turn NaN into black.
-        return (unit * 255).round().astype(np.uint8) if self.is_rgb8 else unit
+            scaled = (image - low.astype('f4')) / (high - low).astype('f4')
+        scaled = np.fmin(np.fmax(scaled, 0), 1, dtype='f4')  # Also maps NaN to 0.
+        return (scaled * 255).round().astype(np.uint8) if self.is_rgb8 else scaled
 
     def max_downscale(self, height: int, width: int) -> float:
-        """Leave twice the view's detail, so that features hardly move."""
+        """Return the factor by which the decoder may downscale an image.
+
+        It keeps twice the resolution of the test view, so features barely change.
+        """
         return min(height, width) / (2 * self.resize)
 
     def test_view(self, image: np.ndarray) -> np.ndarray:
-        """Return the crop×crop×C view of a file's pixels, conformed."""
+        """Return the crop×crop×C test view of a decoded image, after `conform`."""
         if not self.squash:
-            image = _centre(image, _MAX_ASPECT * min(image.shape[:2]))
+            image = _centre_crop(image, _MAX_ASPECT * min(image.shape[:2]))
         return map_pixels(self._resize_and_crop, self.conform(image))
 
     def _resize_and_crop(self, image: np.ndarray) -> np.ndarray:
@@ -147,10 +173,13 @@ class Preprocess:
         height, width = (self.resize * side // short for side in image.shape[:2])
         if self.squash:
             height = width = self.resize
-        return _centre(resize(image, height, width, self.interpolation), self.crop)
+        return _centre_crop(resize(image, height, width, self.interpolation), self.crop)
 
     def normalize(self, images: Tensor) -> Tensor:
-        """Turn (..., H, W, C) views into float32 (..., C, H, W), channels last."""
+        """Normalise (..., H, W, C) views and return float32 (..., C, H, W).
+
+        The result is in channels-last memory format.
+        """
         key = (images.device, images.shape[-2])
         if key not in self._affine:
             mean, std = torch.tensor([self.mean, self.std], dtype=torch.float64)
@@ -158,23 +187,22 @@ class Preprocess:
             affine = torch.stack([gain, -mean / std]).float()
             self._affine[key] = affine.repeat(1, images.shape[-2]).to(images.device)
         gain, offset = self._affine[key]
-        # Whole rows vectorise; a last axis of 3 does not.
+        # Flatten each row, because a last axis of size 3 does not vectorise.
         rows = images.flatten(-2).to(torch.float32, copy=True)
         torch.addcmul(offset, rows, gain, out=rows)
         return rows.view(images.shape).movedim(-1, -3)
 
     def conversion_from(self, other: 'Preprocess') -> tuple[Tensor, Tensor]:
-        """Return the (C,) gain and offset that turn `other`'s inputs into ours.
+        """Return the (C,) gain and offset that map `other`'s inputs to this format.
 
-        If both have a `value_range`, a value in the files keeps its meaning. Otherwise
-        black and white do. One grey channel serves for each of three.
+        If both have a `value_range`, the conversion preserves raw pixel values.
+        Otherwise it preserves black and white. A single grey channel is broadcast to
+        three channels.
         """
-        if len(other.mean) != len(self.mean) and (len(other.mean), len(self.mean)) != (
-            1,
-            3,
-        ):
+        channels = (len(other.mean), len(self.mean))
+        if channels[0] != channels[1] and channels != (1, 3):
             raise UserError(
-                f'The views have {len(other.mean)} channel(s), and the frozen network '
+                f'The views have {len(other.mean)} channel(s), but the frozen network '
                 f'takes {len(self.mean)}.'
             )
         by_range = self.eight_bit or other.eight_bit
@@ -186,20 +214,24 @@ class Preprocess:
         return their_std / std, (their_mean - mean) / std
 
     def thumbnail(self, image: np.ndarray, side: int = 128) -> np.ndarray:
-        """Return the test view's region as side×side×3 uint8, to look at."""
+        """Return the region of the test view as side×side×3 uint8, for display."""
         small = replace(self, resize=round(side * self.resize / self.crop), crop=side)
         view = torch.from_numpy(small.test_view(image).copy())
         return self.displayed(small.normalize(view))
 
     def displayed(self, images: Tensor) -> np.ndarray:
-        """Turn normalised (..., C, H, W) into (..., H, W, 3) uint8, to look at."""
-        unit = images.cpu().movedim(-3, -1).numpy() * self.std + self.mean
-        shown = unit[..., :3] if unit.shape[-1] >= 3 else unit[..., [0, 0, 0]]
-        return (shown * 255).round().clip(0, 255).astype(np.uint8)
+        """Convert normalised (..., C, H, W) to (..., H, W, 3) uint8, for display."""
+        scaled = images.cpu().movedim(-3, -1).numpy() * self.std + self.mean
+        rgb = scaled[..., :3] if scaled.shape[-1] >= 3 else scaled[..., [0, 0, 0]]
+        return (rgb * 255).round().clip(0, 255).astype(np.uint8)
 
 
-def _white(image: np.ndarray) -> int:
-    """Return the value that a viewer shows as white, if it would show a picture."""
+def _white_level(image: np.ndarray) -> int:
+    """Return the value that an image viewer would display as white.
+
+    Raises:
+        InvalidPixels: If the image would look almost entirely black or white.
+    """
     if image.dtype == np.uint8:
         return 255
     low, high = np.fmin.reduce(image, None), np.fmax.reduce(image, None)
@@ -208,13 +240,13 @@ def _white(image: np.ndarray) -> int:
         high == low == 0 or (low > -white / 100 and white / 4 < high < 1.01 * white)
     ):
         raise InvalidPixels(
-            f'holds values from {low:g} to {high:g}, which as an 8-bit picture would '
-            'be black or white. Give their range, as in --cfg-options '
+            f'has values from {low:g} to {high:g}, so it would be black or white as '
+            'an 8-bit image. Set the value range, as in --cfg-options '
             'preprocess.value_range=0,4095 (for 8-bit values, 0,256).'
         )
     return white
 
 
-def _centre(image: np.ndarray, side: int) -> np.ndarray:
+def _centre_crop(image: np.ndarray, side: int) -> np.ndarray:
     top, left = (max(0, round((size - side) / 2)) for size in image.shape[:2])
     return image[top : top + side, left : left + side]

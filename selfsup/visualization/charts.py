@@ -1,4 +1,7 @@
-"""Charts, as the contents of SVG files. Users' names go in a legend outside them."""
+"""Charts, returned as SVG bytes.
+
+The charts have no legend: user-supplied names go in a legend outside the SVG.
+"""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -7,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Paul Tol's vibrant scheme and three more, which stay apart for colour-blind readers.
+# Paul Tol's vibrant scheme plus extra colours, distinct for colour-blind readers.
 COLOURS = (
     '#0077bb',
     '#ee7733',
@@ -40,7 +43,7 @@ def _svg(axes: Axes) -> bytes:
 
 
 def curves(lines: Sequence[tuple[str, Line]], y_label: str) -> bytes:
-    """Draw each (colour, (steps, values)) line."""
+    """Plot values against training steps. Each line is (colour, (steps, values))."""
     axes = _axes('step', y_label)
     axes.locator_params('x', integer=True, min_n_ticks=1)
     for colour, (steps, values) in lines:
@@ -50,18 +53,24 @@ def curves(lines: Sequence[tuple[str, Line]], y_label: str) -> bytes:
 
 
 def error_bars(shots: Sequence[int], scores: Sequence[tuple[str, np.ndarray]]) -> bytes:
-    """Draw each (colour, (shots, splits) top-1) as means with standard deviations."""
+    """Plot the mean and standard deviation of top-1 accuracy against shots.
+
+    Args:
+        shots: The numbers of labelled images per class.
+        scores: For each curve, its colour and a (shots, splits) array of top-1
+            accuracies in percent.
+    """
     axes = _axes('labelled images per class', 'top-1 (%)', (5.2, 3.2))
-    for number, (colour, values) in enumerate(scores):
-        places = np.arange(len(shots)) + 0.04 * (number - (len(scores) - 1) / 2)
+    for index, (colour, values) in enumerate(scores):
+        positions = np.arange(len(shots)) + 0.04 * (index - (len(scores) - 1) / 2)
         means, deviations = values.mean(1), values.std(1, ddof=1)
-        axes.errorbar(places, means, deviations, color=colour, marker='o', capsize=3)
+        axes.errorbar(positions, means, deviations, color=colour, marker='o', capsize=3)
     axes.set_xticks(range(len(shots)), [str(count) for count in shots])
     return _svg(axes)
 
 
 def scatter(points: np.ndarray, colours: Sequence[str]) -> bytes:
-    """Draw (N, 2) points whose axes have no meaning."""
+    """Draw a scatter plot of (N, 2) points, without axes."""
     axes = _axes('', '', (4.2, 4.2))
     x, y = points.T
     axes.scatter(x, y, c=colours, s=min(40, 12000 / len(points)), linewidths=0)
@@ -70,14 +79,16 @@ def scatter(points: np.ndarray, colours: Sequence[str]) -> bytes:
 
 
 def overlap_against_accuracy(points: Sequence[Mapping[str, float]]) -> bytes:
-    """Draw a run's checkpoints, each with its `step`, `top1` and `overlap`."""
+    """Plot saliency overlap against kNN accuracy for the checkpoints of a run.
+
+    Each point has the keys `step`, `top1` and `overlap`.
+    """
     axes = _axes('kNN top-1 (%)', 'mean saliency overlap', (5.2, 3.6))
-    places = [(point['top1'], point['overlap']) for point in points]
-    axes.plot(*zip(*places, strict=True), color=COLOURS[0], marker='o')
-    for point, place in list(zip(points, places, strict=True))[
-        :: 1 + len(points) // 12
-    ]:
+    positions = [(point['top1'], point['overlap']) for point in points]
+    axes.plot(*zip(*positions, strict=True), color=COLOURS[0], marker='o')
+    label_every = 1 + len(points) // 12
+    for point, position in list(zip(points, positions, strict=True))[::label_every]:
         if point['step'] is not None:
             offset = dict(xytext=(4, 4), textcoords='offset points', fontsize=7)
-            axes.annotate(f'step {point["step"]:,}', place, **offset)  # type: ignore[arg-type]
+            axes.annotate(f'step {point["step"]:,}', position, **offset)  # type: ignore[arg-type]
     return _svg(axes)

@@ -1,4 +1,4 @@
-"""Pictures made of images, all H×W×3 uint8 RGB."""
+"""Image grids and overlays. All images are H×W×3 uint8 RGB."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +10,17 @@ _CELL, _GAP, _HEADING = 128, 4, 20  # pixels
 
 
 def encode(image: np.ndarray) -> bytes:
-    """Return a JPEG file's contents."""
+    """Encode an image as JPEG bytes."""
     quality = [cv2.IMWRITE_JPEG_QUALITY, 90]
     return cv2.imencode('.jpg', image[..., ::-1], quality)[1].tobytes()
 
 
 def scaled(image: np.ndarray, factor: float) -> np.ndarray:
-    """Resize; enlarged pixels stay square, to show what the network really gets."""
+    """Resize an image by `factor`.
+
+    Upscaling uses nearest-neighbour interpolation, to show the pixels that the network
+    really receives.
+    """
     kernel = cv2.INTER_NEAREST if factor > 1 else cv2.INTER_AREA
     size = [max(1, round(side * factor)) for side in image.shape[1::-1]]
     return cv2.resize(image, size, interpolation=kernel)
@@ -30,15 +34,17 @@ def hide_patches(images: np.ndarray, hidden: np.ndarray) -> np.ndarray:
 
 
 def with_heat(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
-    """Lay a coarse map over an image, dark at its lowest and bright at its highest."""
-    fine = cv2.resize(heat.astype(np.float32), image.shape[1::-1])
-    levels = cv2.normalize(fine, fine, 0, 255, cv2.NORM_MINMAX).astype(np.uint8)
+    """Overlay a low-resolution 2-D heatmap on an image: dark is low, bright is high."""
+    upsampled = cv2.resize(heat.astype(np.float32), image.shape[1::-1])
+    levels = cv2.normalize(upsampled, upsampled, 0, 255, cv2.NORM_MINMAX).astype(
+        np.uint8
+    )
     colours = cv2.applyColorMap(levels, cv2.COLORMAP_INFERNO)[..., ::-1]
     return (0.45 * image + 0.55 * colours).astype(np.uint8)
 
 
 def sheet(columns: Sequence[tuple[str, Any]]) -> np.ndarray:
-    """Set named stacks of images side by side, all at one scale."""
+    """Draw a grid with one column per (title, images) pair, all at the same scale."""
     factor = _CELL / max(max(stack[0].shape[:2]) for _, stack in columns)
     step, rows = _CELL + _GAP, max(len(stack) for _, stack in columns)
     canvas = np.full((_HEADING + rows * step, len(columns) * step, 3), 255, np.uint8)

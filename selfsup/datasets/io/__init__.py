@@ -1,1 +1,1 @@
-"""Decoding files into pixels."""
+"""Decoding of image files."""

@@ -1,1 +1,1 @@
-"""The order of the images, worker processes and the cache."""
+"""The training data loader: samplers, worker processes and the image cache."""

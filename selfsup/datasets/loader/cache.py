@@ -1,5 +1,6 @@
-"""Decoded images, kept in memory that a node's ranks and workers share."""
+"""A cache of decoded images, in memory shared by all ranks and workers of a node."""
 
+import math
 import struct
 
 import numpy as np
@@ -16,26 +17,34 @@ _SPARE_BYTES = 64 * 10**6
 
 
 def estimate_decoded_bytes(source: ImageSource) -> int:
-    """Estimate the size of the whole decoded set from a few evenly spaced images."""
+    """Estimate the size of the decoded dataset from a few evenly spaced images."""
     sizes = [image.nbytes for image in read_samples(source, _PROBES, source.read)]
     return int(np.mean(sizes) * len(source))
 
 
 def cache_budget(gigabytes: float) -> int:
-    """Return the bytes to allow: at most a quarter of the job's memory."""
+    """Return the cache budget in bytes.
+
+    It is `gigabytes`, limited to a quarter of the job's memory and a quarter of the
+    free address space.
+    """
     return int(min(gigabytes * 1e9, memory_limit() / 4, free_address_space() / 4))
 
 
 def cache_size(estimate: int, images: int, budget: int) -> int:
-    """Return the bytes to map: room for an estimate that is low, but not all of it."""
+    """Return the number of bytes to map for the cache.
+
+    It leaves headroom in case `estimate` is too low, without always mapping the full
+    `budget`.
+    """
     return min(budget, 4 * estimate + 64 * images + _SPARE_BYTES)
 
 
 class DecodedCache(ImageSource):
-    """Keeps each image as it is first read, until `budget` bytes are used.
+    """Caches each image when it is first read, until `budget` bytes are used.
 
-    One whose scale depends on its crops is not kept, so that the cache changes no run.
-    All ranks must construct it.
+    An image whose decoding scale depends on its random crops is not cached, so the
+    cache never changes the results of a run. It must be constructed on all ranks.
     """
 
     def __init__(self, source: ImageSource, budget: int) -> None:
@@ -44,11 +53,12 @@ class DecodedCache(ImageSource):
         table_bytes = 8 * (len(source) + 1)
         self._memory = NodeMemory(max(table_bytes, budget))
         self._read_only = self._memory.buffer.toreadonly()
-        # Each image's offset, or 0; then the number of bytes used after the table.
+        # Each image's offset (0 if not cached), then the bytes used after the table.
         self._table = self._memory.buffer[:table_bytes].cast('q')
 
     @property
     def used_bytes(self) -> int:
+        """The number of bytes in use, including the offset table."""
         return self._table.nbytes + self._table[-1]
 
     def path(self, index: int) -> str:
@@ -65,19 +75,19 @@ class DecodedCache(ImageSource):
     ) -> np.ndarray:
         if offset := self._table[index]:
             return self._image_at(offset, self._read_only)
-        asked = []
+        scale_queries = []
 
-        def noted(*size: int) -> float:
-            asked.append(size)
+        def record_query(*size: int) -> float:
+            scale_queries.append(size)
             return max_downscale(*size) if max_downscale else 1
 
-        image = self._source.read_reduced(index, noted)
-        if not (asked and max_downscale):
-            self._keep(index, image)
+        image = self._source.read_reduced(index, record_query)
+        if not (scale_queries and max_downscale):
+            self._store(index, image)
         return image
 
-    def _keep(self, index: int, image: np.ndarray) -> None:
-        size = _HEADER.size + -(-image.nbytes // 8) * 8
+    def _store(self, index: int, image: np.ndarray) -> None:
+        size = _HEADER.size + math.ceil(image.nbytes / 8) * 8
         with self._memory.locked():
             offset = self.used_bytes
             if offset + size > len(self._read_only):
@@ -86,7 +96,7 @@ class DecodedCache(ImageSource):
         buffer = self._memory.buffer
         _HEADER.pack_into(buffer, offset, *image.shape, image.dtype.str.encode())
         self._image_at(offset, buffer)[...] = image
-        # Readers take no lock; this one orders the pixels before their offset.
+        # Readers do not lock. This lock makes the pixels visible before their offset.
         with self._memory.locked():
             self._table[index] = offset
 

@@ -1,4 +1,4 @@
-"""Joining a batch's pieces on the device, while it computes the batch before."""
+"""Copy a batch's pieces to the device while it computes the previous batch."""
 
 import os
 import threading
@@ -15,22 +15,29 @@ Pieces = Mapping[str, Sequence[Tensor]]  # for each view, (..., B, H, W, C) piec
 Views = dict[str, Tensor]
 _IMAGE_AXIS = -4
 
-# A process that is forked during a copy would inherit the locks that the copy holds.
-_copying = threading.Lock()
+# Block forks during a copy: the child would inherit the locks that the copy holds.
+_copy_lock = threading.Lock()
 os.register_at_fork(
-    before=_copying.acquire,
-    after_in_parent=_copying.release,
-    after_in_child=_copying.release,
+    before=_copy_lock.acquire,
+    after_in_parent=_copy_lock.release,
+    after_in_child=_copy_lock.release,
 )
 
 
 def joined_on_device(
     batches: Iterable[tuple[Pieces, T]], device: torch.device
 ) -> Iterator[tuple[Views, T]]:
-    """Yield each batch's views on `device`, and whatever came with them."""
-    # With `map`, no variable keeps a batch's pieces while the next ones arrive.
+    """Concatenate the pieces of each batch on `device`.
+
+    Args:
+        batches: Pairs of a batch's pieces and any other data, which is passed through.
+
+    Yields:
+        Pairs of a (..., B, H, W, C) tensor for each view and the other data.
+    """
+    # Use `map`: a loop variable would keep the pieces alive while the next ones load.
     if device.type == 'cuda':
-        return _one_ahead(iter(batches), device)
+        return _prefetch_to_device(iter(batches), device)
     return map(lambda batch: (_join_on_host(batch[0]), batch[1]), batches)
 
 
@@ -41,10 +48,13 @@ def _join_on_host(views: Pieces) -> Views:
     }
 
 
-def _one_ahead(
+def _prefetch_to_device(
     batches: Iterator[tuple[Pieces, T]], device: torch.device
 ) -> Iterator[tuple[Views, T]]:
-    """Copy on a thread and a stream of their own. Only this thread loads."""
+    """Copy one batch ahead, on a separate thread and CUDA stream.
+
+    Only the calling thread reads from `batches`.
+    """
     stream = torch.cuda.Stream(device)
     with ThreadPoolExecutor(1, 'copy', torch.cuda.set_device, (device,)) as thread:
 
@@ -54,7 +64,7 @@ def _one_ahead(
         copies = map(start, batches)
         ready = [next(copies, None)]
         while ready[0]:
-            ready[0].result()  # Its pieces' files are now free for the workers.
+            ready[0].result()  # Frees the pieces' result files for the workers.
             ready.append(next(copies, None))
             yield ready.pop(0).result()  # type: ignore[union-attr]
 
@@ -69,18 +79,18 @@ def _prepare_copy(
         sizes = [piece.shape[_IMAGE_AXIS] for piece in pieces]
         shape = list(pieces[0].shape)
         shape[_IMAGE_AXIS] = sum(sizes)
-        # From the main stream's pool, so that activations can reuse the memory.
+        # Allocate on the main stream, so that activations can reuse the memory.
         joined[name] = torch.empty(shape, dtype=pieces[0].dtype, device=device)
         pairs += zip(pieces, joined[name].split(sizes, _IMAGE_AXIS), strict=True)
     # Kernels that are still queued may be using that memory.
     stream.wait_stream(torch.cuda.current_stream(device))
 
     def copy() -> tuple[Views, T]:
-        with _copying, torch.cuda.stream(stream):
+        with _copy_lock, torch.cuda.stream(stream):
             while pairs:
                 piece, target = pairs.pop()
                 pinned = torch.empty(piece.shape, dtype=piece.dtype, pin_memory=True)
-                # torch's copy would wake a pool of threads on the workers' cores.
+                # Copy with NumPy: torch's thread pool would compete with the workers.
                 np.copyto(pinned.numpy(), piece.numpy())
                 target.copy_(pinned, non_blocking=True)
                 stream.synchronize()  # so that pinned memory is reused at once

@@ -1,6 +1,7 @@
-"""Loading batches in pieces, so that a node's loaders hold a bounded number of bytes.
+"""Split batches into pieces for the workers, to bound the loader's memory per node.
 
-If each worker made whole batches, 16 workers would hold more than 32 of them.
+If each worker loaded full batches, 16 workers would keep more than 32 batches in
+memory.
 """
 
 import math
@@ -16,22 +17,25 @@ from selfsup.distributed.ranks import local_ranks
 Job = TypeVar('Job')
 Result = TypeVar('Result')
 
-# For a node: one piece for each of its workers, and the finished pieces that wait.
-_PIECES_BYTES, _PIECES_FRACTION = 512 * 10**6, 1 / 64  # of the memory limit
+# Memory budgets per node, in bytes and as a fraction of the memory limit: first for the
+# pieces being loaded (one per worker), then for the finished pieces in the queue.
+_PIECES_BYTES, _PIECES_FRACTION = 512 * 10**6, 1 / 64
 _AHEAD_BYTES, _AHEAD_FRACTION = 5 * 10**9, 1 / 8
 _BATCHES_AHEAD = 2
 _MAX_PIECE_BYTES = 32 * 10**6  # Above this, glibc maps new pages for every array.
-_MAX_PIECES = 64  # in a batch, since each holds a file open
+_MAX_PIECES = 64  # per batch, because each piece keeps a file open
 
 
 @dataclass(frozen=True)
 class LoaderPlan:
-    """How one rank's workers share its batches.
+    """How the batches of one rank are split among its workers.
 
     Attributes:
-        piece_size: The most images in a piece.
-        pieces: The pieces of a full batch.
-        prefetch: The pieces that each worker may be ahead by.
+        workers: The number of worker processes.
+        piece_size: The maximum number of images in a piece.
+        piece_bytes: The size of the views in a full piece.
+        pieces: The number of pieces in a full batch.
+        prefetch: The number of pieces that each worker may load ahead.
     """
 
     workers: int
@@ -42,14 +46,14 @@ class LoaderPlan:
 
     @property
     def node_bytes(self) -> int:
-        """Return the most bytes of views that a node's loaders hold at a time."""
+        """The peak memory, in bytes, of the views in all loaders of a node."""
         waiting = self.workers * self.prefetch + self.pieces + 2
-        in_the_making = 2 * max(1, self.workers)  # as crops, and then stacked
-        pinned = 4  # two, which torch rounds up to powers of two
-        return local_ranks() * (waiting + in_the_making + pinned) * self.piece_bytes
+        in_progress = 2 * max(1, self.workers)  # as separate crops, and stacked
+        pinned = 4  # two buffers, whose sizes torch rounds up to a power of two
+        return local_ranks() * (waiting + in_progress + pinned) * self.piece_bytes
 
     def slices(self, images: int) -> list[slice]:
-        """Cut a batch of this many images into its pieces."""
+        """Return the slice of each piece, for a batch of `images` images."""
         starts = range(0, images, self.piece_size)
         return [slice(start, start + self.piece_size) for start in starts]
 
@@ -69,19 +73,26 @@ class LoaderPlan:
 def plan_loader(
     batch_size: int, image_bytes: int, workers: int, divisible: bool = True
 ) -> LoaderPlan:
-    """Plan for a rank's batches, given the bytes of all of one image's views."""
+    """Choose the piece size, worker count and prefetch depth for one rank.
+
+    Args:
+        batch_size: The batch size of this rank.
+        image_bytes: The total size of one image's views.
+        workers: The requested number of workers, which is reduced if memory is short.
+        divisible: Whether a batch can be split into pieces.
+    """
     limit, ranks = memory_limit(), local_ranks()
-    for_pieces = min(_PIECES_BYTES, _PIECES_FRACTION * limit) / ranks
-    for_waiting = min(_AHEAD_BYTES, _AHEAD_FRACTION * limit) / ranks
+    loading_budget = min(_PIECES_BYTES, _PIECES_FRACTION * limit) / ranks
+    queue_budget = min(_AHEAD_BYTES, _AHEAD_FRACTION * limit) / ranks
     size = batch_size
     if workers and divisible:
-        most_bytes = min(_MAX_PIECE_BYTES, for_pieces / workers)
-        pieces = min(math.ceil(batch_size * image_bytes / most_bytes), _MAX_PIECES)
+        max_piece_bytes = min(_MAX_PIECE_BYTES, loading_budget / workers)
+        pieces = min(math.ceil(batch_size * image_bytes / max_piece_bytes), _MAX_PIECES)
         size = math.ceil(batch_size / pieces)
     pieces, piece_bytes = math.ceil(batch_size / size), size * image_bytes
-    # Pieces that cannot shrink, such as a detector's padded batch, get fewer workers.
-    room = max(2, int(for_waiting / piece_bytes))
-    workers = min(workers, room // 2)
-    wanted = math.ceil(_BATCHES_AHEAD * pieces / max(1, workers))
-    prefetch = max(2, min(wanted, room // max(1, workers)))
+    # Use fewer workers if pieces cannot be smaller, as with a detector's padded batch.
+    max_queued = max(2, int(queue_budget / piece_bytes))
+    workers = min(workers, max_queued // 2)
+    target_prefetch = math.ceil(_BATCHES_AHEAD * pieces / max(1, workers))
+    prefetch = max(2, min(target_prefetch, max_queued // max(1, workers)))
     return LoaderPlan(workers, size, piece_bytes, pieces, prefetch)

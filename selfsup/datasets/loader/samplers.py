@@ -1,4 +1,4 @@
-"""Which images make up each global batch."""
+"""Samplers, which choose the images of each global batch."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,16 +16,20 @@ _IMAGENET_SIZE = 1_281_167
 
 
 class Sampler(ABC):
-    """Maps a step to its global batch. It has no state, so resuming needs none.
+    """Base class for samplers, which map a step to the indices of its global batch.
+
+    A batch depends only on the step, so there is no state to save for resuming.
 
     Args:
         size: The number of images.
-        epochs: The length of the run, which may be a fraction.
+        batch_size: The global batch size.
+        seed: The seed of the run.
+        epochs: The length of the run in epochs, which may be fractional.
 
     Attributes:
-        dataset: The images, with their `labels` and `path`, from `prepare` on.
-        steps_per_epoch: The steps that count as one pass over the data.
-        steps: The length of the run.
+        dataset: The images, with their `labels` and `path`. Set by `prepare`.
+        steps_per_epoch: The number of steps that count as one pass over the data.
+        steps: The length of the run in steps.
     """
 
     def __init__(self, size: int, batch_size: int, seed: int, epochs: float) -> None:
@@ -37,28 +41,31 @@ class Sampler(ABC):
         self._shuffled = (-1, np.empty(0, int))
 
     def prepare(self, dataset: ImageSource) -> None:
-        """Receive the data set before the first batch, to balance or group it."""
+        """Receive the dataset before the first batch, to balance or group images."""
         self.dataset = dataset
 
     @abstractmethod
     def batch(self, step: int) -> np.ndarray:
-        """Return the `batch_size` indices that all ranks together draw at `step`."""
+        """Return the `batch_size` indices of the global batch at `step`."""
 
     def describe(self) -> Iterator[str]:
-        """Yield lines for the log about what was derived."""
+        """Yield log lines that describe the sampler's derived settings."""
         yield from ()
 
     def shuffled_batch(self, step: int, count: int) -> tuple[int, np.ndarray]:
-        """Cut ever new shuffles of range(count) into whole batches.
+        """Return the batch at `step` from repeated shuffles of range(count).
 
-        Return the number of the shuffle that `step` falls in, and its batch.
+        Each shuffle is split into full batches, and its remainder is dropped.
+
+        Returns:
+            The index of the shuffle that contains `step`, and the (batch_size,) batch.
         """
-        number, place = divmod(step, count // self.batch_size)
-        if number != self._shuffled[0]:
-            generator = np.random.default_rng([self.seed, number])
-            self._shuffled = (number, generator.permutation(count))
-        start = place * self.batch_size
-        return number, self._shuffled[1][start : start + self.batch_size]
+        shuffle_index, batch_index = divmod(step, count // self.batch_size)
+        if shuffle_index != self._shuffled[0]:
+            generator = np.random.default_rng([self.seed, shuffle_index])
+            self._shuffled = (shuffle_index, generator.permutation(count))
+        start = batch_index * self.batch_size
+        return shuffle_index, self._shuffled[1][start : start + self.batch_size]
 
 
 def build_sampler(
@@ -80,7 +87,7 @@ def build_sampler(
 
 @DATA_SAMPLERS.register_module()
 class EpochSampler(Sampler):
-    """A new permutation for each epoch. Its last, partial batch is left out."""
+    """Reshuffles the dataset in every epoch, and drops the last incomplete batch."""
 
     def batch(self, step: int) -> np.ndarray:
         return self.shuffled_batch(step, self.size)[1]
@@ -88,11 +95,18 @@ class EpochSampler(Sampler):
 
 @DATA_SAMPLERS.register_module()
 class SlidingWindowSampler(Sampler):
-    """PIC's order: window k is π[kS : kS + W], shuffled, for one permutation π.
+    """PIC's sliding window data scheduler.
 
-    Most images then come again after about W draws, not after N. For a set smaller
-    than W, both W and S shrink to the share of it that they are of ImageNet. W is cut
-    down to whole batches, and S grows if the run would otherwise miss images.
+    For one fixed permutation π of the N images, window k is π[kS : kS + W], shuffled.
+    Most images are then seen again after about W samples instead of N.
+
+    If the dataset is smaller than W, both W and S are scaled down to the same fraction
+    of the dataset that they are of ImageNet. W is rounded down to a multiple of the
+    batch size, and S is increased if the run would otherwise miss images.
+
+    Args:
+        window: The window size W, in images.
+        stride: The stride S between windows, in images.
     """
 
     def __init__(
@@ -109,21 +123,24 @@ class SlidingWindowSampler(Sampler):
         check_count('stride', stride)
         if stride > window:
             raise UserError(
-                f'A stride of {stride} would skip images: window is {window}.'
+                f'A stride of {stride} would skip images. It must not be larger than '
+                f'window, which is {window}.'
             )
-        wanted = min(size, window * size // _IMAGENET_SIZE) if size < window else window
-        self.window = max(1, wanted // batch_size) * batch_size
+        target_window = (
+            min(size, window * size // _IMAGENET_SIZE) if size < window else window
+        )
+        self.window = max(1, target_window // batch_size) * batch_size
         self.windows = math.ceil(round(epochs * size / self.window, 6))
         self.steps = self.windows * self.window // batch_size
-        covering = math.ceil((size - self.window) / max(1, self.windows - 1))
-        scaled = max(1, round(stride * self.window / window))
-        self.stride = min(max(scaled, covering), self.window)
-        self._stride_grew = self.stride > scaled
+        covering_stride = math.ceil((size - self.window) / max(1, self.windows - 1))
+        scaled_stride = max(1, round(stride * self.window / window))
+        self.stride = min(max(scaled_stride, covering_stride), self.window)
+        self._stride_grew = self.stride > scaled_stride
         self._order = np.random.default_rng([seed, 0, 1]).permutation(size)
 
     def batch(self, step: int) -> np.ndarray:
-        number, offsets = self.shuffled_batch(step, self.window)
-        return self._order[(number * self.stride + offsets) % self.size]
+        window_index, offsets = self.shuffled_batch(step, self.window)
+        return self._order[(window_index * self.stride + offsets) % self.size]
 
     def describe(self) -> Iterator[str]:
         line = f'{self.windows:,} windows of {self.window:,} at stride {self.stride:,}'

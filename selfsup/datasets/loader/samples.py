@@ -1,4 +1,4 @@
-"""Turning an image's index into its views, and stacking the views of a batch."""
+"""Load the views of an image, and collate the views of a batch."""
 
 import random
 from collections.abc import Sequence
@@ -16,22 +16,22 @@ from selfsup.errors import Unreadable, UserError
 from selfsup.structures import ViewShape
 from selfsup.transforms import Preprocess
 
-_ATTEMPTS = 50
-_EXAMPLE_IMAGES = 16  # to try, until one can be read
+_MAX_ATTEMPTS = 50
+_EXAMPLE_IMAGES = 16  # images to try when looking for a readable example
 
 
 class SampleMaker:
-    """Reads images and makes their views.
+    """Reads images and generates their views.
 
     Args:
         dataset: The images.
-        make_views: A `MultiView`, or whatever a subclass's `sample` calls.
-        preprocess: Gives the images the encoder's channels and value range.
+        make_views: A `MultiView`, or the callable that a subclass's `sample` uses.
+        preprocess: Converts images to the encoder's channels and value range.
 
     Attributes:
-        reader: Where the pixels come from: `dataset`, or a cache of it.
+        reader: The source that pixels are read from: `dataset`, or a cache of it.
         views: The shape of each view, by name.
-        view_bytes: The size of all views of one image, before they are normalised.
+        view_bytes: The total size of one image's views, before normalisation.
         fixed_size: Whether every batch has the same shapes.
     """
 
@@ -43,7 +43,7 @@ class SampleMaker:
         self.dataset = self.reader = dataset
         self.make_views, self.preprocess = make_views, preprocess
         dataset.expect_channels(len(preprocess.mean))
-        # One image shows a faulty transform now, before anything is written.
+        # Process one image now, so a broken transform fails before files are written.
         example = next(read_samples(dataset, _EXAMPLE_IMAGES, self.sample))
         images = self.collate([example])['images']
         if not images:
@@ -54,12 +54,13 @@ class SampleMaker:
         self.view_bytes = sum(view.nbytes for view in images.values())
 
     def _check_type(self, name: str, view: Tensor) -> None:
-        """Floats from 0 to 1 in an 8-bit run would be normalised to nearly black."""
+        """Check a view's dtype: in an 8-bit run, floats would normalise to black."""
         rgb8 = self.preprocess.is_rgb8
         if rgb8 == view.is_floating_point():
             raise UserError(
                 f'The transforms of views.{name} return {view.dtype}. Each must return '
-                f'the type that it gets, which here is {"uint8" if rgb8 else "float32"}.'
+                'the dtype that it receives, which here is '
+                f'{"uint8" if rgb8 else "float32"}.'
             )
 
     def sample(self, index: int) -> Any:
@@ -73,36 +74,38 @@ class SampleMaker:
     def seeded_sample(
         self, index: int, seed: int, errors: ReadErrors
     ) -> tuple[int, Any]:
-        """Return an image's index and its views for `seed`.
+        """Seed the random generators, and return an image's index and its views.
 
-        An unusable image is added to `errors`, and the seed picks another.
+        If the image is unusable, its error is added to `errors` and a replacement is
+        chosen from `seed`. The returned index is then that of the replacement.
         """
-        for attempt in range(_ATTEMPTS):
-            # The global generators, so that other libraries' transforms follow too.
+        for attempt in range(_MAX_ATTEMPTS):
+            # Seed the global generators, which third-party transforms also use.
             random.seed(seed)
             np.random.seed(seed % 2**32)
             torch.default_generator.manual_seed(seed >> 32)
             try:
                 return index, self.sample(index)
             except Unreadable as error:
-                errors[index] = last = str(error)
+                errors[index] = last_error = str(error)
             index = random.Random(f'{seed} {attempt}').randrange(len(self.dataset))
         raise UserError(
-            f'{_ATTEMPTS} images in a row could not be used. Is the data still there? '
-            f'The last error: {last}'
+            f'{_MAX_ATTEMPTS} images in a row could not be used. Is the data still '
+            f'there? The last error: {last_error}'
         )
 
     def collate(self, samples: Sequence[Any]) -> dict[str, Any]:
-        """Stack the samples of B images.
+        """Stack the samples of B images into a batch.
 
         Returns:
-            `images`, with a (V, B, H, W, C) tensor for each view, and `extras`, with a
-            dict of (V, B, ...) tensors for each. A subclass may add a list `targets`.
+            A dict in which `images` has a (V, B, H, W, C) tensor for each view, and
+                `extras` has a dict of (V, B, ...) tensors for each view. V is the
+                number of crops. A subclass may add a list `targets`.
         """
         images, extras = {}, {}
         for name in samples[0]:
             by_crop = zip(*(sample[name] for sample in samples), strict=True)
-            crops = [crop for same_number in by_crop for crop in same_number]
+            crops = [crop for group in by_crop for crop in group]
             shape = (-1, len(samples))
             images[name] = _stack_crops(name, crops).unflatten(0, shape)
             extras[name] = {
@@ -116,14 +119,14 @@ def _stack_crops(name: str, crops: Sequence[dict[str, Any]]) -> Tensor:
     arrays = [crop['img'] for crop in crops]
     if len({array.shape for array in arrays}) > 1:
         raise UserError(
-            f'The crops of views.{name} differ in size. Give it a transform that sets '
-            'one, such as RandomResizedCrop.'
+            f'The crops of views.{name} differ in size. Add a transform with a fixed '
+            'output size, such as RandomResizedCrop.'
         )
     return torch.from_numpy(stack_images(arrays))
 
 
 def _stack_extras(crops: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
-    """Stack each key that all crops have, if it holds numbers of one shape."""
+    """Stack each extra key that has numeric values of the same shape in all crops."""
     extras = {}
     for key in sorted(crops[0].keys() - {'img'}):
         with suppress(KeyError, TypeError, ValueError):

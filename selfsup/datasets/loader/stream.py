@@ -37,12 +37,16 @@ _CPU = torch.device('cpu')
 
 @dataclass
 class RawBatch:
-    """A `Batch` as it is loaded, before it is normalised.
+    """A `Batch` as loaded, before normalisation.
 
     Attributes:
-        images: (V, B, H, W, C) for each view.
-        seeds, extras: Those of each `View`.
-        errors: The unusable images that others have replaced.
+        images: A (V, B, H, W, C) tensor for each view.
+        seeds: The (V, B) `View.seeds` of each view.
+        index: (B,) dataset indices.
+        label: The dataset labels of these images.
+        errors: The errors of unusable images that were replaced by other images.
+        extras: The `View.extras` of each view.
+        targets: Per-image targets, if the `SampleMaker` provides them.
     """
 
     images: dict[str, Tensor]
@@ -55,17 +59,21 @@ class RawBatch:
 
 
 class TrainStream:
-    """Gives each of R ranks every R-th image of a global batch. All ranks construct it.
+    """The training data loader. It must be constructed on all ranks.
 
-    The arguments after `length` are those of a config's `train_dataloader`.
+    With R ranks, each rank loads every R-th image of the global batch. The arguments
+    after `length` are the options of a config's `train_dataloader`.
 
     Args:
-        samples: Makes the views of the data set's images.
+        samples: Generates the views of the dataset's images.
+        seed: The seed for the data order and the augmentations.
         length: The length of the run.
         batch_size: The global batch size.
-        sampler: The config of a `Sampler`. By default, a new order in each epoch.
-        num_workers: Processes for each rank; 'auto' divides the node's cores.
-        cache_gb: Keep the decoded images in memory if they fit in this, on each node.
+        sampler: The config of a `Sampler`. The default reshuffles in every epoch.
+        num_workers: Worker processes per rank. 'auto' divides the node's cores among
+            its ranks.
+        cache_gb: Cache the decoded images in memory if they fit in this many GB per
+            node.
         max_unreadable: The fraction of unusable images above which the run stops.
     """
 
@@ -100,7 +108,7 @@ class TrainStream:
         self.loader = self._plan_loader()
 
     def __len__(self) -> int:
-        """Return the batches in an epoch, as a DataLoader does."""
+        """Return the number of batches per epoch, like a DataLoader."""
         return self.sampler.steps_per_epoch
 
     def _plan_loader(self) -> LoaderPlan:
@@ -108,7 +116,10 @@ class TrainStream:
         return plan_loader(images, samples.view_bytes, self.workers, samples.fixed_size)
 
     def shorten_batches(self, images: int) -> None:
-        """From now on, load only the first `images` of each rank's batch, for a trial."""
+        """Load only the first `images` of each rank's batch from now on.
+
+        This is meant for trial steps.
+        """
         self.batch_size = images * get_world_size()
         self.loader = self._plan_loader()
 
@@ -124,11 +135,11 @@ class TrainStream:
         )
 
     def first_images(self, count: int) -> RawBatch:
-        """Load up to `count` of this rank's images of step 0, in this process."""
+        """Load up to `count` images of this rank's first batch, without workers."""
         return self._load(self._draws(0)[:, :count])
 
     def _draws(self, step: int) -> np.ndarray:
-        """Return (2, B): this rank's indices, and their positions in the whole run."""
+        """Return (2, B): this rank's image indices and their positions in the run."""
         drawn = self.sampler.batch(step)[: self.batch_size]
         positions = step * self.batch_size + np.arange(len(drawn))
         return np.stack([drawn, positions])[:, get_rank() :: get_world_size()]
@@ -159,19 +170,19 @@ def _check_batch_size(batch_size: int, images: int) -> None:
     ranks = get_world_size()
     if batch_size % ranks:
         raise UserError(
-            f'{ranks} ranks cannot share a global batch of {batch_size}. Pass a '
-            f'--batch-size that is a multiple of {ranks}.'
+            f'A global batch of {batch_size} cannot be split evenly over {ranks} '
+            f'ranks. Pass a --batch-size that is a multiple of {ranks}.'
         )
     if batch_size > images:
         raise UserError(
-            f'The batch of {batch_size} is larger than the data set of {images} '
+            f'The batch of {batch_size} is larger than the dataset of {images} '
             f'image(s). Pass --batch-size {images // ranks * ranks} or less, or more '
             'images with --data.'
         )
 
 
 def _join_all_but_images(pieces: list[RawBatch]) -> tuple[Pieces, dict[str, Any]]:
-    """Concatenate a batch's pieces. Its images are concatenated on the device."""
+    """Concatenate a batch's pieces, except the images, which are joined on device."""
     names = pieces[0].images
     rest: dict[str, Any] = dict(
         seeds={n: torch.cat([piece.seeds[n] for piece in pieces], 1) for n in names},

@@ -1,4 +1,4 @@
-"""Running a function of the loader in worker processes, in order."""
+"""Map a function over jobs in worker processes, keeping the results in order."""
 
 import gc
 import mmap
@@ -34,7 +34,7 @@ _MAX_DEFAULT_WORKERS = 16
 
 
 def resolve_workers(num_workers: int | str) -> int:
-    """Turn 'auto' into this rank's part of the node's cores."""
+    """Return the worker count. 'auto' means this rank's cores, up to 16."""
     if num_workers == 'auto':
         return min(cores_per_rank(), _MAX_DEFAULT_WORKERS)
     check_count('num_workers', num_workers, least=0)
@@ -42,7 +42,10 @@ def resolve_workers(num_workers: int | str) -> int:
 
 
 class _ResultFiles:
-    """Memory files for results, each reused once the arrays in it are dropped."""
+    """A pool of in-memory files that carry results from the workers.
+
+    A file is reused once all arrays that point into it have been freed.
+    """
 
     def __init__(self, count: int) -> None:
         self._free = [memory_file() for _ in range(count)]
@@ -50,51 +53,64 @@ class _ResultFiles:
             weakref.finalize(self, os.close, file)
 
     def take(self) -> int | None:
-        """If the caller keeps more results than it said, others go through a pipe."""
+        """Return a free file, or None to send the result through a pipe instead.
+
+        The pool runs out only if the caller keeps more results than it declared.
+        """
         return self._free.pop() if self._free else None
 
     def read(self, file: int | None, outline: Outline) -> Any:
+        """Rebuild a result without copying its arrays out of `file`."""
         if file is None:
             return pickle.loads(outline.pickled)
         weakref.finalize(memory := mmap.mmap(file, 0), self._free.append, file)
         return read_arrays(outline, memory)
 
 
-class _Calls(Dataset, Generic[Job]):
+class _JobDataset(Dataset, Generic[Job]):
+    """A torch dataset that runs `function` on a job and writes the result to a file."""
+
     def __init__(self, function: Callable[[Job], Any]) -> None:
         self.function = function
 
-    def __getitem__(self, order: tuple[Job, int | None]) -> tuple[int | None, Outline]:
-        job, file = order
+    def __getitem__(
+        self, request: tuple[Job, int | None]
+    ) -> tuple[int | None, Outline]:
+        job, file = request
         try:
             result = self.function(job)
         except UserError as error:
-            result = error  # If raised, torch would paste a traceback into its message.
+            # Return the error: if raised, torch would add a traceback to its message.
+            result = error
         return file, write_arrays(result, file)
 
 
-def _unchanged(result: Any) -> Any:
+def _identity(result: Any) -> Any:
     return result
 
 
 @contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """Workers inherit this, and so outlive a signal to the group until it has saved."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    """Block the stop signals while workers are forked.
+
+    Workers inherit the signal mask, so they survive a signal to the process group until
+    the main process has saved a checkpoint.
+    """
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 def _start_worker(worker: int) -> None:
-    def obey_only_the_parent() -> None:
+    def exit_on_parent_sigterm() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
             pass
         os._exit(0)
 
-    threading.Thread(target=obey_only_the_parent, daemon=True).start()
-    # Collecting the parent's objects would copy their pages, and free CUDA tensors.
+    threading.Thread(target=exit_on_parent_sigterm, daemon=True).start()
+    # Garbage-collecting inherited objects would copy their pages and free CUDA tensors.
     gc.freeze()
 
 
@@ -105,39 +121,43 @@ def map_in_workers(
     prefetch: int = 2,
     kept: int = 1,
 ) -> Iterator[Result]:
-    """Yield `function(job)` for each job. With no workers it runs in this process.
+    """Yield `function(job)` for each job, in order.
 
     Args:
-        prefetch: The jobs that each worker may be ahead by.
-        kept: How many results the caller holds at a time.
+        workers: The number of worker processes. With 0, jobs run in this process.
+        prefetch: The number of jobs that each worker may run ahead.
+        kept: The number of results that the caller keeps in memory at a time.
+
+    Raises:
+        LoaderFailed: If a worker times out.
     """
-    # Workers inherit this. OpenCV's own pool only costs time on images this small.
+    # Workers inherit this. OpenCV's thread pool only slows down such small images.
     cv2.setNumThreads(0)
     if not workers:
         yield from map(function, jobs)
         return
     files = _ResultFiles(workers * prefetch + kept + 2)
-    # The other ranks must still be waiting when this one names the cause.
+    # Time out before the other ranks do, so that this rank can report the cause.
     seconds = timeout().total_seconds() / 2
-    others = set(multiprocessing.active_children())
+    existing = set(multiprocessing.active_children())
     with warnings.catch_warnings(), _stop_signals_blocked():
         warnings.filterwarnings('ignore', 'This DataLoader will create')
         outlines = iter(
             DataLoader(
-                _Calls(function),
+                _JobDataset(function),
                 batch_size=None,
                 sampler=((job, files.take()) for job in jobs),
-                collate_fn=_unchanged,
+                collate_fn=_identity,
                 num_workers=workers,
                 prefetch_factor=prefetch,
                 timeout=seconds,
-                # Forking is what shares the index, the cache and the result files.
+                # Fork, to share the index, the cache and the result files.
                 multiprocessing_context='fork',
                 worker_init_fn=_start_worker,
                 generator=torch.Generator(),
             )
         )
-    processes = set(multiprocessing.active_children()) - others
+    processes = set(multiprocessing.active_children()) - existing
     try:
         for file, outline in outlines:
             if isinstance(result := files.read(file, outline), UserError):
@@ -147,11 +167,11 @@ def map_in_workers(
         if not str(error).startswith('DataLoader timed out'):
             raise
         for process in processes:
-            with suppress(RuntimeError):  # torch's report that a worker was killed
+            with suppress(RuntimeError):  # torch reports the killed worker.
                 process.kill()
                 process.join(1)
         raise LoaderFailed(
-            f'A loader worker has given no images for {seconds:g} s. A disk or network '
-            'mount may have stalled, or a transform may never return. If it is only '
-            f'slow, raise SELFSUP_TIMEOUT from {2 * seconds:g}.'
+            f'A loader worker has returned no images for {seconds:g} s. A disk or '
+            'network mount may have stalled, or a transform may never return. If it is '
+            f'only slow, raise SELFSUP_TIMEOUT from {2 * seconds:g}.'
         ) from error

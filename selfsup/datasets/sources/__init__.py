@@ -1,1 +1,1 @@
-"""Data sets: an image and a label for each index."""
+"""Datasets that provide an image and a label for each index."""

@@ -1,10 +1,10 @@
-"""Telling whether some names, of folders or in a column, are classes."""
+"""Decide whether folder names or the values in a column are class names."""
 
 import re
 import unicodedata
 from collections.abc import Collection
 
-from selfsup.datasets.io.decode import PICTURE_SUFFIXES
+from selfsup.datasets.io.decode import ALL_IMAGE_SUFFIXES
 
 IMAGE_FOLDERS = frozenset(
     ['image', 'images', 'img', 'imgs', 'jpegimages', 'leftimg8bit']
@@ -12,22 +12,25 @@ IMAGE_FOLDERS = frozenset(
 _SPLIT_WORD = r'(train(ing)?|val(id(ation)?)?|test(ing)?)[_-]?(set|\d*)'
 _SPLIT = re.compile(_SPLIT_WORD, re.IGNORECASE)
 _WITH_SPLIT = re.compile(rf'(.*[ _-])?{_SPLIT_WORD}([ _-].*)?', re.IGNORECASE)
-# None, several numbers, a number with more fields, or a file. mmpretrain writes −1 for
-# none, and spreadsheets #N/A and the like.
+# Matches a missing label, several numbers, a number with extra fields, or a file name.
+# For a missing label, mmpretrain writes −1 and spreadsheets write #N/A or similar.
 _NO_LABEL = re.compile(
     r'|-1|NA|N/A|<NA>|[Nn]a[Nn]|NULL|null|#[A-Z/0]+[!?]|#N/A'
     r'|\d+[ ,;|]+(?:[\d ,;|]+|train|val|test)|.*[\t|].*'
-    rf'|.*(?:{"|".join(map(re.escape, PICTURE_SUFFIXES))})'
+    rf'|.*(?:{"|".join(map(re.escape, ALL_IMAGE_SUFFIXES))})'
 )
 
 
 def normalize_name(name: str) -> str:
-    """Return one spelling for accents, which macOS stores in another form."""
+    """Normalise Unicode to NFC, because macOS stores accents in another form."""
     return unicodedata.normalize('NFC', name)
 
 
 def splits_among(names: Collection[str]) -> list[str]:
-    """Return the names of splits, if there are several. One `train` may be a class."""
+    """Return the names that look like dataset splits, if there are at least two.
+
+    A single such name is not enough, because `train` can be a class.
+    """
     if all(map(_WITH_SPLIT.fullmatch, names)):  # as in train_images and test_images
         splits = list(names)
     else:
@@ -36,7 +39,7 @@ def splits_among(names: Collection[str]) -> list[str]:
 
 
 def first_non_class(labels: Collection[str]) -> str | None:
-    """Return a label of a list that stands for no class, or for several."""
+    """Return the first label that is missing or is not a single class, if any."""
     known = set(labels)
     for label in labels:
         parts = [part.strip() for part in re.split('[,;]', label)]

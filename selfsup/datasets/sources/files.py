@@ -1,4 +1,4 @@
-"""A list of image files below one folder."""
+"""Base class for datasets that are a list of image files."""
 
 import os
 from collections.abc import Iterable
@@ -19,11 +19,13 @@ from selfsup.errors import check_count
 
 
 class ImageFiles(ImageSource):
-    """The files `names`, absolute or relative to `root`. A subclass sets the labels.
+    """A dataset of image files. Subclasses set `classes` and `labels`.
 
     Args:
-        short_side: Shrink larger images to this as they are read, so that a recipe
-            with small views is fast on photographs too.
+        root: The folder that relative names start from.
+        names: The file paths, absolute or relative to `root`.
+        short_side: Downscale larger images to this short side when reading them. This
+            keeps a recipe with small views fast on large photographs.
     """
 
     _keeps_alpha = False
@@ -43,15 +45,16 @@ class ImageFiles(ImageSource):
 
     def stored_bytes(self, index: int) -> int:
         try:
-            return os.stat(self.path(index)).st_size  # noqa: PTH116 (a Path costs time)
+            return os.stat(self.path(index)).st_size  # noqa: PTH116 (Path is slower)
         except OSError:
             return 0
 
     def encoded(self, index: int, path: str) -> bytes:
-        """Return the contents of the file at `index`, whose `path` is given."""
+        """Return the encoded bytes of image `index`, whose path is `path`."""
         return read_bytes(path)
 
     def decoded(self, index: int, max_downscale: MaxDownscale | None) -> np.ndarray:
+        """Decode image `index` to H×W×C, without applying `short_side`."""
         path = self.path(index)
         return decode(self.encoded(index, path), path, max_downscale, self._keeps_alpha)
 

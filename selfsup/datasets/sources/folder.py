@@ -1,4 +1,4 @@
-"""A flat, nested or class-per-folder tree of images."""
+"""A dataset from a folder of images: flat, nested, or with one subfolder per class."""
 
 import os
 import re
@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from selfsup.datasets.io.decode import (
+    ALL_IMAGE_SUFFIXES,
     IMAGE_SUFFIXES,
-    PICTURE_SUFFIXES,
     UNREAD_SUFFIXES,
     looks_like_image,
 )
@@ -20,12 +20,23 @@ from selfsup.errors import UserError
 from selfsup.fileio import is_work_dir
 from selfsup.registry import DATASETS
 
-# What lies beside images by the million, and is not worth opening to find out.
-_NO_IMAGES = ('.txt', '.json', '.xml', '.csv', '.cls', '.md', '.db', '.ini', '.xmp')
-# What systems keep thumbnails and deleted files in, and we our runs.
+# Sidecar files can number millions, so they are skipped without being opened.
+_NON_IMAGE_SUFFIXES = (
+    '.txt',
+    '.json',
+    '.xml',
+    '.csv',
+    '.cls',
+    '.md',
+    '.db',
+    '.ini',
+    '.xmp',
+)
+# Folders for system thumbnails and deleted files, and for selfsup's own runs.
 _SYSTEM_FOLDERS = ('__MACOSX', '@eaDir', '$RECYCLE.BIN', 'lost+found', 'work_dirs')
-_HIDDEN = re.compile(r'\.(?!\d)')  # `.22 LR` is a name.
-# These hold annotations if they lie beside a folder of images, or beside their image.
+_HIDDEN = re.compile(r'\.(?!\d)')  # A name such as `.22 LR` is not hidden.
+# Folders and files with these names are annotations if they are next to an image folder
+# or next to the matching image.
 _MASK_FOLDER = re.compile(
     r'(masks?|annotations?|labels?|gt(fine|coarse)?|ground[ _-]?truths?|trimaps?'
     r'|segmentations?(class|object)?(aug)?)/',
@@ -36,10 +47,15 @@ _MASK_FILE = re.compile(r'[_-](mask|gt|label|seg)(_\d+)?\.\w+$', re.IGNORECASE)
 
 @DATASETS.register_module()
 class ImageFolder(ImageFiles):
-    """Every image below `root`, in sorted order. `root` may also be one image.
+    """All images under `root`, in sorted order.
 
-    If all images lie in subfolders, and there are several, these are the classes,
-    unless they are splits such as train and val, or one is named images.
+    If every image is in a subfolder and there are at least two subfolders, the
+    subfolders are the classes. The dataset has no labels if the subfolders are splits,
+    such as train and val, or if one of them is named images.
+
+    Args:
+        root: A folder, or a single image file.
+        short_side: Downscale larger images to this short side when reading them.
     """
 
     def __init__(self, root: str | Path, short_side: int | None = None) -> None:
@@ -53,31 +69,35 @@ class ImageFolder(ImageFiles):
         walk = _Walk(root)
         super().__init__(root, walk.below(str(root), ''), short_side)
         self.skipped_files = dict(walk.skipped_files.most_common())
-        self.unread_pictures = walk.unread_pictures
+        self.unsupported_images = walk.unsupported_images
         if not self.names:
             others = ', '.join(list(self.skipped_files)[:5])
             raise UserError(
-                f'There are no images ({" ".join(IMAGE_SUFFIXES)}) below {root}'
+                f'There are no images ({" ".join(IMAGE_SUFFIXES)}) under {root}'
                 + (f', only {others} files.' if others else '.')
             )
-        filled = {name: count for name, count in walk.counts.items() if count}
-        if splits := splits_among(filled):
+        non_empty = {name: count for name, count in walk.counts.items() if count}
+        if splits := splits_among(non_empty):
             self.unlabelled_because = (
                 f'Its folders {", ".join(splits)} are splits, not classes. Pass one of '
                 f'them, such as {root / splits[-1]}.'
             )
-        elif own := [name for name in filled if name.lower() in IMAGE_FOLDERS]:
+        elif image_dirs := [
+            name for name in non_empty if name.lower() in IMAGE_FOLDERS
+        ]:
             self.unlabelled_because = (
-                f'Its folder {own[0]} is no class. If the classes lie in it, pass '
-                f'{root / own[0]}.'
+                f'Its folder {image_dirs[0]} is not a class. If the class folders are '
+                f'inside it, pass {root / image_dirs[0]}.'
             )
-        if len(filled) < 2 or '' in filled or self.unlabelled_because:
+        if len(non_empty) < 2 or '' in non_empty or self.unlabelled_because:
             self.classes, self.labels = [], np.full(len(self.names), -1)
             return
-        self.classes = sorted(filled)
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        self.labels = np.repeat([numbers[name] for name in filled], [*filled.values()])
-        self.empty_classes = sorted(walk.counts.keys() - filled.keys())
+        self.classes = sorted(non_empty)
+        indices = {name: index for index, name in enumerate(self.classes)}
+        self.labels = np.repeat(
+            [indices[name] for name in non_empty], [*non_empty.values()]
+        )
+        self.empty_classes = sorted(walk.counts.keys() - non_empty.keys())
 
 
 def _is_hidden(name: str) -> bool:
@@ -85,89 +105,103 @@ def _is_hidden(name: str) -> bool:
 
 
 class _Walk:
-    """Lists a tree. Links are followed, but each folder is listed once.
+    """Lists the images in a directory tree.
+
+    Symlinks are followed, but each folder is listed only once.
 
     Attributes:
-        counts: The images in each top folder, in the order met. '' is the root itself.
-        skipped_files: The other files by suffix, and the folders that were not entered.
-        unread_pictures: The pictures of types that we cannot read, with no copy that
-            we can beside them.
+        counts: The number of images in each top-level folder, in listing order. The key
+            '' is the root itself.
+        skipped_files: The number of skipped files by suffix, and of skipped folders.
+        unsupported_images: The number of images in an unsupported format that have no
+            supported copy next to them.
     """
 
     def __init__(self, root: Path) -> None:
         self.counts: Counter[str] = Counter()
         self.skipped_files: Counter[str] = Counter()
-        self.unread_pictures = 0
+        self.unsupported_images = 0
         self._root = root.resolve()
-        self._trees = {self._root}  # and the targets of the links that were followed
+        self._trees = {self._root}  # The targets of followed symlinks are added.
 
     def below(self, folder: str, prefix: str) -> Iterator[str]:
-        """Yield images' relative paths in sorted order, holding one folder's names."""
+        """Yield the relative paths of the images under `folder`, in sorted order.
+
+        The tree is listed one folder at a time, to limit memory use.
+        """
         with os.scandir(folder) as entries:
             names = sorted(filter(None, map(self._name, entries)))
         top = prefix.partition('/')[0]
         if top:
             self.counts[top] += 0
-        for name in self._without_masks(self._readable(names)):
+        for name in self._without_masks(self._without_unsupported(names)):
             if name[-1] != '/':
                 self.counts[top] += 1
                 yield prefix + name
-            elif self._is_new(Path(folder, name)):
+            elif self._should_enter(Path(folder, name)):
                 yield from self.below(f'{folder}/{name[:-1]}', prefix + name)
 
     def _name(self, entry: os.DirEntry) -> str | None:
-        """Return a picture's name, or a folder's with a slash."""
+        """Return the name of an image or folder, or None to skip the entry.
+
+        A folder's name ends in a slash, and an unsupported image's in a null character.
+        """
         name, lower = entry.name, entry.name.lower()
-        # Path's tests, since the entry's own raise for a link to itself.
-        kind = Path(entry) if entry.is_symlink() else entry
+        # Use Path for symlinks: DirEntry's methods raise on a link to itself.
+        target = Path(entry) if entry.is_symlink() else entry
         if _is_hidden(name):
-            if name[0] == '.' and kind.is_dir() and _holds_images(entry.path):
+            if name[0] == '.' and target.is_dir() and _contains_images(entry.path):
                 self.skipped_files[f'{name}/'] += 1
             return None
-        if kind.is_dir():
+        if target.is_dir():
             return name + '/'
-        if not kind.is_file():  # A broken link is named when read; a pipe would hang.
+        if not target.is_file():
+            # Keep a broken link so that reading reports it. A pipe would hang.
             broken = lower.endswith(IMAGE_SUFFIXES) and not Path(entry).exists()
             return name if broken else None
         if lower.endswith(IMAGE_SUFFIXES):
             return name
-        if not lower.endswith(_NO_IMAGES) and looks_like_image(entry.path):
+        if not lower.endswith(_NON_IMAGE_SUFFIXES) and looks_like_image(entry.path):
             return name
         self.skipped_files[Path(lower).suffix or 'suffixless'] += 1
         return f'{name}\0' if lower.endswith(UNREAD_SUFFIXES) else None
 
-    def _readable(self, names: list[str]) -> list[str]:
-        """Count the unread pictures, which `_name` has marked with a null."""
-        if unread := [name for name in names if name[-1] == '\0']:
+    def _without_unsupported(self, names: list[str]) -> list[str]:
+        """Remove and count the unsupported images, which `_name` has marked."""
+        if unsupported := [name for name in names if name[-1] == '\0']:
             names = [name for name in names if name[-1] != '\0']
-            stems = set(map(_stem, names))  # Cameras save raw files beside JPEGs.
-            self.unread_pictures += sum(_stem(name) not in stems for name in unread)
+            stems = set(map(_stem, names))  # Cameras save raw files next to JPEGs.
+            self.unsupported_images += sum(
+                _stem(name) not in stems for name in unsupported
+            )
         return names
 
     def _without_masks(self, names: list[str]) -> list[str]:
+        """Remove and count the annotation folders and mask files."""
         masks: dict[str, str] = {}
         folders = [name for name in names if name[-1] == '/']
         if any(name[:-1].lower() in IMAGE_FOLDERS for name in folders):
             masks = {name: name for name in filter(_MASK_FOLDER.fullmatch, folders)}
-        if found := list(filter(None, map(_MASK_FILE.search, names))):
+        if matches := list(filter(None, map(_MASK_FILE.search, names))):
             stems = set(map(_stem, names))
-            beside = (each for each in found if each.string[: each.start()] in stems)
-            masks |= {each.string: f'*_{each[1]}.*' for each in beside}
+            paired = (each for each in matches if each.string[: each.start()] in stems)
+            masks |= {each.string: f'*_{each[1]}.*' for each in paired}
         self.skipped_files.update(masks.values())
         return [name for name in names if name not in masks] if masks else names
 
-    def _is_new(self, folder: Path) -> bool:
+    def _should_enter(self, folder: Path) -> bool:
+        """Return whether to enter `folder`. Work dirs and repeats are skipped."""
         if is_work_dir(folder):
             return False
         real = folder.resolve()
         if not folder.is_symlink():
             return real not in self._trees
-        if self._root.is_relative_to(real):  # It would bring the other splits in.
+        if self._root.is_relative_to(real):  # It would include the other splits.
             return False
-        for above in (real, *real.parents):
-            if above in self._trees:
+        for ancestor in (real, *real.parents):
+            if ancestor in self._trees:
                 return False
-            if _is_hidden(above.name):
+            if _is_hidden(ancestor.name):
                 break
         self._trees.add(real)
         return True
@@ -177,8 +211,8 @@ def _stem(name: str) -> str:
     return name.rpartition('.')[0]
 
 
-def _holds_images(folder: str) -> bool:
+def _contains_images(folder: str) -> bool:
     if not os.access(folder, os.R_OK):
         return False
     with os.scandir(folder) as entries:
-        return any(entry.name.lower().endswith(PICTURE_SUFFIXES) for entry in entries)
+        return any(entry.name.lower().endswith(ALL_IMAGE_SUFFIXES) for entry in entries)

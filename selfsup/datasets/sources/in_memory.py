@@ -1,4 +1,4 @@
-"""Python objects as data: arrays, lists, and torch or Hugging Face data sets."""
+"""Datasets from Python objects: arrays, lists, and torch or Hugging Face datasets."""
 
 import hashlib
 import os
@@ -30,15 +30,15 @@ _MAX_COLOUR_CHANNELS = 4
 
 
 class InMemoryImages(ImageFiles):
-    """Images from a Python object. It is read on demand, and never changed.
+    """Images from a Python object, which is read on demand and never modified.
 
     Args:
-        data: One of these, or a pair `(images, labels)` of one and its labels:
-            an (N, H, W, C), (N, C, H, W) or (N, H, W) array or tensor; a list of
-            paths, PIL images or arrays; a torch data set whose items are images,
-            `(image, label)` or dicts with those keys; a Hugging Face data set.
-        name: What messages call it. An image that has no path is `name[index]`.
-        short_side: Shrink larger images to this as they are read.
+        data: The images, or a pair `(images, labels)`. The images are an (N, H, W, C),
+            (N, C, H, W) or (N, H, W) array or tensor; a list of paths, PIL images or
+            arrays; a torch dataset whose items are images, `(image, label)` pairs or
+            dicts with those keys; or a Hugging Face dataset.
+        name: The name used in messages. An image without a path is `name[index]`.
+        short_side: Downscale larger images to this short side when reading them.
     """
 
     def __init__(
@@ -50,9 +50,10 @@ class InMemoryImages(ImageFiles):
         names = getattr(items, 'classes', None) if labels is None else None
         if hasattr(items, 'features') and hasattr(items, 'cast_column'):
             items, own_labels, own_names = _hugging_face_columns(items, name)
-            labels, names = (
-                (own_labels, own_names) if labels is None else (labels, None)
-            )
+            if labels is None:
+                labels, names = own_labels, own_names
+            else:
+                names = None
         self.items = _indexable(items, name)
         self._set_labels(_labels_of(self.items) if labels is None else labels, names)
         for index in self.evenly_spaced(min(_CHECKED_IMAGES, len(self))):
@@ -68,7 +69,7 @@ class InMemoryImages(ImageFiles):
         values = np.array([x.tolist() if isinstance(x, Tensor) else x for x in labels])
         if values.shape != self.labels.shape:
             raise UserError(
-                f'{self.name} has {len(self)} images, and labels of shape '
+                f'{self.name} has {len(self)} images, but labels of shape '
                 f'{values.shape}. Give each image one class number or name.'
             )
         if values.dtype.kind == 'f' and (values == values.round()).all():
@@ -113,13 +114,13 @@ class InMemoryImages(ImageFiles):
             if isinstance(image, Tensor):
                 image = image.detach().cpu().numpy()
             if not isinstance(image, np.ndarray):
-                raise InvalidPixels(f'is a {type(image).__name__}, and not an image.')
+                raise InvalidPixels(f'is a {type(image).__name__}, not an image.')
             return from_array(image)
         except (InvalidPixels, OSError) as error:
             raise as_unreadable(self, index, error) from error
 
     def fingerprint(self) -> str:
-        # Not of the pixels, which a data set's random transform would change.
+        # Do not hash the pixels: a dataset's random transform would change them.
         paths = map(self.path, range(len(self))) if isinstance(self.items, list) else ()
         names = [Path(path).name for path in paths]
         return hashlib.sha256(ascii([len(self), names]).encode()).hexdigest()[:16]
@@ -129,7 +130,10 @@ class InMemoryImages(ImageFiles):
 
 
 def as_data(data: Any, name: str) -> Any:
-    """Wrap a Python object as a source of images. A path or None is returned as it is."""
+    """Wrap a Python object in `InMemoryImages`.
+
+    A path, an `ImageSource` or None is returned unchanged.
+    """
     if data is None or isinstance(data, str | Path | ImageSource):
         return data
     return InMemoryImages(data, name)
@@ -143,11 +147,14 @@ def _is_labelled_pair(data: Any) -> bool:
 
 
 def _indexable(items: Any, name: str) -> Any:
+    """Validate `items`, and return it as a non-empty object that can be indexed."""
     if isinstance(items, Image.Image):
         return [items]
     if isinstance(items, np.ndarray | Tensor) and items.ndim > 1:
-        could_be_one = items.ndim == 3 and min(items.shape[::2]) <= _MAX_COLOUR_CHANNELS
-        if items.ndim not in (3, 4) or could_be_one:
+        maybe_single_image = (
+            items.ndim == 3 and min(items.shape[::2]) <= _MAX_COLOUR_CHANNELS
+        )
+        if items.ndim not in (3, 4) or maybe_single_image:
             raise UserError(
                 f'{name} has the shape {tuple(items.shape)}. Pass (N, H, W, C) images, '
                 'or one image in a list.'
@@ -158,7 +165,7 @@ def _indexable(items: Any, name: str) -> Any:
         hasattr(items, method) for method in ('__len__', '__getitem__')
     ):
         raise UserError(
-            f'{name} must be a path, an array, a list, or one split of a data set that '
+            f'{name} must be a path, an array, a list, or one split of a dataset that '
             'has a length and can be indexed.'
         )
     if not len(items):
@@ -166,13 +173,13 @@ def _indexable(items: Any, name: str) -> Any:
     if isinstance(items, list):
         for item in items:
             if isinstance(item, Image.Image):
-                with suppress(OSError):  # A damaged one is named when it is read.
+                with suppress(OSError):  # A corrupt image is reported when it is read.
                     item.load()  # Forked workers would share an open file's position.
     return items
 
 
 def _split_item(item: Any) -> tuple[Any, Any]:
-    """Return the image and the label, or None, of a data set's item."""
+    """Return the image and the label of a dataset item. The label may be None."""
     if isinstance(item, Mapping) and 'image' in item:
         return item['image'], item.get('label')
     if isinstance(item, tuple | list) and len(item) in (1, 2):
@@ -181,17 +188,18 @@ def _split_item(item: Any) -> tuple[Any, Any]:
 
 
 def _labels_of(items: Any) -> Any:
+    """Return the label of every item, or None if the items have no class labels."""
     label = _split_item(items[0])[1]
     if not (isinstance(label, int | str) or getattr(label, 'ndim', None) == 0):
         return None  # such as a second view, or a detector's boxes
-    # torchvision's data sets list them, which saves decoding every image.
+    # torchvision datasets have `targets`, which avoids decoding every image.
     if hasattr(items, 'targets') and getattr(items, 'target_transform', True) is None:
         return items.targets
     return [_split_item(items[index])[1] for index in range(len(items))]
 
 
 def _hugging_face_columns(data: Any, name: str) -> tuple[Any, Any, list[str] | None]:
-    """Return the stored images as items, with any labels and their class names."""
+    """Return the undecoded images, the labels and the class names, where present."""
     kinds = {
         column: type(feature).__name__ for column, feature in data.features.items()
     }
@@ -200,11 +208,11 @@ def _hugging_face_columns(data: Any, name: str) -> tuple[Any, Any, list[str] | N
     labels = ['label'] if 'label' in kinds else labels
     if len(images) != 1 or len(labels) > 1 or not hasattr(data, '__len__'):
         raise UserError(
-            f'{name} must have a length, one column of type Image and at most one of '
-            f'labels. Choose with select_columns from: {", ".join(kinds)}.'
+            f'{name} must have a length, one column of type Image and at most one '
+            f'label column. Use select_columns to choose from: {", ".join(kinds)}.'
         )
     data, feature = data.with_format(None), data.features[images[0]]
-    # Our own decoder then reads them, as it would read the same files.
+    # Keep the images encoded, so that they are decoded in the same way as files.
     items = data.select_columns(images).cast_column(
         images[0], type(feature)(decode=False)
     )
@@ -222,5 +230,6 @@ def _check_not_normalised(image: Any, name: str) -> None:
     if isinstance(image, Tensor) and image.is_floating_point() and image.min() < 0:
         raise UserError(
             f'{name} has negative values, so it seems to be normalised already. Pass '
-            'the images without Normalize. If they really are signed, pass NumPy arrays.'
+            'the images without Normalize. If they really are signed, pass NumPy '
+            'arrays.'
         )

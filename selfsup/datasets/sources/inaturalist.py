@@ -1,4 +1,4 @@
-"""The iNaturalist 2018 and 2019 challenges, as they are published."""
+"""The iNaturalist 2018 and 2019 datasets, in their published format."""
 
 import json
 from pathlib import Path
@@ -12,18 +12,22 @@ from selfsup.registry import DATASETS
 
 @DATASETS.register_module()
 class INaturalist(ImageFiles):
-    """The images of `ann_file`, such as train2018.json. Both lie in `root`.
+    """The images listed in an iNaturalist annotation file.
 
-    Classes are named by their ids, because the published files hide the species.
+    Classes are named by their ids, because the published files hide the species names.
+
+    Args:
+        root: The folder that contains the images and the annotation file.
+        ann_file: The annotation file, such as train2018.json, relative to `root`.
     """
 
     def __init__(self, root: str | Path, ann_file: str) -> None:
         root = Path(root).expanduser()
         try:
-            listed = json.loads((root / ann_file).read_bytes())
-            kinds = {a['image_id']: a['category_id'] for a in listed['annotations']}
-            names = [image['file_name'] for image in listed['images']]
-            ids = [kinds[image['id']] for image in listed['images']]
+            data = json.loads((root / ann_file).read_bytes())
+            categories = {a['image_id']: a['category_id'] for a in data['annotations']}
+            names = [image['file_name'] for image in data['images']]
+            ids = [categories[image['id']] for image in data['images']]
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f'{root / ann_file} is not an iNaturalist annotation file: {error!r}.'

@@ -1,4 +1,4 @@
-"""How a list file is laid out: its delimiter, its columns, and where paths start."""
+"""Detect the format of an image list file: its delimiter, columns and base folder."""
 
 import csv
 import re
@@ -6,34 +6,38 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfsup.datasets.io.decode import IMAGE_SUFFIXES, PICTURE_SUFFIXES
+from selfsup.datasets.io.decode import ALL_IMAGE_SUFFIXES, IMAGE_SUFFIXES
 from selfsup.errors import UserError, check_choice
 
-_PATH_HEAD = re.compile(r'((image|img)s?[ _-]?)?(file[ _-]?)?(path|name|file)?s?')
-_LABEL_HEADS = ('class', 'category', 'target', 'class_name', 'gt_label', 'labels')
-_OTHER_HEAD = re.compile(
+_PATH_HEADER = re.compile(r'((image|img)s?[ _-]?)?(file[ _-]?)?(path|name|file)?s?')
+_LABEL_HEADERS = ('class', 'category', 'target', 'class_name', 'gt_label', 'labels')
+_OTHER_HEADER = re.compile(
     r'|id|index|unnamed: 0|split|(sub)?set|usage|is_valid|k?fold|caption|width|height'
 )
-_ENDING = '|'.join(map(re.escape, PICTURE_SUFFIXES))
-_PATH_AND_REST = re.compile(rf'(.*(?:{_ENDING})"?)\s+(.*)', re.IGNORECASE)
-_LATER_PATH = re.compile(rf'[\r\n].*(?:{_ENDING})', re.IGNORECASE)
+_SUFFIX_PATTERN = '|'.join(map(re.escape, ALL_IMAGE_SUFFIXES))
+_PATH_AND_REST = re.compile(rf'(.*(?:{_SUFFIX_PATTERN})"?)\s+(.*)', re.IGNORECASE)
+_PATH_AFTER_NEWLINE = re.compile(rf'[\r\n].*(?:{_SUFFIX_PATTERN})', re.IGNORECASE)
 
 
 def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    """Split lines. The delimiter ' ' splits only where an image's name ends."""
+    """Split lines into cells.
+
+    With the delimiter ' ', a line is split only at the end of the image path, so paths
+    and labels may contain spaces.
+    """
     if delimiter != ' ':
         reader, last = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
         for row in reader:
-            if reader.line_num > last + 1 and any(map(_LATER_PATH.search, row)):
+            if reader.line_num > last + 1 and any(map(_PATH_AFTER_NEWLINE.search, row)):
                 raise csv.Error(f'a quote in line {last + 1:,} is not closed')
             last = reader.line_num
             yield row
         return
     for line in map(str.strip, lines):
         path, _, label = line.rpartition(' ')
-        if is_picture(path):
+        if has_image_suffix(path):
             yield [path, label]
-        elif not is_picture(line) and (match := _PATH_AND_REST.fullmatch(line)):
+        elif not has_image_suffix(line) and (match := _PATH_AND_REST.fullmatch(line)):
             yield [part.strip('"') for part in match.groups()]
         elif path and label.isdecimal():
             yield [path, label]
@@ -41,29 +45,37 @@ def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
             yield [line.strip('"'), '']
 
 
-def is_picture(name: str) -> bool:
-    return name.lower().endswith(PICTURE_SUFFIXES)
+def has_image_suffix(name: str) -> bool:
+    """Return whether `name` ends in an image suffix, supported or not."""
+    return name.lower().endswith(ALL_IMAGE_SUFFIXES)
 
 
-def path_in(row: list[str], column: int) -> str:
+def path_in_row(row: list[str], column: int) -> str:
+    """Return the normalised path in one column of a row, or '' if it is missing."""
     cell = row[column] if column < len(row) else ''
     return cell.strip().replace('\\', '/').removeprefix('./')
 
 
 def is_file(path: Path) -> bool:
+    """Like `Path.is_file`, but return False instead of raising `OSError`."""
     try:
         return path.is_file()
-    except OSError:  # A whole row may be too long for a name.
+    except OSError:  # An unsplit row may be too long for a file name.
         return False
 
 
 @dataclass
 class ListFormat:
-    """The layout that a list's first lines show.
+    """The format of a list file, as detected from its first lines.
 
     Attributes:
-        first: The number of rows above the first image.
-        header: The last of those, in lower case, or none.
+        delimiter: The character that separates cells.
+        rows: The first lines, split into cells.
+        path_column: The index of the column with the image paths.
+        folder: The folder that relative paths start from.
+        first: The number of rows before the first image.
+        header: The column names in lower case, from the last header row. Empty if there
+            is none.
     """
 
     delimiter: str
@@ -74,7 +86,13 @@ class ListFormat:
     header: list[str]
 
     def label_columns(self, wanted: str | None) -> list[int]:
-        """List the columns that may hold the classes. Only one is an answer."""
+        """Return the indices of the columns that could contain the labels.
+
+        The labels are usable only if there is exactly one such column.
+
+        Args:
+            wanted: The name of the label column, if the user gave one.
+        """
         if self.delimiter == ' ':
             return [1]
         header = self.header
@@ -83,24 +101,29 @@ class ListFormat:
             return [header.index(wanted.lower())]
         if 'label' in header:
             return [header.index('label')]
-        if named := [header.index(name) for name in _LABEL_HEADS if name in header]:
+        if named := [header.index(name) for name in _LABEL_HEADERS if name in header]:
             return named
         cells = (enumerate(row) for row in self.rows[self.first :])
         filled = {n for row in cells for n, cell in row if cell.strip()}
-        others = {n for n, name in enumerate(header) if _OTHER_HEAD.fullmatch(name)}
+        others = {n for n, name in enumerate(header) if _OTHER_HEADER.fullmatch(name)}
         return sorted(filled - others - {self.path_column})
 
 
 def read_format(
     file: Path, head: list[str], data_prefix: str | Path | None, path_column: str | None
 ) -> ListFormat:
-    """Decide by the text of `head`. Files that are missing cannot change a column."""
-    delimiter, rows = _split(file, head)
+    """Detect the format of `file` from `head`, its first lines.
+
+    Columns are chosen from the text alone, so missing image files cannot change them.
+    """
+    delimiter, rows = _detect_delimiter(file, head)
     width = max(map(len, rows))
     columns = [
-        n for n in range(width) if any(is_picture(path_in(row, n)) for row in rows)
+        n
+        for n in range(width)
+        if any(has_image_suffix(path_in_row(row, n)) for row in rows)
     ]
-    first = next(n for n, row in enumerate(rows) if _names_picture(row))
+    first = next(n for n, row in enumerate(rows) if _has_image_path(row))
     header = _header(rows[:first])
     if path_column is not None:
         check_choice('column', path_column.lower(), header)
@@ -108,78 +131,88 @@ def read_format(
     elif delimiter == ' ':
         columns = [0]
     elif len(columns) > 1:
-        columns = _headed_as_images(columns, header)
+        columns = _columns_with_image_header(columns, header)
     if len(columns) != 1:
         raise UserError(
-            f'Several columns of {file} name image files. Head the one to read "image".'
-            " A config's data set also takes path_column."
+            f'Several columns of {file} contain image paths. Name the one to read '
+            '"image", or set path_column in the dataset config.'
         )
-    names = [path_in(row, columns[0]) for row in rows]
-    folder = _start_of_paths(file, [*filter(is_picture, names)], data_prefix)
-    # An image may have any suffix.
+    names = [path_in_row(row, columns[0]) for row in rows]
+    folder = _find_base_folder(file, [*filter(has_image_suffix, names)], data_prefix)
+    # Earlier rows may be images with an unknown suffix.
     found = (n for n, name in enumerate(names[:first]) if is_file(folder / name))
     first = next(found, first)
     return ListFormat(delimiter, rows, columns[0], folder, first, _header(rows[:first]))
 
 
-def _header(above: list[list[str]]) -> list[str]:
-    """Return the last row with several cells, in lower case. A title has only one."""
-    rows = [row for row in above if ''.join(row[1:]).strip()]
+def _header(leading_rows: list[list[str]]) -> list[str]:
+    """Return the last row with several cells, in lower case, skipping title rows."""
+    rows = [row for row in leading_rows if ''.join(row[1:]).strip()]
     return [cell.strip().lower() for cell in rows[-1]] if rows else []
 
 
-def _names_picture(row: list[str]) -> bool:
-    return any(is_picture(cell.strip()) for cell in row)
+def _has_image_path(row: list[str]) -> bool:
+    return any(has_image_suffix(cell.strip()) for cell in row)
 
 
-def _split(file: Path, head: list[str]) -> tuple[str, list[list[str]]]:
-    """Take the first delimiter that cuts a path out of each row that has one."""
-    count = sum(bool(re.search(_ENDING, line, re.IGNORECASE)) for line in head)
+def _detect_delimiter(file: Path, head: list[str]) -> tuple[str, list[list[str]]]:
+    """Return the first delimiter that separates the paths, and the split rows."""
+    count = sum(bool(re.search(_SUFFIX_PATTERN, line, re.IGNORECASE)) for line in head)
     for delimiter in '\t,;| ':
         rows = list(split_rows(head, delimiter))
-        named = [row for row in rows if _names_picture(row)]
-        # Half, since a comma may be part of a name, and a row may lack its label.
-        cut = sum(len(row) > 1 for row in named)
-        if cut and (2 * cut > count or delimiter == ' '):
+        image_rows = [row for row in rows if _has_image_path(row)]
+        # Require only half: a name may contain a comma, and a row may have no label.
+        split_count = sum(len(row) > 1 for row in image_rows)
+        if split_count and (2 * split_count > count or delimiter == ' '):
             return delimiter, rows
     raise UserError(
-        f'{file} names no image ({" ".join(IMAGE_SUFFIXES)}) in its first '
+        f'{file} lists no image ({" ".join(IMAGE_SUFFIXES)}) in its first '
         f'{len(head)} lines.'
     )
 
 
-def _headed_as_images(columns: list[int], header: list[str]) -> list[int]:
-    heads = {n: header[n] for n in columns if n < len(header) and header[n]}
-    images = [n for n, name in heads.items() if _PATH_HEAD.fullmatch(name)]
-    # Beside `path`, a column `filename` names the same file.
-    paths = [n for n in images if 'path' in heads[n]]
+def _columns_with_image_header(columns: list[int], header: list[str]) -> list[int]:
+    """Return those of `columns` whose header suggests image paths."""
+    headers = {n: header[n] for n in columns if n < len(header) and header[n]}
+    images = [n for n, name in headers.items() if _PATH_HEADER.fullmatch(name)]
+    # Prefer `path` to `filename`: if both exist, they refer to the same file.
+    paths = [n for n in images if 'path' in headers[n]]
     return paths if len(paths) == 1 else images
 
 
-def _start_of_paths(
+def _find_base_folder(
     file: Path, names: list[str], data_prefix: str | Path | None
 ) -> Path:
-    """Return the list's own folder if it has the files, or else the one nearby."""
-    home, above = file.parent, file.parent.absolute().parent
-    # mmpretrain keeps meta/train.txt beside train/.
-    nearby = [above, *(f / n for f in (home, above) for n in (file.stem, 'images'))]
+    """Return the folder that the listed paths are relative to.
+
+    This is `data_prefix` if it is given. Otherwise it is the folder of the list if the
+    files are there, or else the only nearby folder that has them.
+    """
+    default, parent = file.parent, file.parent.absolute().parent
+    # mmpretrain keeps meta/train.txt next to train/.
+    nearby = [
+        parent,
+        *(f / n for f in (default, parent) for n in (file.stem, 'images')),
+    ]
     if data_prefix is not None:
-        home, nearby = Path(data_prefix).expanduser(), []
-    if any(is_file(home / name) for name in names):
-        return home
-    holding = {
+        default, nearby = Path(data_prefix).expanduser(), []
+    if any(is_file(default / name) for name in names):
+        return default
+    matches = {
         folder.resolve(): folder
         for folder in reversed(nearby)
         if any(is_file(folder / name) for name in names)
     }
-    if len(holding) == 1:
-        return holding.popitem()[1]
+    if len(matches) == 1:
+        return matches.popitem()[1]
     example = names[0] if names else 'no image in that column'
-    place = f'is not in {home}'
-    if holding:
-        place = f'may be {" or ".join(sorted(str(each / example) for each in holding))}'
+    problem = f'is not in {default}'
+    if matches:
+        problem = (
+            f'could be {" or ".join(sorted(str(each / example) for each in matches))}'
+        )
     raise UserError(
-        f'{file} lists {example}, which {place}. Put the list in the folder that its '
-        "paths start at, or give whole paths. A config's data set also takes "
-        'data_prefix.'
+        f'{file} lists {example}, which {problem}. Put the list in the folder that its '
+        'paths are relative to, use absolute paths, or set data_prefix in the dataset '
+        'config.'
     )

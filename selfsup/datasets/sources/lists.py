@@ -1,4 +1,4 @@
-"""Images that a text file lists: `path label` lines, or the rows of a table."""
+"""Datasets defined by a text file of `path label` lines, or by a table."""
 
 import csv
 import re
@@ -17,9 +17,9 @@ from selfsup.datasets.sources.class_names import (
 from selfsup.datasets.sources.files import ImageFiles
 from selfsup.datasets.sources.list_formats import (
     ListFormat,
+    has_image_suffix,
     is_file,
-    is_picture,
-    path_in,
+    path_in_row,
     read_format,
     split_rows,
 )
@@ -27,20 +27,22 @@ from selfsup.errors import UserError
 from selfsup.registry import DATASETS
 
 LIST_SUFFIXES = ('.txt', '.csv', '.tsv', '.lst', '.list')
-_HEAD = 200  # lines, which show the list's format
-_FEW = 20  # images, which may truly be of as many classes
-_MAX_CLASSES = 200_000  # A column with more values holds ids or captions.
+_HEAD_LINES = 200  # lines used to detect the format
+_SHORT_LIST = 20  # A list this short may really have a different class per image.
+_MAX_CLASSES = 200_000  # A column with more distinct values is ids or captions.
 
 
 @DATASETS.register_module()
 class ImageList(ImageFiles):
-    """The images that the file `root` lists, in its order.
+    """The images listed in the file `root`, in the listed order.
 
     Args:
-        data_prefix: The folder that relative paths start at. By default the list's
-            own, or else the one nearby that has the files.
-        label_column: The heading of a table's column of classes, if it is not clear.
-        path_column: The same for its column of images.
+        root: The list file.
+        data_prefix: The folder that relative paths start from. Defaults to the folder
+            of the list, or else the nearby folder that contains the files.
+        label_column: The name of the label column, if it cannot be detected.
+        short_side: Downscale larger images to this short side when reading them.
+        path_column: The name of the image path column, if it cannot be detected.
     """
 
     def __init__(
@@ -52,11 +54,11 @@ class ImageList(ImageFiles):
         path_column: str | None = None,
     ) -> None:
         self.file = Path(root).expanduser()
-        self._numbers: dict[str, int] = {}
+        self._label_ids: dict[str, int] = {}
         labels = array('i')
         try:
             with self.file.open(encoding='utf-8-sig', newline='') as lines:
-                head = list(islice(lines, _HEAD))
+                head = list(islice(lines, _HEAD_LINES))
                 layout = read_format(self.file, head, data_prefix, path_column)
                 columns = layout.label_columns(label_column)
                 column = columns[0] if len(columns) == 1 else None
@@ -69,9 +71,10 @@ class ImageList(ImageFiles):
             ) from error
         if len(columns) > 1:
             self.unlabelled_because = (
-                'Several of its columns could hold the classes. Head that one "label".'
+                'Several of its columns could contain the labels. Name the correct '
+                'one "label".'
             )
-        self._number_classes(labels)
+        self._set_classes(labels)
 
     def _read(
         self,
@@ -80,35 +83,39 @@ class ImageList(ImageFiles):
         column: int | None,
         labels: array,
     ) -> Iterator[str]:
-        numbers = self._numbers
+        """Yield each image path, and append an id for its raw label to `labels`."""
+        label_ids = self._label_ids
         rows = enumerate(split_rows(lines, layout.delimiter), 1)
         for line, row in islice(rows, layout.first, None):
-            name = path_in(row, layout.path_column)
-            if not is_picture(name) or '\0' in name or '\n' in name:
+            name = path_in_row(row, layout.path_column)
+            if not has_image_suffix(name) or '\0' in name or '\n' in name:
                 if not ''.join(row).strip():
                     continue
                 if not (name and is_file(layout.folder / name)):
-                    shown = layout.delimiter.join(row).strip()[:80]
+                    excerpt = layout.delimiter.join(row).strip()[:80]
                     raise UserError(
-                        f'Line {line:,} of {self.file} names no image: {shown!r}.'
+                        f'Line {line:,} of {self.file} has no image path: {excerpt!r}.'
                     )
             yield name
             if column is not None:
                 label = row[column] if column < len(row) else ''
-                labels.append(numbers.setdefault(label, len(numbers)))
-                if len(numbers) > _MAX_CLASSES:
+                labels.append(label_ids.setdefault(label, len(label_ids)))
+                if len(label_ids) > _MAX_CLASSES:
                     column = None
 
-    def _number_classes(self, labels: array) -> None:
+    def _set_classes(self, labels: array) -> None:
+        """Set `classes` and `labels`, unless the raw labels are not real classes."""
         self.classes, self.labels = [], np.full(len(self.names), -1)
         # pandas writes 3.0 for 3.
-        names = [re.sub(r'^(-?\d+)\.0+$', r'\1', raw.strip()) for raw in self._numbers]
+        names = [
+            re.sub(r'^(-?\d+)\.0+$', r'\1', raw.strip()) for raw in self._label_ids
+        ]
         names = list(map(normalize_name, names))
-        del self._numbers
+        del self._label_ids
         if len(labels) < len(self.names) or not set(names) - {'', '-1'}:
             return
-        if len(names) == len(labels) > _FEW:
-            self.unlabelled_because = 'Each of its images has a label of its own.'
+        if len(names) == len(labels) > _SHORT_LIST:
+            self.unlabelled_because = 'Every image in it has a different label.'
         elif splits := splits_among(names):
             self.unlabelled_because = (
                 f'Its labels {", ".join(splits)} are splits, not classes.'
@@ -122,5 +129,5 @@ class ImageList(ImageFiles):
             return
         numeric = all(name.isdecimal() for name in names)
         self.classes = sorted(set(names), key=lambda n: (numeric and int(n), n))
-        places = {name: place for place, name in enumerate(self.classes)}
-        np.take([places[name] for name in names], labels, out=self.labels, mode='clip')
+        indices = {name: index for index, name in enumerate(self.classes)}
+        np.take([indices[name] for name in names], labels, out=self.labels, mode='clip')

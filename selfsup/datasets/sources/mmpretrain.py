@@ -1,4 +1,4 @@
-"""mmpretrain's classification data sets, as sources of images."""
+"""An adapter for mmpretrain's classification datasets."""
 
 import os
 from pathlib import Path
@@ -13,9 +13,15 @@ from selfsup.registry import DATASETS
 
 
 class MMPretrainDataset(ImageFiles):
-    """`dict(type='mmpretrain.NAME', **options)`. `root` serves as its `data_root`.
+    """Wraps the dataset built from `dict(type='mmpretrain.NAME', **options)`.
 
-    Only its list of images and labels is used. The files are read as ours are.
+    Only its list of images and labels is used. The files are decoded by selfsup.
+
+    Args:
+        name: The class name of the mmpretrain dataset.
+        root: An alias for `data_root`.
+        data_root: The root folder of the dataset.
+        short_side: Downscale larger images to this short side when reading them.
     """
 
     def __init__(
@@ -28,21 +34,22 @@ class MMPretrainDataset(ImageFiles):
     ) -> None:
         if options.get('pipeline'):
             raise UserError(
-                "Leave `pipeline` out: the config's views are made instead."
+                "Remove `pipeline` from the dataset. The config's views are used "
+                'instead.'
             )
         root = Path(data_root or root or '').expanduser().absolute()
         try:
-            theirs = DATASETS.build(
+            dataset = DATASETS.build(
                 dict(options, type=f'mmpretrain.{name}', data_root=str(root))
             )
         except (OSError, RuntimeError) as error:
-            raise UserError(f'{root} does not hold {name}: {error}') from error
-        if not (items := [theirs.get_data_info(n) for n in range(len(theirs))]):
+            raise UserError(f'{root} does not contain {name}: {error}') from error
+        if not (items := [dataset.get_data_info(n) for n in range(len(dataset))]):
             raise UserError(f'{name} lists no images in {root}.')
         if not {'img', 'img_path'} & items[0].keys():
             raise UserError(f'The items of {name} have neither img nor img_path.')
         self._arrays = None
-        if 'img' in items[0]:  # CIFAR and MNIST come decoded, in RGB or grey.
+        if 'img' in items[0]:  # CIFAR and MNIST are already decoded, as RGB or grey.
             self._arrays = np.stack([np.atleast_3d(item['img']) for item in items])
             split = options.get('split', 'train')
             names = [f'{name}[{split}, {index}]' for index in range(len(items))]
@@ -51,7 +58,7 @@ class MMPretrainDataset(ImageFiles):
         super().__init__(root, names, short_side)
 
         labels = [item.get('gt_label', -1) for item in items]
-        self.classes = [str(name) for name in theirs.CLASSES or ()]
+        self.classes = [str(name) for name in dataset.CLASSES or ()]
         if isinstance(labels[0], list):
             self.labels = np.zeros((len(items), len(self.classes)), np.int8)
             for row, item in zip(self.labels, items, strict=True):
@@ -66,7 +73,7 @@ class MMPretrainDataset(ImageFiles):
         elif self.labels.max() >= len(self.classes):
             raise UserError(
                 f'{self.path(int(self.labels.argmax()))} has label '
-                f'{self.labels.max()}, and {name} has only {len(self.classes)} classes.'
+                f'{self.labels.max()}, but {name} has only {len(self.classes)} classes.'
             )
 
     def stored_bytes(self, index: int) -> int:

@@ -1,4 +1,4 @@
-"""A list of file names that stays small at a hundred million."""
+"""A compact list of file names that scales to a hundred million entries."""
 
 import hashlib
 import os
@@ -13,12 +13,14 @@ _ABSOLUTE_FOLDER = re.compile(rb'\0/(?:[^\0]*/)?')
 
 
 class Names:
-    """Names in blocks, each of which holds its common beginning once.
+    """A read-only list of names, stored in blocks that each keep a common prefix once.
 
-    They lie in arrays: reference counts would copy a list into each worker.
+    The names are stored in NumPy arrays. With a Python list, reference counting would
+    copy the memory into every forked worker.
 
     Attributes:
-        fingerprint: Of the names and their order; of absolute ones, less their folders.
+        fingerprint: A hash of the names and their order. The folders of absolute paths
+            are excluded.
     """
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -27,11 +29,11 @@ class Names:
         while block := list(islice(remaining, _BLOCK)):
             text = os.fsencode('\0'.join(['', *block, '']))
             digest.update(_ABSOLUTE_FOLDER.sub(b'\0', text)[1:])
-            start = os.path.commonprefix(block)  # noqa: RUF071 (any text will do)
-            text = text.replace(b'\0' + os.fsencode(start), b'\0')
-            endings = np.frombuffer(text, np.uint8)
-            bounds = np.flatnonzero(endings == 0).astype(np.int32)
-            self._blocks.append((start, endings, bounds))
+            prefix = os.path.commonprefix(block)  # noqa: RUF071 (need not be a path)
+            text = text.replace(b'\0' + os.fsencode(prefix), b'\0')
+            suffixes = np.frombuffer(text, np.uint8)
+            bounds = np.flatnonzero(suffixes == 0).astype(np.int32)
+            self._blocks.append((prefix, suffixes, bounds))
             self._count += len(block)
         self.fingerprint = digest.hexdigest()[:16]
 
@@ -39,7 +41,7 @@ class Names:
         return self._count
 
     def __getitem__(self, index: int) -> str:
-        number, place = divmod(int(index), _BLOCK)
-        start, endings, bounds = self._blocks[number]
-        ending = endings[bounds[place] + 1 : bounds[place + 1]]
-        return start + os.fsdecode(ending.tobytes())
+        block_index, offset = divmod(int(index), _BLOCK)
+        prefix, suffixes, bounds = self._blocks[block_index]
+        suffix = suffixes[bounds[offset] + 1 : bounds[offset + 1]]
+        return prefix + os.fsdecode(suffix.tobytes())

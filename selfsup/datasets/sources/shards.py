@@ -1,7 +1,8 @@
-"""Images packed into a few large Arrow files, in Hugging Face `datasets`' layout.
+"""Images packed into a few large Arrow files, in the Hugging Face `datasets` layout.
 
-Arrow's reader finds where each image lies. After that an image is one `pread`: a mapped
-file would be slow on a network, and would kill the process if it were damaged.
+Arrow is used only to find the byte offset of each image. Each image is then read with
+one `pread` call, because a memory-mapped file is slow on a network file system and
+kills the process if the file is corrupt.
 """
 
 import io
@@ -19,9 +20,9 @@ from selfsup.errors import Unreadable, UserError
 from selfsup.registry import DATASETS
 
 VERSION = 1
-_END_MARK = b'\xff\xff\xff\xff\0\0\0\0'
+_END_OF_STREAM = b'\xff\xff\xff\xff\0\0\0\0'
 _BATCH_BYTES = 64 * 2**20
-_MAX_OPEN = 128  # files in each process
+_MAX_OPEN = 128  # open files per process
 
 Row = tuple[str, bytes, int]  # name, file contents, label
 
@@ -35,17 +36,23 @@ def _arrow() -> Any:
 
 
 def list_shards(folder: Path) -> list[Path]:
+    """Return the shard files in `folder`, in order."""
     return sorted(folder.glob('data-*-of-*.arrow'))
 
 
-def holds_shards(folder: Path) -> bool:
-    # Not by `list_shards`, which would list a folder of millions once more.
+def contains_shards(folder: Path) -> bool:
+    """Return whether `folder` contains a sharded dataset."""
+    # Check state.json first, to avoid listing a folder with millions of images.
     return (folder / 'state.json').is_file() and bool(list_shards(folder))
 
 
 @DATASETS.register_module()
 class ImageShards(ImageFiles):
-    """The images in the folder `root`, which `selfsup pack` has written."""
+    """The images in the shard folder `root`, as written by `selfsup pack`.
+
+    Args:
+        short_side: Downscale larger images to this short side when reading them.
+    """
 
     def __init__(self, root: str | Path, short_side: int | None = None) -> None:
         root = Path(root).expanduser()
@@ -55,26 +62,27 @@ class ImageShards(ImageFiles):
             raise UserError(
                 f'{root} has {len(self.files)} of {max(totals, default="its")} shards.'
             )
-        self._open: dict[int, io.FileIO] = {}
+        self._open_files: dict[int, io.FileIO] = {}
         self.classes = []
-        # For each record batch: its shard, and where in that its images start and end.
+        # For each record batch: its shard index and the byte offsets of its images.
         self._batches: list[tuple[int, np.ndarray]] = []
         labels: list[np.ndarray] = []
         names = (n for s in range(len(self.files)) for n in self._index(s, labels))
         super().__init__(root, names, short_side)
         if not self.names:
-            raise UserError(f'The shards in {root} hold no images.')
-        self._firsts = np.cumsum([0, *map(len, labels)])
+            raise UserError(f'The shards in {root} contain no images.')
+        self._batch_starts = np.cumsum([0, *map(len, labels)])
         self.labels = np.concatenate(labels, dtype=np.int64)
         if self.labels.min() < 0 or self.labels.max() >= len(self.classes):
             self.classes, self.labels[:] = [], -1
 
     def _index(self, shard: int, labels: list[np.ndarray]) -> Iterator[str]:
+        """Yield a shard's image names, record their offsets and extend `labels`."""
         arrow, file = _arrow(), self.files[shard]
         try:
             mapped = arrow.memory_map(str(file)).read_buffer()
-            if mapped[-len(_END_MARK) :].to_pybytes() != _END_MARK:
-                raise EOFError('it has no end mark')
+            if mapped[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
+                raise EOFError('it has no end-of-stream marker')
             reader = arrow.ipc.open_stream(mapped)
             self.classes = _read_metadata(reader.schema.metadata or {}, file)
             for batch in filter(len, reader):
@@ -82,69 +90,78 @@ class ImageShards(ImageFiles):
                 _, offsets, data = contents.buffers()
                 if not 0 <= (start := data.address - mapped.address) < mapped.size:
                     raise ValueError('it is compressed')
-                wide = arrow.types.is_large_binary(contents.type)
+                large_offsets = arrow.types.is_large_binary(contents.type)
                 bounds = np.frombuffer(
-                    offsets, '<i8' if wide else '<i4', len(batch) + 1
+                    offsets, '<i8' if large_offsets else '<i4', len(batch) + 1
                 )
                 self._batches.append((shard, bounds.astype(np.int64) + start))
-                own = (
+                batch_labels = (
                     batch['label'].fill_null(-1) if self.classes else [-1] * len(batch)
                 )
-                labels.append(np.array(own, np.int32))
+                labels.append(np.array(batch_labels, np.int32))
                 for row, name in enumerate(batch['image'].field('path').to_pylist()):
                     yield name or f'{file.name}[{len(labels) - 1}, {row}]'
         except (AttributeError, EOFError, KeyError, OSError, ValueError) as error:
             raise UserError(
-                f'{file} is cut short, or no shard of images: {error}.'
+                f'{file} is truncated or is not an image shard: {error}.'
             ) from error
 
-    def _place(self, index: int) -> tuple[int, int, int]:
-        number = self._firsts.searchsorted(index, 'right') - 1
-        shard, bounds = self._batches[number]
-        start, end = bounds[index - self._firsts[number] :][:2].tolist()
+    def _locate(self, index: int) -> tuple[int, int, int]:
+        """Return the shard index, byte offset and byte size of an image."""
+        batch_index = self._batch_starts.searchsorted(index, 'right') - 1
+        shard, bounds = self._batches[batch_index]
+        start, end = bounds[index - self._batch_starts[batch_index] :][:2].tolist()
         return shard, start, end - start
 
     def stored_bytes(self, index: int) -> int:
-        return self._place(index)[2]
+        return self._locate(index)[2]
 
     def encoded(self, index: int, path: str) -> bytes:
-        shard, start, size = self._place(index)
+        shard, start, size = self._locate(index)
         try:
-            if (file := self._open.get(shard)) is None:
-                if len(self._open) >= _MAX_OPEN:
-                    self._open.popitem()
-                file = self._open[shard] = io.FileIO(self.files[shard])
+            if (file := self._open_files.get(shard)) is None:
+                if len(self._open_files) >= _MAX_OPEN:
+                    self._open_files.popitem()
+                file = self._open_files[shard] = io.FileIO(self.files[shard])
             return os.pread(file.fileno(), size, start)
         except OSError as error:
-            self._open.pop(shard, None)  # A stale handle mends on opening again.
+            self._open_files.pop(
+                shard, None
+            )  # Reopening the file fixes a stale handle.
             raise Unreadable(
                 f'{path} cannot be read from {self.files[shard]}: {error.strerror}.'
             ) from error
 
 
 def _read_metadata(metadata: dict[bytes, bytes], file: Path) -> list[str]:
-    """Check a shard's version, and return its classes."""
+    """Check the format version of a shard, and return its class names."""
     if (version := int(metadata.get(b'selfsup_shards', VERSION))) > VERSION:
         raise UserError(
-            f'{file} has format version {version}, and this selfsup reads up to '
+            f'{file} has format version {version}, but this selfsup reads up to '
             f'{VERSION}. Upgrade selfsup.'
         )
-    about = json.loads(metadata.get(b'huggingface', '{}')).get('info', {})
-    return about.get('features', {}).get('label', {}).get('names', [])
+    info = json.loads(metadata.get(b'huggingface', '{}')).get('info', {})
+    return info.get('features', {}).get('label', {}).get('names', [])
 
 
 def write_shards(
     rows: Iterable[Row], classes: Sequence[str], folder: Path, shard_bytes: float
 ) -> None:
-    """Write `rows` in their order into `folder`, which is empty."""
+    """Write `rows`, in order, as shards in the empty directory `folder`.
+
+    Args:
+        rows: The (name, file contents, label) of each image.
+        classes: The class names. If empty, no labels are written.
+        shard_bytes: A new shard is started once the current one reaches this size.
+    """
     arrow = _arrow()
     fields = dict(image=arrow.struct(dict(bytes=arrow.binary(), path=arrow.string())))
     features: dict[str, Any] = dict(image=dict(_type='Image'))
     if classes:
         fields['label'] = arrow.int64()
         features['label'] = dict(_type='ClassLabel', names=list(classes))
-    about = json.dumps(dict(info=dict(features=features)))
-    schema = arrow.schema(fields, dict(huggingface=about, selfsup_shards=str(VERSION)))
+    info = json.dumps(dict(info=dict(features=features)))
+    schema = arrow.schema(fields, dict(huggingface=info, selfsup_shards=str(VERSION)))
 
     batches = _in_batches(rows, min(_BATCH_BYTES, shard_bytes))
     count, batch = 0, next(batches)
@@ -160,7 +177,7 @@ def write_shards(
     names = [f'data-{number:05}-of-{count:05}.arrow' for number in range(count)]
     for number, name in enumerate(names):
         (folder / str(number)).rename(folder / name)
-    # These two are what `datasets.load_from_disk` looks for.
+    # `datasets.load_from_disk` needs these two files.
     state = dict.fromkeys(['_split', '_format_columns', '_format_type'])
     state |= dict(_format_kwargs={}, _output_all_columns=False, _fingerprint='selfsup')
     state['_data_files'] = [dict(filename=name) for name in names]

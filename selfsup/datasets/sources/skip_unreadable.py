@@ -1,4 +1,4 @@
-"""Images that cannot be used: finding them, naming them, and knowing when to stop."""
+"""Report and skip unusable images, and stop if there are too many."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
@@ -13,21 +13,21 @@ from selfsup.errors import InvalidPixels, Unreadable, UserError, check_range
 from selfsup.transforms import Preprocess
 
 T = TypeVar('T')
-ReadErrors = dict[
-    int, str
-]  # by the images' indices, each a sentence that names the file
+# Maps an image index to an error message that includes the file's path.
+ReadErrors = dict[int, str]
 
-_SPARE_FILES = 5  # so that a few odd files do not stop a small set
-_SPARE_IN_A_CLASS = 2
+# Allowed on top of the fraction, so that a few bad files do not stop a small dataset.
+_SPARE_FILES = 5
+_SPARE_FILES_PER_CLASS = 2
 MAX_UNREADABLE = 0.05
 
 
-def as_unreadable(images: ImageSource, index: int, fault: Exception) -> Unreadable:
-    """Return any fault of an image as one that names it."""
-    if isinstance(fault, Unreadable):
-        return fault
-    # An OSError comes from a user's own source.
-    reason = fault if isinstance(fault, InvalidPixels) else f'cannot be read: {fault}.'
+def as_unreadable(images: ImageSource, index: int, error: Exception) -> Unreadable:
+    """Convert an error from reading an image to an `Unreadable` with its path."""
+    if isinstance(error, Unreadable):
+        return error
+    # Only a custom dataset raises a plain OSError.
+    reason = error if isinstance(error, InvalidPixels) else f'cannot be read: {error}.'
     return Unreadable(f'{images.path(index)} {reason}')
 
 
@@ -37,50 +37,61 @@ def read_as(
     view: Callable[[np.ndarray], T],
     max_downscale: MaxDownscale | None = None,
 ) -> T:
-    """Return `view` of an image, or raise `Unreadable` with its name."""
+    """Read an image and apply `view` to it, or raise `Unreadable` with its path."""
     try:
         return view(images.read_reduced(index, max_downscale))
-    except (InvalidPixels, OSError) as fault:
-        raise as_unreadable(images, index, fault) from fault
+    except (InvalidPixels, OSError) as error:
+        raise as_unreadable(images, index, error) from error
 
 
 def read_test_view(
     images: ImageSource, index: int, preprocess: Preprocess
 ) -> np.ndarray:
-    """Return an image's crop×crop×C test view, or raise `Unreadable` with its name."""
+    """Return an image's crop×crop×C test view, or raise `Unreadable` with its path."""
     return read_as(images, index, preprocess.test_view, preprocess.max_downscale)
 
 
 def read_samples(
     images: ImageSource, count: int, read: Callable[[int], T]
 ) -> Iterator[T]:
-    """Yield `read` of evenly spaced images. Only if all fail is that an error."""
-    places = images.evenly_spaced(min(count, len(images)))
-    faults = []
-    for index in places:
+    """Yield `read(index)` for up to `count` evenly spaced images.
+
+    Unreadable images are skipped. `UserError` is raised only if all of them fail.
+    """
+    indices = images.evenly_spaced(min(count, len(images)))
+    errors = []
+    for index in indices:
         try:
             yield read(index)
-        except (Unreadable, OSError) as fault:
-            faults.append(fault)
-    if len(faults) == len(places):
-        others = f' Nor can {len(faults) - 1} other(s) be used.' * (len(faults) > 1)
-        raise UserError(f'{faults[0]}{others}')
+        except (Unreadable, OSError) as error:
+            errors.append(error)
+    if len(errors) == len(indices):
+        message = str(errors[0])
+        if len(errors) > 1:
+            message += f' {len(errors) - 1} other image(s) cannot be used either.'
+        raise UserError(message)
 
 
 def gather_read_errors(own: ReadErrors) -> ReadErrors:
+    """Merge the read errors of all ranks, sorted by index. Call on all ranks."""
     return dict(sorted(pair for each in gather_objects(own) for pair in each.items()))
 
 
 def print_skipped(faults: ReadErrors) -> None:
-    print_notes(*(f'Left out: {fault}' for fault in faults.values()))
+    """Print a note for each image that was skipped."""
+    print_notes(*(f'Left out: {error}' for error in faults.values()))
 
 
 def allowed_faults(count: Any, fraction: float, spare: int = _SPARE_FILES) -> Any:
-    """Return how many of `count` images may be unusable. Every verb goes by this."""
+    """Return how many of `count` images may be unusable. All commands use this limit.
+
+    The limit is `fraction` of the images plus `spare`, capped at half of the images or
+    at `fraction` if that is larger. A `fraction` of 0 allows none. `count` may be an
+    array.
+    """
     check_range('max_unreadable', fraction, 0, 1)
-    return np.minimum(
-        fraction * count + spare * bool(fraction), max(fraction, 0.5) * count
-    )
+    extra = spare if fraction else 0
+    return np.minimum(fraction * count + extra, max(fraction, 0.5) * count)
 
 
 def check_usable(
@@ -89,10 +100,12 @@ def check_usable(
     fraction: float,
     read: np.ndarray | None = None,
 ) -> None:
-    """Stop if too many images, of the set or of any class, cannot be used.
+    """Raise `UserError` if too many images are unusable, overall or in any class.
 
     Args:
-        read: The indices of those that were tried, if not all were.
+        faults: The errors of the unusable images.
+        fraction: The value of `max_unreadable`. A single class may lose twice this.
+        read: The indices of the images that were read, if not all were.
     """
     labels = images.labels if read is None else images.labels[read]
     if not faults:
@@ -100,60 +113,79 @@ def check_usable(
     if len(faults) == len(labels):
         raise UserError(f'No image can be used. {faults[min(faults)]}')
     if len(faults) > allowed_faults(len(labels), fraction):
-        _refuse(f'{len(faults):,} of {len(labels):,} images', faults[min(faults)])
+        _raise_too_many(
+            f'{len(faults):,} of {len(labels):,} images', faults[min(faults)]
+        )
     if images.classes and labels.ndim == 1:
         sizes = np.bincount(labels, minlength=len(images.classes))
-        lost = np.bincount(images.labels[list(faults)], minlength=len(sizes))
-        most = allowed_faults(sizes, min(1, 2 * fraction), _SPARE_IN_A_CLASS)
-        for label in np.flatnonzero(lost > most)[:1]:
+        unusable = np.bincount(images.labels[list(faults)], minlength=len(sizes))
+        limits = allowed_faults(sizes, min(1, 2 * fraction), _SPARE_FILES_PER_CLASS)
+        over_limit = np.flatnonzero(unusable > limits)
+        if len(over_limit):
+            label = over_limit[0]
             example = next(v for k, v in faults.items() if images.labels[k] == label)
             name = images.classes[label]
-            _refuse(
-                f'{lost[label]:,} of the {sizes[label]:,} images of {name!r}', example
+            _raise_too_many(
+                f'{unusable[label]:,} of the {sizes[label]:,} images of {name!r}',
+                example,
             )
 
 
-def _refuse(which: str, example: str) -> NoReturn:
+def _raise_too_many(which: str, example: str) -> NoReturn:
     raise UserError(
         f'{which} cannot be used, which is more than max_unreadable allows. {example}'
     )
 
 
 def check_listing(images: ImageSource, fraction: float) -> list[str]:
-    """Return a line on what a folder's listing skipped, or stop if it is too much."""
+    """Return a log line about the files that a folder listing skipped, if any.
+
+    Raises:
+        UserError: If more than `fraction` of the images have an unsupported format.
+    """
     if not images.skipped_files:
         return []
     kinds = [f'{count:,} {kind}' for kind, count in images.skipped_files.items()]
     listed = ', '.join(kinds[:8]) + (', ...' if len(kinds) > 8 else '')
-    total = len(images) + images.unread_pictures
-    if images.unread_pictures > allowed_faults(total, fraction):
-        _refuse(
-            f'{images.unread_pictures:,} of the {total:,} pictures',
-            'Convert them to JPEG, PNG or TIFF, or set it to 1. The files that were '
-            f'skipped near {images.path(0)} are {listed}.',
+    total = len(images) + images.unsupported_images
+    if images.unsupported_images > allowed_faults(total, fraction):
+        _raise_too_many(
+            f'{images.unsupported_images:,} of the {total:,} images',
+            'Convert them to JPEG, PNG or TIFF, or set max_unreadable to 1. The files '
+            f'that were skipped near {images.path(0)} are {listed}.',
         )
-    return [f'Skipped, as annotations or not images that we read: {listed}']
+    return [f'Skipped as annotations or unsupported file types: {listed}']
 
 
 class UnreadableLimit:
-    """Counts a run's distinct unusable images against a `share` of those it has met."""
+    """Tracks the distinct unusable images of a run, and stops it if there are too many.
+
+    Args:
+        size: The number of images in the dataset.
+        share: The allowed fraction of unusable images among those sampled so far.
+    """
 
     def __init__(self, size: int, share: float) -> None:
         self.size, self.share = size, share
-        self._most = allowed_faults(size, share)
+        self._max_unusable = allowed_faults(size, share)
         self.known: set[int] = set()
 
     def allowed(self, drawn: int) -> float:
-        return min(self._most, self.share * drawn + _SPARE_FILES)
+        """Return how many images may be unusable after `drawn` have been sampled."""
+        return min(self._max_unusable, self.share * drawn + _SPARE_FILES)
 
     def note(self, faults: Mapping[int, str], drawn: int) -> list[str]:
-        """Return the faults that are new, or stop if there are too many."""
-        new = [fault for index, fault in faults.items() if index not in self.known]
+        """Record read errors, and return the messages of those not seen before.
+
+        Raises:
+            UserError: If there are too many for the `drawn` images sampled so far.
+        """
+        new = [error for index, error in faults.items() if index not in self.known]
         self.known.update(faults)
         if len(self.known) > self.allowed(drawn):
             raise UserError(
                 f'{len(self.known):,} images could not be used, which is more than '
                 f'train_dataloader.max_unreadable ({self.share:.0%}) allows, so the '
-                f'run has stopped. The last: {new[-1]}'
+                f'run has stopped. The last error: {new[-1]}'
             )
         return new

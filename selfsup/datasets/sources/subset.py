@@ -1,4 +1,4 @@
-"""Some of a set's images."""
+"""A subset of a dataset."""
 
 import hashlib
 from collections.abc import Collection
@@ -40,11 +40,12 @@ class Subset(ImageSource):
         return self.source.path(self.indices[index])
 
     def fingerprint(self) -> str:
-        chosen = hashlib.sha256(self.indices.tobytes()).hexdigest()[:8]
-        return f'{self.source.fingerprint()}-{chosen}'
+        digest = hashlib.sha256(self.indices.tobytes()).hexdigest()[:8]
+        return f'{self.source.fingerprint()}-{digest}'
 
 
-def without(images: ImageSource, places: Collection[int]) -> ImageSource:
-    if not places:
+def without(images: ImageSource, indices: Collection[int]) -> ImageSource:
+    """Return `images` without the images at `indices`."""
+    if not indices:
         return images
-    return Subset(images, np.delete(np.arange(len(images)), list(places)))
+    return Subset(images, np.delete(np.arange(len(images)), list(indices)))
