@@ -40,7 +40,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    # Verbs load on first use, so that `selfsup --help` does not wait for torch.
+    # Import the API lazily, so that `selfsup --help` does not import torch.
     if name not in __all__:
         raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
     import_module('selfsup.environment').check_installation()

@@ -1,4 +1,4 @@
-"""Faults of an installation that have a known fix."""
+"""Checks and workarounds for known installation problems."""
 
 from importlib import import_module, metadata
 
@@ -8,7 +8,10 @@ _MMCV_PACKAGES = ('mmcv', 'mmcv-lite', 'mmcv-full', 'onedl-mmcv')
 
 
 def check_installation() -> None:
-    """Explain clashing mmcv packages or a missing libGL before an import trips."""
+    """Raise `UserError` for conflicting mmcv packages or a missing libGL.
+
+    Call it before importing mmcv or OpenCV, whose own errors do not name the fix.
+    """
     found = [name for name in _MMCV_PACKAGES if any(metadata.distributions(name=name))]
     if len(found) > 1:
         raise UserError(
@@ -21,19 +24,21 @@ def check_installation() -> None:
         if '.so' not in str(error):
             raise
         raise UserError(
-            f'OpenCV lacks a system library ({error}). Run `apt-get install libgl1 '
-            'libglib2.0-0`, or replace opencv-python with opencv-python-headless.'
+            f'OpenCV is missing a system library ({error}). Run `apt-get install '
+            'libgl1 libglib2.0-0`, or replace opencv-python with '
+            'opencv-python-headless.'
         ) from error
 
 
 def prepare_mmpretrain() -> None:
-    """Call this before importing mmpretrain's models or data sets.
+    """Disable mmpretrain's multimodal models if transformers 5+ is installed.
 
-    With pycocotools and transformers installed, mmpretrain 1.2 imports its language
-    models too, and those crash on transformers 5. We use none of them.
+    Call it before importing mmpretrain's models or datasets. With pycocotools and
+    transformers installed, mmpretrain 1.2 also imports its language models, which crash
+    on transformers 5. selfsup uses none of them.
     """
     installed = metadata.distributions(name='transformers')
-    if any(int(each.version.partition('.')[0]) >= 5 for each in installed):
+    if any(int(package.version.partition('.')[0]) >= 5 for package in installed):
         from mmpretrain.utils import dependency
 
         dependency.WITH_MULTIMODAL = False

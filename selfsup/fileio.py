@@ -1,4 +1,4 @@
-"""Writing outputs: never over an input, and so that a crash leaves no partial one."""
+"""Safe output: inputs are never overwritten, and a crash leaves no partial file."""
 
 import errno
 import fcntl
@@ -21,22 +21,27 @@ from selfsup.errors import Stopped, UserError
 
 PARTIAL_SUFFIX = '.partial'
 WORK_DIR_MARK = '.selfsup_work_dir'
-# torch and safetensors report a failed write by errors of their own.
+# torch and safetensors raise their own error types when a write fails.
 _WRITE_FAILED = re.compile(r'file write failed|unexpected pos|\(os error \d+\)')
 
 
 def prepare_output(path: str | Path, suffix: str, inputs: Iterable[Any] = ()) -> Path:
-    """Make the folder for `path` now, so that a bad path fails before the work.
+    """Check an output path and create its folder, so that a bad path fails early.
 
     Args:
-        inputs: The files and folders that the command reads. Other values are ignored.
+        suffix: The required file extension, such as '.json'.
+        inputs: The files and folders that the command reads, which the output must not
+            modify. Values that are not paths are ignored.
+
+    Returns:
+        `path`, with `~` expanded.
     """
     path = Path(path).expanduser()
-    if path.suffix != suffix:  # It also keeps a slip from overwriting a checkpoint.
-        raise UserError(f'--out must end with {suffix}, unlike {path}.')
+    if path.suffix != suffix:  # Also stops a typo from overwriting a checkpoint.
+        raise UserError(f'--out must end with {suffix}, but got {path}.')
     if path.is_dir():
-        raise UserError(f'{path} is a folder. Name a file to write.')
-    if (source := _input_holding(path, inputs)) and (
+        raise UserError(f'{path} is a folder. Pass a file path instead.')
+    if (source := _find_containing_input(path, inputs)) and (
         suffix == '.jpg'
         or (suffix == '.json' and path.exists() and not read_result(path))
     ):
@@ -50,14 +55,15 @@ def prepare_output(path: str | Path, suffix: str, inputs: Iterable[Any] = ()) ->
     return path
 
 
-def _paths_among(inputs: Iterable[Any]) -> list[Path]:
-    paths = (each for each in inputs if isinstance(each, str | Path) and each)
-    return [Path(each).expanduser() for each in paths]
+def _filter_paths(inputs: Iterable[Any]) -> list[Path]:
+    paths = (value for value in inputs if isinstance(value, str | Path) and value)
+    return [Path(value).expanduser() for value in paths]
 
 
-def _input_holding(path: Path, inputs: Iterable[Any]) -> Path | None:
+def _find_containing_input(path: Path, inputs: Iterable[Any]) -> Path | None:
+    """Return the input that is or contains `path`, with no work dir in between."""
     path = path.resolve()
-    for source in _paths_among(inputs):
+    for source in _filter_paths(inputs):
         if path.is_relative_to(root := source.resolve()):
             between = (folder for folder in path.parents if root in folder.parents)
             if not any(map(is_work_dir, between)):
@@ -66,7 +72,7 @@ def _input_holding(path: Path, inputs: Iterable[Any]) -> Path | None:
 
 
 def read_result(path: Path) -> dict[str, Any] | None:
-    """Return the result that `eval` or `transfer` wrote at `path`, if it is one."""
+    """Return the `eval` or `transfer` result at `path`, or None for any other file."""
     with suppress(OSError, ValueError):
         contents = json.loads(path.read_bytes())
         if isinstance(contents, dict) and 'selfsup' in contents:
@@ -75,21 +81,26 @@ def read_result(path: Path) -> dict[str, Any] | None:
 
 
 def is_work_dir(folder: Path) -> bool:
-    """Tell whether `folder` holds our outputs, which must never be taken for data."""
+    """Return whether `folder` holds selfsup's outputs, and so is never read as data."""
     return (
         folder.name == 'work_dirs'
         or (folder / WORK_DIR_MARK).exists()
-        # Work dirs of 0.1.1 have no mark.
+        # Work dirs written by version 0.1.1 have no marker file.
         or ((folder / '.lock').exists() and any(folder.glob('*/config.py')))
     )
 
 
 def check_work_dir(work_dir: Path, inputs: Iterable[Any]) -> None:
-    """Refuse a work dir that is, or would hide, a folder of the data."""
-    for source in _paths_among(inputs):
-        in_use = work_dir.is_dir() and any(work_dir.iterdir())
+    """Raise `UserError` if `work_dir` is an input folder or contains input data.
+
+    Datasets skip work dirs, so marking such a folder as one would hide its images.
+    """
+    for source in _filter_paths(inputs):
+        is_nonempty = work_dir.is_dir() and any(work_dir.iterdir())
         if work_dir.resolve() == source.resolve() or (
-            in_use and not is_work_dir(work_dir) and _input_holding(work_dir, [source])
+            is_nonempty
+            and not is_work_dir(work_dir)
+            and _find_containing_input(work_dir, [source])
         ):
             raise UserError(
                 f'The work dir {work_dir} holds data of {source}. Pass a new folder as '
@@ -98,50 +109,60 @@ def check_work_dir(work_dir: Path, inputs: Iterable[Any]) -> None:
 
 
 def make_work_dir(work_dir: Path) -> None:
+    """Create `work_dir` and add the marker file that `is_work_dir` looks for."""
     work_dir.mkdir(parents=True, exist_ok=True)
     (work_dir / WORK_DIR_MARK).touch()
 
 
 def unused_name(path: Path) -> Path:
-    """Return where to keep a finished result that another is to take the name of."""
+    """Return the first of `<stem>_1`, `<stem>_2`, ... next to `path` that is free.
+
+    Used to keep an earlier result when a new one takes its name.
+    """
     names = (path.with_stem(f'{path.stem}_{number}') for number in itertools.count(1))
     return next(name for name in names if not name.exists())
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which replaces `path` once it is safely on disk."""
-    for stale in path.parent.glob(f'.{glob.escape(path.name)}.*{PARTIAL_SUFFIX}'):
-        writer = stale.suffixes[-2][1:]
-        if writer.isdecimal() and not psutil.pid_exists(int(writer)):
-            stale.unlink(missing_ok=True)
+    """Yield a temporary path to write to, then sync it and rename it to `path`.
+
+    If the block raises, `path` is unchanged. Temporary files that dead processes left
+    for `path` are removed first.
+    """
+    for leftover in path.parent.glob(f'.{glob.escape(path.name)}.*{PARTIAL_SUFFIX}'):
+        pid = leftover.suffixes[-2][1:]
+        if pid.isdecimal() and not psutil.pid_exists(int(pid)):
+            leftover.unlink(missing_ok=True)
     partial = path.with_name(f'.{path.name}.{os.getpid()}{PARTIAL_SUFFIX}')
     try:
-        with _write_errors(path):
+        with _explain_write_errors(path):
             yield partial
-        _flush(partial)
+        _fsync(partial)
         partial.replace(path)
-        _flush(path.parent)
+        _fsync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def write_atomic(path: Path, contents: bytes) -> None:
+    """Write `contents` to `path`, so that readers see all of it or none of it."""
     with atomic_path(path) as partial:
         partial.write_bytes(contents)
 
 
 @contextmanager
 def atomic_draft(path: Path) -> Iterator[Path]:
-    """Yield a place of the same name for a new file or folder, and then move it.
+    """Yield a temporary path for a new file or folder, then move it to `path`.
 
-    The draft that a killed command leaves is removed by the next one for `path`.
+    The temporary path has the same base name as `path`, which must not exist yet. If
+    the command is killed, the next command that writes `path` removes the draft.
     """
     if path.exists():
         raise UserError(f'{path} exists. Delete it, or pass another --out.')
     prepare_output(path, path.suffix)
     (folder := path.with_name(f'.{path.name}{PARTIAL_SUFFIX}')).mkdir(exist_ok=True)
-    with (folder / 'lock').open('a') as lock, _sigterm_raises():
+    with (folder / 'lock').open('a') as lock, _raise_on_sigterm():
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError) as error:
@@ -149,32 +170,32 @@ def atomic_draft(path: Path) -> Iterator[Path]:
         try:
             shutil.rmtree(drafts := folder / 'draft', ignore_errors=True)
             drafts.mkdir()
-            with _write_errors(path):
+            with _explain_write_errors(path):
                 yield drafts / path.name
             for written in drafts.rglob('*'):
-                _flush(written)
+                _fsync(written)
             (drafts / path.name).rename(path)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def _sigterm_raises() -> Iterator[None]:
+def _raise_on_sigterm() -> Iterator[None]:
     def stop(number: int, frame: Any) -> None:
         raise Stopped(number)
 
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, stop)
+    previous_handler = signal.signal(signal.SIGTERM, stop)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 @contextmanager
-def _write_errors(path: Path) -> Iterator[None]:
+def _explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -184,7 +205,7 @@ def _write_errors(path: Path) -> Iterator[None]:
         raise OSError(errno.ENOSPC, message) from error
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,7 @@
-"""The registries of the scope `selfsup`. MMEngine finds a scope by this file's name."""
+"""The registries of the `selfsup` scope.
+
+MMEngine finds a scope by importing `<scope>.registry`, so keep this file's name.
+"""
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -12,10 +15,15 @@ from selfsup.errors import UserError, construct, suggest
 
 
 class LazyRegistry(Registry):
-    """A registry that imports its locations one by one, until it finds a name.
+    """A registry that imports its locations one at a time, until it finds a name.
 
-    MMEngine's imports all of them at once, so every command would wait for the
-    libraries that only transfer needs. Listing the registry still imports them all.
+    MMEngine's `Registry` imports all locations at once, so every command would wait for
+    libraries that only `selfsup transfer` needs. Listing the registry still imports all
+    of them.
+
+    Args:
+        parent: MMEngine's root registry, or a name if MMEngine has no such registry.
+        locations: The modules that register components, in import order.
     """
 
     def __init__(self, parent: Registry | str, *locations: str) -> None:
@@ -44,7 +52,7 @@ class LazyRegistry(Registry):
         return super().__repr__() if self.module_dict else f'Registry of {self.name}'
 
     def name_of(self, kind: type) -> str | None:
-        """Return the name that gives the class `kind` here, if it is registered."""
+        """Return the config `type` that builds the class `kind`, or None."""
         inherited = {} if self.parent is None else self.parent.module_dict
         for name, known in [*self._module_dict.items(), *inherited.items()]:
             if known is kind:
@@ -54,9 +62,10 @@ class LazyRegistry(Registry):
         return None
 
     def find_registered(self, name: str) -> Any:
-        """Look `name` up here and in MMEngine, and never import what it names.
+        """Return the component registered as `name` here or in MMEngine, or None.
 
-        Use it for names from a checkpoint: `get` imports any dotted name.
+        Use it for names read from a checkpoint: unlike `get`, it never imports a dotted
+        name.
         """
         name = name.removeprefix('selfsup.')
         if not name.isidentifier():
@@ -79,7 +88,11 @@ def qualified_type(cfg: Mapping[str, Any]) -> Any:
 
 
 def find_component(registry: Registry, name: object) -> Callable[..., Any]:
-    """Return the class that `name` stands for in `registry`, or list the known ones."""
+    """Return the class registered as `name`. A class is returned unchanged.
+
+    Raises:
+        UserError: If `name` is not registered. The message suggests known names.
+    """
     if isinstance(name, type):
         return name
     if str(name).startswith('mmpretrain.'):
@@ -93,8 +106,8 @@ def find_component(registry: Registry, name: object) -> Callable[..., Any]:
         own = registry.module_dict
         raise UserError(
             f'No {registry.name} is registered as {name!r}. '
-            f'{suggest(name, inherited | own, usual=own)} For a component of your own, '
-            'name its module in custom_imports or pass --import MODULE.'
+            f'{suggest(name, inherited | own, usual=own)} For a custom component, '
+            'list its module in custom_imports or pass --import MODULE.'
         )
     return component
 
@@ -102,7 +115,7 @@ def find_component(registry: Registry, name: object) -> Callable[..., Any]:
 def _build(
     cfg: Any, registry: Registry, default_args: Mapping[str, Any] | None = None
 ) -> Any:
-    """Build a config dict. A component that is already built is returned as it is."""
+    """Build a component from a config dict. A built component is returned as is."""
     if cfg is None or isinstance(cfg, str | int | float | list | tuple | type):
         raise UserError(f'A {registry.name} must be a dict(type=...), not {cfg!r}.')
     if not isinstance(cfg, Mapping):
@@ -112,7 +125,7 @@ def _build(
         raise UserError(f"The {registry.name} {dict(cfg)} needs a 'type'.")
     component = find_component(registry, name := qualified_type(options))
     options = {key: options[key] for key in options if key not in ('type', '_scope_')}
-    # mmpretrain's components look their own parts up in the default scope.
+    # mmpretrain's components look up their submodules in the default scope.
     scope = 'mmpretrain' if component.__module__.startswith('mmpretrain.') else None
     with DefaultScope.overwrite_default_scope(scope):
         return construct(component, options, getattr(name, '__name__', name))
@@ -137,6 +150,6 @@ PROTOCOLS = LazyRegistry('protocol', 'selfsup.evaluation.protocols')
 VISUALIZERS = LazyRegistry(root.VISUALIZERS, 'mmengine.visualization')
 VISBACKENDS = LazyRegistry(root.VISBACKENDS, 'mmengine.visualization')
 
-# These two kinds of config have rules of their own, which MMEngine's builders know.
+# Scheduler and runner configs have special rules, so use MMEngine's build functions.
 PARAM_SCHEDULERS.build_func = root.PARAM_SCHEDULERS.build_func
 RUNNERS.build_func = root.RUNNERS.build_func

@@ -1,7 +1,8 @@
-"""The data that the loader, the engine and the algorithms pass to each other.
+"""The data structures passed between the data loader, engine and algorithms.
 
-Shapes use V for the crops of one view, B for this rank's images, N for V·B rows in
-crop-major order, L for the patches of a crop, and D for a feature's width.
+In shapes, V is the number of crops in a view, B the batch size on this rank, N = V·B
+the number of rows in crop-major order, L the number of patches in a crop, and D the
+feature dimension.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,17 +13,17 @@ from torch import Tensor
 
 from selfsup.errors import UserError
 
-PLACEMENT = 'placement'  # the extra behind `View.box`, `.flip` and `.transposed`
+PLACEMENT = 'placement'  # key in `View.extras` for `box`, `flip` and `transposed`
 
 
 class View(NamedTuple):
-    """V crops of one kind from each of this rank's B images.
+    """V crops of the same kind from each of the B images on this rank.
 
-    A crop is the image's `box`, resized, then flipped, then transposed.
+    A crop is the `box` region of its image, resized, then flipped, then transposed.
 
     Attributes:
-        images: (V, B, C, H, W), normalised.
-        seeds: (V, B) int64, from which a crop's mask and drop path are drawn.
+        images: (V, B, C, H, W) normalised crops.
+        seeds: (V, B) int64 random seeds for each crop's mask and drop path.
         extras: A (V, B, ...) tensor for each key that the transforms added.
     """
 
@@ -32,25 +33,25 @@ class View(NamedTuple):
 
     @property
     def box(self) -> Tensor:
-        """(V, B, 4): left, top, right and bottom, as fractions of the image's sides."""
+        """(V, B, 4) left, top, right and bottom, as fractions of the image size."""
         return self._placement()[..., :4]
 
     @property
     def flip(self) -> Tensor:
-        """(V, B, 2) bool: whether a crop is flipped horizontally, and vertically."""
+        """(V, B, 2) bool: whether each crop is flipped (horizontally, vertically)."""
         return self._placement()[..., 4:6].bool()
 
     @property
     def transposed(self) -> Tensor:
-        """(V, B) bool: whether rows and columns are swapped, as by a quarter turn."""
+        """(V, B) bool: whether rows and columns are swapped, as in a 90° rotation."""
         return self._placement()[..., 6].bool()
 
     def _placement(self) -> Tensor:
         if PLACEMENT not in self.extras:
             raise UserError(
                 "The view's box and flip are unknown, because one of its transforms "
-                'may move pixels without recording it. If a transform of your own '
-                'moves none, set `tracks_placement = True` in its class.'
+                'may move pixels without recording it. If your custom transform does '
+                'not move pixels, set `tracks_placement = True` in its class.'
             )
         return self.extras[PLACEMENT]
 
@@ -59,7 +60,7 @@ class View(NamedTuple):
         if key not in self.extras:
             raise UserError(
                 f'The view has no {key!r}. A transform must set results[{key!r}] for '
-                'every crop, to a number or to an array of one shape.'
+                'every crop, to a number or to an array of a fixed shape.'
             )
         return self.extras[key]
 
@@ -69,21 +70,21 @@ class View(NamedTuple):
         return View(function(self.images), function(self.seeds), extras)
 
     def part(self, images: slice) -> 'View':
-        """Return all crops of some of the images."""
+        """Return all crops of the images in a slice of the batch dimension B."""
         return self.map(lambda tensor: tensor[:, images])
 
     def crops(self) -> list['View']:
         """Split into V views of one crop each, for one forward pass per crop."""
-        return [self._crop(number) for number in range(len(self.seeds))]
+        return [self._crop(index) for index in range(len(self.seeds))]
 
-    def _crop(self, number: int) -> 'View':
-        return self.map(lambda tensor: tensor[number : number + 1])
+    def _crop(self, index: int) -> 'View':
+        return self.map(lambda tensor: tensor[index : index + 1])
 
     def join(self, other: 'View') -> 'View':
-        """Concatenate the crops of two views, with the extras that both have."""
+        """Concatenate two views along V, keeping the extras that both have."""
         if self.images.shape[1:] != other.images.shape[1:]:
             raise UserError('This method needs its two views to have the same size.')
-        # Concatenated with the channels last, so that they stay last in memory.
+        # Move the channels last for `cat`, to keep the channels-last memory format.
         images = torch.cat([view.images.movedim(2, -1) for view in (self, other)])
         extras = {
             key: torch.cat([value, other.extras[key]])
@@ -94,7 +95,7 @@ class View(NamedTuple):
 
 
 class ViewShape(NamedTuple):
-    """How many crops of one kind each image gives, and their size in pixels."""
+    """The number of crops per image in a view, and their size in pixels."""
 
     crops: int
     height: int
@@ -102,15 +103,16 @@ class ViewShape(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """The patches that a backbone must not see, numbered row by row.
+    """The patches to hide from a backbone. Patches are numbered row by row.
 
-    The backbone drops them, unless the mask has a `token` to put in their place.
+    The backbone drops the masked patches, or replaces them with `token` if it is set.
 
     Attributes:
-        hidden: (..., L) bool, true for the masked patches.
-        kept: (..., K) indices of the other patches, in the order that the backbone
+        hidden: (..., L) bool, True for the masked patches.
+        kept: (..., K) indices of the visible patches, in the order that the backbone
             returns them. None if their number differs between crops.
-        token: (D,), which replaces each hidden patch before positions are added.
+        token: (D,) mask token, which replaces each masked patch before the position
+            embedding is added.
     """
 
     hidden: Tensor
@@ -152,13 +154,13 @@ class _OptionalKeys(TypedDict, total=False):
 
 
 class Batch(_OptionalKeys):
-    """This rank's part of a global batch.
+    """The part of a global batch that is on this rank.
 
     Attributes:
-        views: By their names in the config's `views`.
-        index: (B,) indices into the data set.
-        label: (B,) class numbers, or -1 where the data has none.
-        targets: Each image's annotations, if the data set has any.
+        views: The views, keyed by their names in the config's `views`.
+        index: (B,) indices into the dataset.
+        label: (B,) class indices, or -1 for images without a label.
+        targets: Each image's annotations, if the dataset has any.
     """
 
     views: dict[str, View]

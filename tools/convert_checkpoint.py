@@ -1,4 +1,4 @@
-"""`selfsup convert`, where OpenMMLab users look for it."""
+"""Run `selfsup convert`. This script follows the OpenMMLab layout."""
 
 import sys
 

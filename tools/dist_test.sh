@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Score WEIGHTS on N ranks. Several nodes work as with tools/dist_train.sh.
+# Run `selfsup test` on N ranks. For several nodes, see tools/dist_train.sh.
 set -euo pipefail
 if [ $# -lt 3 ]; then
     echo "usage: bash tools/dist_test.sh CONFIG WEIGHTS N [test options]" >&2

@@ -2,10 +2,10 @@
 
     python tools/gpu_check.py [--out DIR]
 
-It runs the `gpu` tests one at a time, and then the benchmarks. A failure does not stop
-it, and each result goes to DIR/results.jsonl as it comes. Repeat the command to run
-only what failed or was not reached. Without a GPU it is a rehearsal: the tests use the
-simulated device, and the benchmarks the CPU.
+It runs the `gpu` tests one at a time, and then the benchmarks. It continues after a
+failure, and appends each result to DIR/results.jsonl immediately. Repeat the command to
+run only what failed or was not reached. Without a GPU it does a dry run: the tests use
+the simulated device, and the benchmarks use the CPU.
 """
 
 import argparse
@@ -23,19 +23,20 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ('tests/gpu', 'tests/evaluation/transfer/test_transfer.py')
-RESULTS = 'SELFSUP_GPU_CHECK_RESULTS'  # tells pytest's process the file
-TESTS_FRACTION = 0.5  # of the time
-# By recipe: the batch on a GPU, and whether lightly has the same model.
+RESULTS = 'SELFSUP_GPU_CHECK_RESULTS'  # passes the results path to pytest
+TESTS_FRACTION = 0.5  # of the total time
+# For each recipe: the batch size on a GPU, and whether lightly has the same model.
 BENCHMARKS = {
     'msn/vit_b': (1024, False),
     'msn/vit_s': (128, True),
     'byol/resnet50': (256, True),
 }
-REHEARSAL_BATCH = 2
+DRY_RUN_BATCH = 2
 NO_TESTS_LEFT = 5  # pytest's exit status
 
 
 def record(name: str, outcome: str, **details: Any) -> None:
+    """Append the outcome of the check `name` to the results file."""
     with Path(os.environ[RESULTS]).open('a') as file:
         print(json.dumps(dict(name=name, outcome=outcome, **details)), file=file)
 
@@ -47,28 +48,31 @@ def read_results() -> dict[str, dict[str, Any]]:
 
 
 def is_done(name: str) -> bool:
+    """Return whether the check `name` has already passed or been skipped."""
     return read_results().get(name, {}).get('outcome') in ('passed', 'skipped')
 
 
 def pytest_collection_finish(session: Any) -> None:
-    """pytest loads this file as a plugin."""
+    """Deselect the tests that are done. pytest loads this file as a plugin."""
     session.items[:] = [item for item in session.items if not is_done(item.nodeid)]
     for item in session.items:
         record(item.nodeid, 'not reached')
 
 
 def pytest_runtest_logreport(report: Any) -> None:
+    """Record the outcome of each test (a pytest hook)."""
     if report.when == 'call' or not report.passed:
         seconds = round(report.duration, 1)
         record(report.nodeid, report.outcome, seconds=seconds, why=report.longreprtext)
 
 
 def run_tests(on_gpu: bool, seconds: float) -> None:
-    chosen = ['-m', 'gpu'] if on_gpu else ['-m', 'not gpu', '-k', 'simulated']
+    """Run the GPU tests in a subprocess, for at most `seconds`."""
+    selection = ['-m', 'gpu'] if on_gpu else ['-m', 'not gpu', '-k', 'simulated']
     options = ['-v', '--tb=short', '-p', 'gpu_check', '--continue-on-collection-errors']
     folders = [ROOT / 'tools', ROOT, os.environ.get('PYTHONPATH', ROOT)]
     tests = subprocess.Popen(
-        [sys.executable, '-m', 'pytest', *TESTS, *chosen, *options],
+        [sys.executable, '-m', 'pytest', *TESTS, *selection, *options],
         cwd=ROOT,
         env=os.environ | dict(PYTHONPATH=os.pathsep.join(map(str, folders))),
         start_new_session=True,
@@ -80,12 +84,12 @@ def run_tests(on_gpu: bool, seconds: float) -> None:
     except subprocess.TimeoutExpired:
         record('pytest', 'out of time')
     finally:
-        with suppress(ProcessLookupError):  # No test's process may keep the GPU.
+        with suppress(ProcessLookupError):  # Leftover processes would hold the GPU.
             os.killpg(tests.pid, signal.SIGKILL)
 
 
 def write_images(folder: Path, count: int = 2048, distinct: int = 64) -> None:
-    """Write JPEG files with about the pixels and bytes of ImageNet's."""
+    """Write JPEG files with about the same resolution and file size as ImageNet's."""
     import cv2
     import numpy as np
 
@@ -99,30 +103,31 @@ def write_images(folder: Path, count: int = 2048, distinct: int = 64) -> None:
 
 
 def run_benchmarks(on_gpu: bool, data: Path, deadline: float) -> None:
+    """Run the unfinished benchmarks until `deadline`, a `time.monotonic()` value."""
     import speed
 
     workers, trials = speed.resolve_workers('auto'), {}
     for recipe, (batch, has_peer) in BENCHMARKS.items():
-        batch, warmup = (batch, 6) if on_gpu else (REHEARSAL_BATCH, 1)
+        batch, warmup = (batch, 6) if on_gpu else (DRY_RUN_BATCH, 1)
         ours = speed.Trial(
             'ours', 'train', recipe, str(data), batch, workers, warmup, 8
         )
         trials[f'{recipe}, selfsup'] = ours
         if has_peer:
-            # It must first use up the batches that its workers have prefetched.
+            # Warm-up must consume the batches that the workers have prefetched.
             steps = 4 * workers + 2 if on_gpu else 1
             trials[f'{recipe}, lightly'] = replace(
                 ours, module='peer_lightly', mixed_precision=on_gpu, warmup_steps=steps
             )
-    left = [name for name in trials if not is_done(name)]
-    for name in left:
+    pending = [name for name in trials if not is_done(name)]
+    for name in pending:
         record(name, 'not reached')
-    for name in left:
+    for name in pending:
         if (seconds := deadline - time.monotonic()) <= 0:
             break
         print(f'Timing {name}', flush=True)
-        # One that hangs must leave time for the others.
-        seconds *= 1 if name == left[-1] else 0.6
+        # A benchmark that hangs must leave time for the others.
+        seconds *= 1 if name == pending[-1] else 0.6
         try:
             found = speed.run(trials[name], seconds)
             record(name, 'passed', batch_size=trials[name].batch_size, **found)
@@ -133,6 +138,7 @@ def run_benchmarks(on_gpu: bool, data: Path, deadline: float) -> None:
 
 
 def describe(row: dict[str, Any], results: dict[str, dict[str, Any]]) -> str:
+    """Format one result as a line of the summary."""
     line = f'{row["outcome"]:12}{row["name"]}'
     if speed := row.get('images_per_s'):
         line += f': {speed:,.1f} images/s at batch {row["batch_size"]}'
@@ -145,6 +151,7 @@ def describe(row: dict[str, Any], results: dict[str, dict[str, Any]]) -> str:
 
 
 def main() -> int:
+    """Run the checks, and return 0 if all passed or were skipped, or else 1."""
     started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--out', type=Path, default='work_dirs/gpu_check')

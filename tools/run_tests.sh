@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Install, lint and test. Arguments go to pytest: `-m gpu` and `-m slow` pick the tests
-# that the default run leaves out.
+# Install, lint and test. Arguments go to pytest: `-m gpu` and `-m slow` select tests
+# that are skipped by default.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 bash tools/install.sh tests,quickstart,benchmark

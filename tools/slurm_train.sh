@@ -1,8 +1,13 @@
 #!/usr/bin/env bash
 # Submit a pretraining job that saves and requeues itself before its time runs out.
-# GPUS (8) ranks in all, GPUS_PER_NODE (8), CPUS_PER_TASK (12) for each rank, and further
-# options of sbatch in SBATCH_ARGS, such as '--time 4:00:00'. GRES= asks for no GPU.
-# MEM is a node's memory, by default 16G and 8G for each rank; MEM= asks for none.
+# Environment variables:
+#   GPUS           Total number of ranks (default: 8).
+#   GPUS_PER_NODE  Ranks per node (default: GPUS, up to 8).
+#   CPUS_PER_TASK  CPU cores per rank (default: 12).
+#   GRES           sbatch's --gres. Set it to empty to request no GPU.
+#   MEM            Memory per node (default: 16G plus 8G per rank). Set it to empty to
+#                  omit --mem.
+#   SBATCH_ARGS    More sbatch options, such as '--time 4:00:00'.
 set -euo pipefail
 
 if [ "${1:-}" = --in-job ]; then
@@ -12,7 +17,7 @@ if [ "${1:-}" = --in-job ]; then
     status=0
     srun --cpus-per-task "$SLURM_CPUS_PER_TASK" \
         bash "$2/dist_train.sh" "$4" "$3" "${@:5}" || status=$?
-    # 138 is SIGUSR1's, which Slurm sends as a warning.
+    # 138 is the exit status after SIGUSR1, which Slurm sends before the time limit.
     [ $status != 138 ] || exec scontrol requeue "$SLURM_JOB_ID"
     exit $status
 fi
@@ -24,13 +29,13 @@ fi
 ranks=${GPUS:-8}
 per_node=${GPUS_PER_NODE:-$((ranks < 8 ? ranks : 8))}
 if ((ranks % per_node)); then
-    echo "GPUS=$ranks is no multiple of GPUS_PER_NODE=$per_node." >&2
+    echo "GPUS=$ranks must be a multiple of GPUS_PER_NODE=$per_node." >&2
     exit 2
 fi
 tools=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 gres=${GRES-gpu:$per_node}
 
-# xargs splits words as a shell does, and runs nothing that they contain.
+# xargs splits words as a shell does, but does not execute anything in them.
 if ! words=$(xargs -r printf '%s\n' <<< "${SBATCH_ARGS:+${SBATCH_ARGS//$'\\\n'/}}"); then
     echo "SBATCH_ARGS has a quote that is not closed on its line." >&2
     exit 2
@@ -38,8 +43,8 @@ fi
 more=()
 [ -z "$words" ] || mapfile -t more <<< "$words"
 
-# 12 GB for a node's loaders, 4 for its cache and 8 for each rank. Slurm refuses a job
-# that asks for memory in two ways.
+# Per node: 12 GB for data loaders, 4 GB for the cache and 8 GB per rank. Slurm rejects
+# a job with two memory options, so omit --mem if the user gave one.
 memory=${MEM-$((16 + 8 * per_node))G}
 if grep -qE '^--mem(-per-[cg]pu)?(=|$)' <<< "$words" ||
     [ -n "${SBATCH_MEM_PER_NODE:-}${SBATCH_MEM_PER_CPU:-}${SBATCH_MEM_PER_GPU:-}" ]; then

@@ -1,4 +1,4 @@
-"""`selfsup test`, where OpenMMLab users look for it."""
+"""Run `selfsup test`. This script follows the OpenMMLab layout."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`selfsup train`, where OpenMMLab users look for it."""
+"""Run `selfsup train`. This script follows the OpenMMLab layout."""
 
 import sys
 

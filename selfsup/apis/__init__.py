@@ -1,1 +1,1 @@
-"""The public verbs."""
+"""The public Python API, with one function per `selfsup` subcommand, and `load`."""

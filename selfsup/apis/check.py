@@ -1,4 +1,4 @@
-"""`selfsup check`."""
+"""`selfsup check`: a short dry run that tests a run's data, memory and speed."""
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,15 +25,15 @@ from selfsup.engine.summary import describe_run
 from selfsup.errors import check_positive
 from selfsup.fileio import prepare_output, write_atomic
 
-_NAMED = 20
-_FOR_A_REHEARSAL: dict[str, Any] = {
+_MAX_LISTED_ERRORS = 20
+_DRY_RUN_OPTIONS: dict[str, Any] = {
     'visualizer.vis_backends': [],
     'default_hooks.logger': None,
     'log_processor': None,
     'log_level': 'WARNING',
     'resume': False,
 }
-_COMPARED_IMAGES = 5000  # of --data and of --val-data, to find copies
+_COMPARED_IMAGES = 5000  # from each of --data and --val-data, to find duplicates
 _MONITORED_IMAGES = 32  # enough to run the monitor's code
 
 
@@ -46,122 +46,130 @@ def check(
     imports: Sequence[str] = (),
     **arguments: Any,
 ) -> dict[str, Any]:
-    """Try the run that `train` would make of these arguments, and print what it meets.
-
-    Returns the same findings. `problems` lists what would stop the run on this machine.
+    """Dry-run `train` with these arguments, and print the findings.
 
     Args:
-        out: A JPEG file that gets a sheet of augmented views.
-        seconds: About how long to read images and time steps. Compiling is extra.
+        out: A JPEG file to write a grid of augmented views to.
+        seconds: The approximate time to spend on reading images and timing steps, not
+            counting compilation.
         arguments: `data`, `val_data`, `epochs`, `batch_size`, `precision`, `seed` and
             `init`, as for `train`.
+
+    Returns:
+        The findings. `problems` lists what would stop the run on this machine.
     """
     check_positive('seconds', seconds)
-    with process_group_scope(), tempfile.TemporaryDirectory() as scratch:
-        options = {**(cfg_options or {}), **_FOR_A_REHEARSAL}
-        runner = build_runner(config, options, imports, work_dir=scratch, **arguments)
+    with process_group_scope(), tempfile.TemporaryDirectory() as temp_dir:
+        options = {**(cfg_options or {}), **_DRY_RUN_OPTIONS}
+        runner = build_runner(config, options, imports, work_dir=temp_dir, **arguments)
         target = prepare_output(out, '.jpg', data_roots(runner.cfg))
         setup, device = runner.prepare_training(), runner.device
         stream, batch_size = setup.stream, setup.stream.batch_size
         if validation := runner.val_loop:
-            most = min(validation.options.max_images, _COMPARED_IMAGES)
-            validation.options = replace(validation.options, max_images=most)
+            max_images = min(validation.options.max_images, _COMPARED_IMAGES)
+            validation.options = replace(validation.options, max_images=max_images)
             validation.max_measured = _MONITORED_IMAGES
-        _say(describe_run(setup, runner.initial_encoder))
-        how = (runner.preprocess.conform, stream.workers, 0.4 * seconds)
-        census = on_rank0(lambda: scan_files(stream.dataset, *how))
-        _say(_describe_files(census, runner))
+        _print_lines(describe_run(setup, runner.initial_encoder))
+        scan_args = (runner.preprocess.conform, stream.workers, 0.4 * seconds)
+        scan = on_rank0(lambda: scan_files(stream.dataset, *scan_args))
+        _print_lines(_describe_files(scan, runner))
         batch = make_batch(stream.first_images(6), runner.preprocess, device)
         if get_rank() == 0:
             write_atomic(target, view_sheet(runner, batch))
-        _say([f'Views: {target}'])
+        _print_lines([f'Views: {target}'])
         with explain_out_of_memory(runner.setup.memory_advice()):
-            ahead = forecast(runner, 0.6 * seconds)
-        _say(_describe_forecast(ahead, runner, batch_size))
-        problems = list(_problems(census, ahead, runner))
-        _say([f'Problem: {p}' for p in problems] or ['Nothing would stop this run.'])
+            estimate = forecast(runner, 0.6 * seconds)
+        _print_lines(_describe_forecast(estimate, runner, batch_size))
+        problems = list(_problems(scan, estimate, runner))
+        _print_lines(
+            [f'Problem: {p}' for p in problems] or ['Nothing would stop this run.']
+        )
     return dict(
         images=len(stream.dataset),
         classes=len(stream.dataset.classes),
-        images_read=census.count,
-        kinds=dict(census.kinds),
-        unreadable=[stream.dataset.path(index) for index in sorted(census.faults)],
+        images_read=scan.count,
+        kinds=dict(scan.kinds),
+        unreadable=[stream.dataset.path(index) for index in sorted(scan.faults)],
         val_images_in_data=validation.pretrained_on if validation else [],
         batch_size=batch_size,
         lr=setup.optim_wrapper.base['lr'],
         steps=runner.setup.plan.steps,
-        limit=_limit(ahead),
-        hours=_hours(ahead, runner),
-        needed_gb=(ahead.gpu or ahead.host).needed / 1e9,
-        free_gb=(ahead.gpu or ahead.host).free / 1e9,
-        host_needed_gb=ahead.host.needed / 1e9,
-        host_free_gb=ahead.host.free / 1e9,
+        limit=_bottleneck(estimate),
+        hours=_hours(estimate, runner),
+        needed_gb=(estimate.gpu or estimate.host).needed / 1e9,
+        free_gb=(estimate.gpu or estimate.host).free / 1e9,
+        host_needed_gb=estimate.host.needed / 1e9,
+        host_free_gb=estimate.host.free / 1e9,
         problems=problems,
     )
 
 
-def _say(lines: Any) -> None:
-    for line in lines if get_rank() == 0 else ():
-        print(printable(line), flush=True)
+def _print_lines(lines: Any) -> None:
+    if get_rank() == 0:
+        for line in lines:
+            print(printable(line), flush=True)
 
 
-def _describe_files(census: FileScan, runner: SelfSupRunner) -> Iterator[str]:
+def _describe_files(scan: FileScan, runner: SelfSupRunner) -> Iterator[str]:
     images = runner.samples.dataset
-    read = 'all' if census.count == len(images) else 'a random'
-    kinds = ', '.join(f'{n:,} with {kind}' for kind, n in census.kinds.most_common())
-    yield f'Read {read} {census.count:,} of the images: {kinds}'
-    if census.sizes:
-        sizes = sorted(census.sizes, key=np.prod)
-        picks = (sizes[place] for place in (0, len(sizes) // 2, -1))
+    read = 'all' if scan.count == len(images) else 'a random'
+    kinds = ', '.join(f'{n:,} with {kind}' for kind, n in scan.kinds.most_common())
+    yield f'Read {read} {scan.count:,} of the images: {kinds}'
+    if scan.sizes:
+        sizes = sorted(scan.sizes, key=np.prod)
+        picks = (sizes[index] for index in (0, len(sizes) // 2, -1))
         yield 'Sizes: smallest {}, median {}, largest {}'.format(
             *(f'{width}×{height}' for height, width in picks)
         )
     if images.classes and images.labels.ndim == 1:
         counts = np.bincount(images.labels, minlength=len(images.classes))
         yield f'Classes: {len(counts):,}, of {min(counts):,} to {max(counts):,} images'
-    yield f'Unusable: {len(census.faults):,} of those read'
-    yield from (f'  {census.faults[index]}' for index in sorted(census.faults)[:_NAMED])
-    if len(census.faults) > _NAMED:
-        yield f'  and {len(census.faults) - _NAMED:,} more'
+    yield f'Unusable: {len(scan.faults):,} of those read'
+    yield from (
+        f'  {scan.faults[index]}' for index in sorted(scan.faults)[:_MAX_LISTED_ERRORS]
+    )
+    if len(scan.faults) > _MAX_LISTED_ERRORS:
+        yield f'  and {len(scan.faults) - _MAX_LISTED_ERRORS:,} more'
 
 
-def _hours(ahead: Forecast, runner: SelfSupRunner) -> float:
-    return ahead.step_seconds * runner.setup.plan.steps / 3600
+def _hours(estimate: Forecast, runner: SelfSupRunner) -> float:
+    return estimate.step_seconds * runner.setup.plan.steps / 3600
 
 
-def _limit(ahead: Forecast) -> str:
-    return 'loader' if ahead.loader_seconds > ahead.model_seconds else 'model'
+def _bottleneck(estimate: Forecast) -> str:
+    return 'loader' if estimate.loader_seconds > estimate.model_seconds else 'model'
 
 
 def _describe_forecast(
-    ahead: Forecast, runner: SelfSupRunner, batch: int
+    estimate: Forecast, runner: SelfSupRunner, batch: int
 ) -> Iterator[str]:
-    if ahead.tried < batch // get_world_size():
-        yield f'The next figures are extrapolated from {ahead.tried} images per rank.'
-    for place, memory in {'GPU': ahead.gpu, 'host': ahead.host}.items():
+    if estimate.tried < batch // get_world_size():
+        yield f'These numbers are extrapolated from {estimate.tried} images per rank:'
+    for location, memory in {'GPU': estimate.gpu, 'host': estimate.host}.items():
         if memory:
             yield (
                 f'Memory: about {memory.needed / 1e9:.1f} GB of the '
-                f'{memory.free / 1e9:.1f} GB that are free on the {place}'
+                f'{memory.free / 1e9:.1f} GB that are free on the {location}'
             )
     yield (
-        f'Speed: the {_limit(ahead)} is the limit. Alone, the loader makes '
-        f'{batch / ahead.loader_seconds:,.0f} images/s and the model takes '
-        f'{batch / ahead.model_seconds:,.1f}'
-        + (', uncompiled' if runner.setup.plan.compile and not ahead.gpu else '')
+        f'Speed: the {_bottleneck(estimate)} is the bottleneck. Timed separately, the '
+        f'loader produces {batch / estimate.loader_seconds:,.0f} images/s and the '
+        'model processes '
+        f'{batch / estimate.model_seconds:,.1f}'
+        + (', uncompiled' if runner.setup.plan.compile and not estimate.gpu else '')
     )
-    hours = _hours(ahead, runner)
+    hours = _hours(estimate, runner)
     minutes = f' ({60 * hours:.1f} minutes)' if hours < 1 else ''
     yield f'Time: about {hours:,.2f} hours{minutes} for the steps'
 
 
 def _problems(
-    census: FileScan, ahead: Forecast, runner: SelfSupRunner
+    scan: FileScan, estimate: Forecast, runner: SelfSupRunner
 ) -> Iterator[str]:
-    if len(census.faults) > runner.setup.stream.unreadable_limit.allowed(census.count):
+    if len(scan.faults) > runner.setup.stream.unreadable_limit.allowed(scan.count):
         yield 'More images are unusable than train_dataloader.max_unreadable allows.'
-    if ahead.host.needed > ahead.host.free:
+    if estimate.host.needed > estimate.host.free:
         fix = runner.setup.memory_advice()
-        if ahead.gpu:
+        if estimate.gpu:
             fix = 'more memory, or a lower train_dataloader.cache_gb or .num_workers'
         yield f"The host's memory will run out. Try {fix}."

@@ -1,4 +1,4 @@
-"""`selfsup config`."""
+"""`selfsup config`: write a self-contained config to edit."""
 
 from pathlib import Path
 
@@ -14,7 +14,11 @@ from selfsup.fileio import prepare_output
 
 
 def write_config(config: str | Path, out: str | Path) -> Path:
-    """Write a copy of `config` that needs no other file, and return its path."""
+    """Write `config` and its bases to one new file `out`, and return its path.
+
+    Args:
+        config: A path, or the name of a shipped pretraining or transfer config.
+    """
     if str(config) in shipped_benchmarks('transfer'):
         cfg = load_transfer_config(config)
         for key in (*NOT_FOR_TRANSFER, 'runner_type'):

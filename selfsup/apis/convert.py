@@ -1,4 +1,4 @@
-"""`selfsup convert`."""
+"""`selfsup convert`: export a backbone for another library."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,21 +27,29 @@ def convert(
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Write the backbone for another library. `out` appears only if all goes well.
+    """Export the backbone of `weights` for another library, and verify the export.
 
-    Returns its `path`, the `lines` that load it, and either the relative `errors` of
-    the target's features by image size, or why that check was `skipped`.
+    Arguments that are not listed here are the same as for `load`.
 
     Args:
-        python: The interpreter of an environment that has the target, to check in.
-        cfg_options: `preprocess.*`. A ViT's positions are resized to `preprocess.crop`.
+        to: The target format, such as 'timm' or 'onnx'.
+        out: The file or folder to write. It is created only if the export succeeds.
+        python: The interpreter of an environment with the target library, in which to
+            verify the export.
+        cfg_options: `preprocess.*` overrides. A ViT's position embeddings are resized
+            to `preprocess.crop`.
+
+    Returns:
+        A dict with the `path`, the `lines` of code that load it, and either `errors`
+        (the relative error of the target library's features, by image size) or
+        `skipped` (the reason that the export was not verified).
     """
     check_choice('format', to, WRITERS)
     write, suffixes = WRITERS[to]
     path = Path(out).expanduser()
     if path.suffix not in suffixes:
         kinds = ' or '.join(f'a {s} file' if s else 'a folder' for s in suffixes)
-        raise UserError(f'For {to}, --out must be {kinds}, unlike {path}.')
+        raise UserError(f'For {to}, --out must be {kinds}, but got {path}.')
     options = apply_options({'preprocess': {}}, cfg_options)
     for key in options:
         check_choice('option', key, ['preprocess'])
@@ -50,7 +58,7 @@ def convert(
         encoder = to_builtin(encoder)
     encoder.preprocessing = encoder.preprocessing.changed(options['preprocess'])
     if to in ('torchvision', 'timm') or 'crop' in options['preprocess']:
-        _fit_positions(encoder)  # Those two take one size only.
+        _fit_positions(encoder)  # torchvision and timm accept only one input size.
 
     with atomic_draft(path) as draft, torch.random.fork_rng(devices=[]):
         export = write(encoder, draft)
@@ -75,23 +83,25 @@ def _summary(encoder: Encoder, path: Path, to: str, result: Mapping[str, Any]) -
         )
     else:
         errors = ', '.join(f'{e:.0e} at {s} px' for s, e in result['errors'].items())
-        checked = f'Checked in {to}: it loads whole, with a relative error of {errors}.'
-    view = encoder.preprocessing
+        checked = (
+            f'Checked in {to}: all weights load, with a relative error of {errors}.'
+        )
+    preprocess = encoder.preprocessing
     values = (
-        f'in RGB order, scaled to [0, 1] and normalised by mean {list(view.mean)} and '
-        f'std {list(view.std)}'
+        'in RGB order, scaled to [0, 1] and normalised by mean '
+        f'{list(preprocess.mean)} and std {list(preprocess.std)}'
     )
-    if not view.is_rgb8:
-        own, (low, high) = view.in_file_units(), view.value_range
+    if not preprocess.is_rgb8:
+        stats, (low, high) = preprocess.in_file_units(), preprocess.value_range
         values = (
-            f"the files' own values, clipped to between {low} and {high} and "
-            f'normalised by mean {own["mean"]} and std {own["std"]}'
+            f'the raw pixel values, clipped to between {low} and {high} and '
+            f'normalised by mean {stats["mean"]} and std {stats["std"]}'
         )
     return (
         f'Wrote the {encoder.branch} weights of {encoder.source} to {path}\n'
-        'It holds the backbone alone, which gives features. The head of a classifier '
-        f'or a detector is not exported.\n{checked}\n'
-        f'`images` are (N, C, H, W), {values}; the test view is '
-        f'{view.crop} px of {view.resize}{", squashed" if view.squash else ""}. '
-        'To load it:'
+        'It contains only the backbone, which outputs features. The head of a '
+        f'classifier or a detector is not exported.\n{checked}\n'
+        f'`images` are (N, C, H, W), {values}; test images are resized to '
+        f'{preprocess.resize} px{" (squashed)" if preprocess.squash else ""} and '
+        f'cropped to {preprocess.crop} px. To load it:'
     )

@@ -1,4 +1,4 @@
-"""`selfsup embed`."""
+"""`selfsup embed`: extract image features."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,21 +32,22 @@ def embed(
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
 ) -> dict[str, np.ndarray]:
-    """Compute a feature for each image, and return these arrays.
+    """Compute a feature vector for each image, and return a dict of these arrays.
 
     - `features`: (N, D) float32.
     - `paths`: (N,) names of the images.
     - `labels`: (N,) indices into `classes`, or -1 if the images have no labels.
     - `classes`: The names of the classes.
-    - `unreadable`: The images that cannot be used, and have no row.
+    - `unreadable`: The names of the skipped images, which have no row.
 
-    Under torchrun the ranks share the work, and only rank 0's arrays have rows.
+    Under torchrun the work is split across ranks, and only rank 0's arrays have rows.
+    `weights`, `branch`, `seed` and `imports` are the same as for `load`.
 
     Args:
-        path: An image, a folder, a list file, shards, or a Python object: see
-            `InMemoryImages`.
-        out: An .npz file that gets the same arrays.
-        cfg_options: `batch_size`, `num_workers`, `preprocess.crop` and the like.
+        path: An image, a folder, a list file, shards, or a Python object (see
+            `InMemoryImages`).
+        out: An .npz file to write the arrays to.
+        cfg_options: Options such as `batch_size`, `num_workers` and `preprocess.crop`.
     """
     target = None if out is None else prepare_output(out, '.npz')
     options = construct(ExtractionOptions, apply_options({}, cfg_options), 'embed')
@@ -58,12 +59,15 @@ def embed(
             [images], weights, branch, seed, options.preprocess, False
         )
         extract = options.extractor(encoder, device, precision)
-        found, faults = extract.of_usable(images, options.max_unreadable)
-        print_skipped(faults)
-        writes = get_rank() == 0
-    features, unreadable = found.numpy(), np.array([*map(images.path, faults)], str)
-    images = without(images, faults)
-    # Two passes, since a list of the paths would be larger than the array.
+        extracted, read_errors = extract.of_usable(images, options.max_unreadable)
+        print_skipped(read_errors)
+        is_rank0 = get_rank() == 0
+    features, unreadable = (
+        extracted.numpy(),
+        np.array([*map(images.path, read_errors)], str),
+    )
+    images = without(images, read_errors)
+    # Use two passes, since a list of the paths would need more memory than the array.
     rows = range(len(features))
     longest = max((len(images.path(index)) for index in rows), default=1)
     paths = np.fromiter(map(images.path, rows), f'U{longest}', len(rows))
@@ -74,11 +78,13 @@ def embed(
         classes=np.array(images.classes, str),
         unreadable=unreadable,
     )
-    if target and writes:
+    if target and is_rank0:
         with atomic_path(target) as partial, partial.open('wb') as file:
             np.savez(file, **arrays)
-        print(
+        message = (
             f'Wrote {len(features):,} features of width {features.shape[1]} to {target}'
-            + f'; {len(faults):,} unreadable image(s) were left out' * bool(faults)
         )
+        if read_errors:
+            message += f'; {len(read_errors):,} unreadable image(s) were left out'
+        print(message)
     return arrays

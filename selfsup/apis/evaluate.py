@@ -1,4 +1,4 @@
-"""`selfsup eval`."""
+"""`selfsup eval`: evaluate an encoder with a protocol such as kNN or linear probing."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -46,52 +46,58 @@ def evaluate(
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Score an encoder, on all of torchrun's ranks if there are any.
+    """Evaluate an encoder with a protocol. Under torchrun it uses all ranks.
 
-    The result holds the scores in percent, and the settings, weights and data.
+    Arguments that are not listed here are the same as for `train` and `load`.
 
     Args:
         protocol: A name in the registry `PROTOCOLS`, or a subclass of `Protocol`.
-        data: Labelled images to learn from, or the folder of `dataset`.
-        val_data: Those to score.
-        recipe: A file of the protocol's settings, or a shipped one's name.
-        dataset: A file that describes a published data set, or a shipped one's name.
-        out: A JSON file that gets the result.
-        compare: For `saliency`, the other encoder's WEIGHTS.
-        work_dir: For `linear` and `finetune`, where checkpoints and logs go.
-        cfg_options: Changes to the recipe. The named arguments override these.
+        data: Labelled training images, or the folder of `dataset`.
+        val_data: Labelled images to evaluate on.
+        recipe: A file with the protocol's settings, or the name of a shipped one.
+        dataset: A file that describes a public dataset, or the name of a shipped one.
+        out: A JSON file to write the result to.
+        compare: For `saliency`, the weights of the other encoder.
+        work_dir: For `linear` and `finetune`, the folder for checkpoints and logs.
+        resume: For `linear` and `finetune`, resume the run in `work_dir`.
+        cfg_options: Overrides of the recipe. The named arguments take precedence.
+
+    Returns:
+        The scores in percent, with a description of the settings, weights and data.
     """
     import_modules(imports)
     data, val_data = as_data(data, 'data'), as_data(val_data, 'val_data')
     named = dict(epochs=epochs, batch_size=batch_size, compare=compare)
     given = {key: value for key, value in named.items() if value is not None}
-    chosen = build_protocol(protocol, recipe, cfg_options, given)
+    evaluator = build_protocol(protocol, recipe, cfg_options, given)
     name = getattr(protocol, '__name__', protocol)
-    if (work_dir or resume) and not isinstance(chosen, Training):
+    if (work_dir or resume) and not isinstance(evaluator, Training):
         raise UserError(
             f'{name} trains nothing, so it takes no --work-dir or --resume.'
         )
-    described = read_benchmark('datasets', dataset, 'data set') if dataset else {}
-    layout = construct(DatasetLayout, described, 'dataset')
+    layout_options = read_benchmark('datasets', dataset, 'data set') if dataset else {}
+    layout = construct(DatasetLayout, layout_options, 'dataset')
     inputs = (data, val_data, weights, compare)
     target = None if out is None else prepare_output(out, '.json', inputs)
-    if target and protocol == 'saliency':  # Its picture must not join the data.
+    if target and protocol == 'saliency':  # Its image must not be saved in the data.
         prepare_output(target.with_suffix('.jpg'), '.jpg', (data, val_data))
     folder = Path(work_dir).expanduser() if work_dir else None
     if folder:
         check_work_dir(folder, (data, val_data))
 
     with distributed_context() as device:
-        sets = layout.open(chosen, data, val_data)
+        splits = layout.open(evaluator, data, val_data)
         task = Task(
             seed=Randomness(seed or 0).seed,
-            **sets,
+            **splits,
             encoder=load_encoder_for(
-                [sets['train']] if sets['one_set'] else [sets['train'], sets['test']],
+                [splits['train']]
+                if splits['one_set']
+                else [splits['train'], splits['test']],
                 weights,
                 branch,
                 seed,
-                chosen.preprocess,
+                evaluator.preprocess,
             ),
             device=device,
             precision=resolve_precision(precision, device),
@@ -103,12 +109,12 @@ def evaluate(
         result = as_json(
             dict(
                 protocol=name,
-                **run_protocol(chosen, task, data, val_data),
+                **run_protocol(evaluator, task, data, val_data),
                 recipe=str(recipe or 'default'),
                 dataset=dataset and str(dataset),
             )
         )
         if get_rank() == 0:
-            print(f'{name}: {chosen.summary(result)}\n{describe_sources(result)}')
+            print(f'{name}: {evaluator.summary(result)}\n{describe_sources(result)}')
         write_result(result, target)
     return result

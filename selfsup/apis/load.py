@@ -1,4 +1,4 @@
-"""`selfsup.load`."""
+"""`selfsup.load`: load a pretrained encoder."""
 
 from collections.abc import Sequence
 
@@ -21,14 +21,14 @@ def load(
     """Return the encoder in `weights`, on the CPU and in eval mode.
 
     Args:
-        weights: A work dir (its last checkpoint), a checkpoint of ours or of a known
-            library, `timm:NAME`, `hf:NAME` or `random:CONFIG`.
-        branch: 'online' or 'teacher'. By default the one that the method evaluates.
-        seed: For `random:`. By default the config's, which gives the weights that a
-            run of it starts from.
-        imports: Modules that register a backbone of your own.
-        backbone: For a run whose backbone was a Python object: a module like it, which
-            gets the weights.
+        weights: A work dir (for its last checkpoint), a checkpoint from selfsup or a
+            supported library, `timm:NAME`, `hf:NAME` or `random:CONFIG`.
+        branch: 'online' or 'teacher'. Defaults to the one that the method evaluates.
+        seed: The seed for `random:CONFIG`. Defaults to the config's seed, which gives
+            the initial weights of a run of that config.
+        imports: Modules that register a custom backbone.
+        backbone: For a run whose backbone was passed as a Python object: a module with
+            the same architecture, to load the weights into.
     """
     import_modules(imports)
     encoder = read_weights(weights, branch, seed, backbone=backbone)

@@ -1,4 +1,4 @@
-"""`selfsup pack`."""
+"""`selfsup pack`: copy images into a few large shards."""
 
 import os
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from selfsup.distributed.ranks import local_ranks
 from selfsup.errors import Unreadable, UserError, check_range
 from selfsup.fileio import atomic_draft
 
-_READERS = 32  # A network's delay, not the CPU, is what they wait for.
+_READERS = 32  # Reader threads wait on network latency, not on the CPU.
 
 
 def pack(
@@ -32,50 +32,55 @@ def pack(
     shard_gb: float = 2.0,
     max_unreadable: float = MAX_UNREADABLE,
 ) -> Path:
-    """Copy the files of a folder or a list, unchanged, into shards in a new folder.
+    """Copy image files, without re-encoding, into shards, and return their folder.
 
     Args:
-        max_unreadable: The fraction of missing or empty files past which it stops.
+        path: A folder of images, or a list file.
+        out: The output folder, which must not exist yet.
+        shard_gb: The size of each shard in GB.
+        max_unreadable: Fail if more than this fraction of files is missing or empty.
     """
     check_range('shard_gb', shard_gb, 1e-6, 1000)
     if local_ranks() > 1:
-        raise UserError('Shards are written by one process. Run `selfsup pack` alone.')
-    faults: ReadErrors = {}
+        raise UserError(
+            'Shards are written by one process. Run `selfsup pack` without a launcher.'
+        )
+    read_errors: ReadErrors = {}
     with atomic_draft(target := Path(out).expanduser()) as draft:
         images = open_dataset(path)
         assert isinstance(images, ImageFiles)
         print_notes(*check_listing(images, max_unreadable))
         draft.mkdir()
         rows = progress_bar(
-            _rows(images, faults, max_unreadable), 'Packing', len(images)
+            _rows(images, read_errors, max_unreadable), 'Packing', len(images)
         )
         write_shards(rows, images.classes, draft, shard_gb * 1e9)
-    print_skipped(faults)
+    print_skipped(read_errors)
     count = len(list_shards(target))
-    packed = len(images) - len(faults)
+    packed = len(images) - len(read_errors)
     line = f'Packed {packed:,} images into {count:,} shard(s) in {target}'
-    print(f'{line}; {len(faults):,} could not be read' if faults else line)
+    print(f'{line}; {len(read_errors):,} could not be read' if read_errors else line)
     return target
 
 
 def _rows(
-    images: ImageFiles, faults: ReadErrors, max_unreadable: float
+    images: ImageFiles, read_errors: ReadErrors, max_unreadable: float
 ) -> Iterator[Row]:
     def row(index: int) -> Row:
         try:
             if not (contents := images.encoded(index, path := images.path(index))):
                 raise Unreadable(f'{path} is empty.')
             if path.lower().endswith(UNREAD_SUFFIXES) and not looks_like_image(path):
-                faults[index] = f'{path} is of a type that we cannot read.'
-        except Unreadable as fault:
-            faults[index] = str(fault)
-            contents = b''  # It keeps its place, so that a run can move to the shards.
+                read_errors[index] = f'{path} is of a type that selfsup cannot read.'
+        except Unreadable as error:
+            read_errors[index] = str(error)
+            contents = b''  # Keep its index, so that a run can resume on the shards.
         name = os.fsencode(images.names[index]).decode(errors='backslashreplace')
         return name, contents, int(images.labels[index])
 
     with ThreadPoolExecutor(_READERS) as pool:
         for first in range(0, len(images), 4 * _READERS):
             yield from pool.map(row, range(len(images))[first : first + 4 * _READERS])
-            if len(faults) > allowed_faults(len(images), max_unreadable):
+            if len(read_errors) > allowed_faults(len(images), max_unreadable):
                 break
-    check_usable(images, faults, max_unreadable)
+    check_usable(images, read_errors, max_unreadable)

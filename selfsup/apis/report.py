@@ -1,4 +1,4 @@
-"""`selfsup report`."""
+"""`selfsup report`: write an HTML page that shows whether pretraining helped."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -34,7 +34,7 @@ from selfsup.evaluation.report.run import Run
 from selfsup.fileio import prepare_output, unused_name, write_atomic
 
 _MAX_SCORED, _MAX_SHOWN = 5000, 1000
-_MAX_COMPARED = 20_000  # of a run's images, to find scored ones among them
+_MAX_COMPARED = 20_000  # pretraining images to search for the evaluation images
 
 
 def report(
@@ -53,14 +53,17 @@ def report(
     """Write one self-contained HTML page about the runs, and return its path.
 
     Args:
-        out: By default report.html in the first work dir.
-        data: Images to learn from. By default those that the first run trained on.
-        val_data: Labelled images to score. By default the first run's.
-        compare: Other WEIGHTS to score beside the runs.
-        cfg_options: `max_images` to score, and the options of `embed`.
+        work_dirs: The work dir of each run to show.
+        out: The HTML file. Defaults to report.html in the first work dir.
+        data: Training images. Defaults to those that the first run trained on.
+        val_data: Labelled images to evaluate on. Defaults to those of the first run.
+        compare: Other weights to evaluate next to the runs.
+        cfg_options: `max_images` (how many to evaluate on), and the options of `embed`.
     """
     if local_ranks() > 1:
-        raise UserError('A report is made by one process. Run `selfsup report` alone.')
+        raise UserError(
+            'A report is made by one process. Run `selfsup report` without a launcher.'
+        )
     import_modules(imports)
     data, val_data = as_data(data, 'data'), as_data(val_data, 'val_data')
     options = apply_options({}, cfg_options)
@@ -71,46 +74,53 @@ def report(
     target = prepare_output(out or runs[0].folder / 'report.html', '.html')
 
     notes: list[str] = []
-    # Labels that were asked for must work. The run's own folder may simply have none.
-    insists = bool(val_data or compare)
+    # `val_data` and `compare` need labels. Without them, unlabelled data is fine.
+    needs_labels = bool(val_data or compare)
     data = data or _if_present(runs[0].data, '--data', notes)
     val_data = val_data or _if_present(runs[0].val_data, '--val-data', notes)
     is_partial = bool(notes)
-    if not (where := val_data or data):
+    if not (eval_data := val_data or data):
         raise UserError(
             f'The images of {runs[0].name} were not found. Pass them with --data.'
         )
     if runs[0].supervised and not val_data:
         raise UserError(
-            f'{runs[0].name} has learned from labels. Pass others as --val-data.'
+            f'{runs[0].name} has learned from labels. Pass held-out images as '
+            '--val-data.'
         )
-    source = open_dataset(where)
+    source = open_dataset(eval_data)
     train = open_dataset(data) if data and val_data else None
-    sets = [train, source] if train else [source]
+    datasets = [train, source] if train else [source]
     notes += [
-        n for each in sets for n in check_listing(each, extraction.max_unreadable)
+        n for each in datasets for n in check_listing(each, extraction.max_unreadable)
     ]
     screen = partial(extraction.screened, encoder=runs[0].encoder)
     with explain_dead_workers():
         compared = [
-            load_encoder_for(sets, weights, None, None, extraction.preprocess)
+            load_encoder_for(datasets, weights, None, None, extraction.preprocess)
             for weights in as_list(compare)
         ]
-        exam, shown = None, screen(sample(source, min(_MAX_SHOWN, max_images), seed))
+        split, shown = None, screen(sample(source, min(_MAX_SHOWN, max_images), seed))
         if len(shown) < 2:
-            raise UserError(f'{where} has one image. A report needs two or more.')
+            raise UserError(f'{eval_data} has one image. A report needs two or more.')
         try:
-            exam = make_low_shot_split(train, source, where, max_images, seed, screen)
+            split = make_low_shot_split(
+                train, source, eval_data, max_images, seed, screen
+            )
         except UserError as reason:
-            if insists:
+            if needs_labels:
                 raise
             notes += [*shown.remarks(), f'{reason} Then pass that as --val-data.']
-        if exam:
-            notes += exam.notes
-            notes += filter(None, (_seen_by(run, exam, extraction) for run in runs))
-        study = ReportBuilder(exam, shown, extraction, pick_device(), precision, seed)
-        verdict, html = study.page(runs, compared, notes)
-    if is_partial and target.exists():  # The earlier one may have had those images.
+        if split:
+            notes += split.notes
+            notes += filter(
+                None, (_overlap_note(run, split, extraction) for run in runs)
+            )
+        builder = ReportBuilder(
+            split, shown, extraction, pick_device(), precision, seed
+        )
+        verdict, html = builder.page(runs, compared, notes)
+    if is_partial and target.exists():  # The earlier report may be more complete.
         notes.append(f'The earlier report is now {target.rename(unused_name(target))}')
     write_atomic(target, html)
     print(printable('\n'.join([verdict, *notes, f'Wrote {target}'])))
@@ -120,23 +130,27 @@ def report(
 def _if_present(path: str | None, option: str, notes: list[str]) -> str | None:
     if path is None or Path(path).expanduser().exists():
         return path
-    notes.append(f"The run's {option}, {path}, is not here. Pass {option} to use it.")
+    notes.append(f"The run's {option}, {path}, was not found. Pass {option} to use it.")
     return None
 
 
-def _seen_by(run: Run, exam: LowShotSplit, extraction: ExtractionOptions) -> str | None:
-    """Say how many of the scored images the run was pretrained on."""
+def _overlap_note(
+    run: Run, split: LowShotSplit, extraction: ExtractionOptions
+) -> str | None:
+    """Return a note on how many evaluation images `run` was pretrained on, if any."""
     if run.supervised or not (run.data and Path(run.data).expanduser().exists()):
         return None
     images = open_dataset(run.data)
-    some = any_sample(images, _MAX_COMPARED)
-    some.expect_channels(len(run.encoder.preprocessing.mean))
-    ids, _ = read_ids(some, np.asarray, resolve_workers(extraction.num_workers))
-    assert exam.test.pixel_ids is not None
-    if not len(seen := np.flatnonzero(np.isin(exam.test.pixel_ids, ids))):
+    subset = any_sample(images, _MAX_COMPARED)
+    subset.expect_channels(len(run.encoder.preprocessing.mean))
+    ids, _ = read_ids(subset, np.asarray, resolve_workers(extraction.num_workers))
+    assert split.test.pixel_ids is not None
+    if not len(seen := np.flatnonzero(np.isin(split.test.pixel_ids, ids))):
         return None
+    prefix = 'At least ' if len(subset) < len(images) else ''
+    examples = format_examples([*map(split.test.path, seen[:4])])
     return (
-        f'{"At least " if len(some) < len(images) else ""}{len(seen):,} of the scored '
-        f'images are also in {run.data} ({format_examples([*map(exam.test.path, seen[:4])])}). '
-        f'{run.name} has seen them, without their labels; pass --val-data with others.'
+        f'{prefix}{len(seen):,} of the scored images are also in {run.data} '
+        f'({examples}). {run.name} has seen them, without their labels. Pass other '
+        'images as --val-data.'
     )

@@ -1,4 +1,4 @@
-"""Turning the arguments of `train`, `test` and `check` into a runner."""
+"""Building a runner from the arguments of `train`, `test` and `check`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,7 +28,10 @@ def build_runner(
     init: Weights | None = None,
     resume: bool | str | Path | None = None,
 ) -> SelfSupRunner:
-    """Build the runner of `config`. The named arguments override `cfg_options`."""
+    """Load `config` and build its runner. See `selfsup.train` for the arguments.
+
+    The keyword arguments that are not None override `cfg_options`.
+    """
     named = {
         DATA_ROOT: absolute_data(data, 'data'),
         'default_hooks.monitor.val_data': absolute_data(val_data, 'val_data'),
@@ -38,7 +41,7 @@ def build_runner(
         'randomness.seed': seed,
         'precision': precision,
         'work_dir': work_dir and str(work_dir),
-        # The config's True would mean: from `load_from`, if that is set.
+        # In a config, True would resume from `load_from` if that is set.
         'resume': 'auto' if resume is True else resume,
     }
     given = {key: value for key, value in named.items() if value is not None}
@@ -46,13 +49,17 @@ def build_runner(
     cfg = load_config(config, cfg_options, given)
     if imports:
         cfg.custom_imports = dict(imports=[*custom_imports(cfg), *imports])
-    kind = find_component(RUNNERS, cfg.runner_type)
-    check_subclass(kind, SelfSupRunner, 'selfsup.engine')
-    return kind(cfg, cfg_options)
+    runner_class = find_component(RUNNERS, cfg.runner_type)
+    check_subclass(runner_class, SelfSupRunner, 'selfsup.engine')
+    return runner_class(cfg, cfg_options)
 
 
 def absolute_data(data: Any, name: str) -> Any:
-    """Make a path absolute, so that `report` finds it from anywhere, or wrap an object."""
+    """Return a path as an absolute path, or wrap a Python object as a dataset.
+
+    An absolute path lets `report` find the data from any folder. `name` is the
+    argument's name, for error messages.
+    """
     if isinstance(data, str | Path) and data:
         return str(Path(data).expanduser().absolute())
     return as_data(data, name)

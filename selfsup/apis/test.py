@@ -1,4 +1,4 @@
-"""`selfsup test`, which is `tools/test.py`."""
+"""`selfsup test` and `tools/test.py`: evaluate weights with a config's settings."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -27,28 +27,30 @@ def test(
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Score `weights` as a run of `config` validates, and return the metrics.
+    """Evaluate `weights` as a run of `config` would validate, and return the metrics.
 
-    It uses the config's `test_dataloader` and `test_evaluator`, or else those for
-    validation. The papers' protocols are in `evaluate`.
+    It uses the config's `test_dataloader` and `test_evaluator`, or else the validation
+    ones. For the papers' protocols, see `evaluate`. Arguments that are not listed here
+    are the same as for `train`.
 
     Args:
-        weights: Their backbone and normalisation replace the config's.
-        data: The labelled training images, which are the kNN's neighbours.
-        val_data: The labelled images to score.
-        work_dir: Where to keep the log. By default it is not kept.
-        out: A JSON file that gets the metrics.
+        weights: The weights to evaluate. Their backbone and normalisation replace the
+            config's.
+        data: Labelled training images, which kNN uses as neighbours.
+        val_data: Labelled images to evaluate on.
+        work_dir: The folder for the log. By default the log is not kept.
+        out: A JSON file to write the metrics to.
     """
     options = {**(cfg_options or {}), 'load_from': None}
     if val_data is not None:
         options['test_cfg.val_data'] = absolute_data(val_data, 'val_data')
-    with process_group_scope(), tempfile.TemporaryDirectory() as scratch:
+    with process_group_scope(), tempfile.TemporaryDirectory() as temp_dir:
         runner = build_runner(
             config,
             options,
             imports,
             data=data,
-            work_dir=work_dir or scratch,
+            work_dir=work_dir or temp_dir,
             precision=precision,
             seed=seed,
             init=weights,
@@ -58,6 +60,6 @@ def test(
         target = None if out is None else prepare_output(out, '.json', inputs)
         metrics = runner.test()
         assert runner.initial_encoder is not None
-        about = describe_weights(runner.initial_encoder)
-        write_result(dict(metrics, **about), target)
+        weights_info = describe_weights(runner.initial_encoder)
+        write_result(dict(metrics, **weights_info), target)
     return metrics

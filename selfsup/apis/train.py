@@ -1,4 +1,4 @@
-"""`selfsup train`."""
+"""`selfsup train`: pretrain an encoder."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,19 +26,22 @@ def train(
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
 ) -> Path:
-    """Pretrain, on all of torchrun's ranks if there are any, and return the work dir.
+    """Pretrain an encoder, and return the work dir. Under torchrun it uses all ranks.
 
     Args:
         config: A path, a shipped config's name, a `Config` or a dict.
-        data: A folder, a list file, shards, or a Python object: see `InMemoryImages`.
-        val_data: Labelled images, for the kNN curve and the best checkpoint.
-        batch_size: The global batch.
-        init: WEIGHTS to start from. Their backbone and normalisation replace the
-            config's.
-        resume: True or 'auto' continues the work dir's run, or starts it if there is
-            none. A path continues from that checkpoint.
-        cfg_options: Overrides by dotted key. The named arguments override these.
-        imports: Modules that register components of your own.
+        data: A folder, a list file, shards, or a Python object (see `InMemoryImages`).
+        val_data: Labelled images, for the kNN curve and to select the best checkpoint.
+        work_dir: The folder for checkpoints and logs.
+        epochs: The length of the run. Schedules scale to it.
+        batch_size: The total batch size over all ranks.
+        precision: 'auto', 'amp', 'fp32', 'bf16' or 'fp16'.
+        init: Initial weights, in any form that `load` accepts. Their backbone and
+            normalisation replace the config's.
+        resume: True or 'auto' resumes the run in the work dir, or starts it if there is
+            none. A path resumes from that checkpoint.
+        cfg_options: Overrides by dotted key. The named arguments take precedence.
+        imports: Modules that register custom components.
     """
     with process_group_scope():
         runner = build_runner(

@@ -1,4 +1,4 @@
-"""`selfsup transfer`."""
+"""`selfsup transfer`: train and evaluate a dense prediction task on an encoder."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,22 +30,25 @@ def transfer(
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Train a detector, segmenter or depth head on `weights`, and score it.
+    """Train a detector, segmenter or depth head on `weights`, and evaluate it.
 
-    The result holds the scores with the config, weights and data. It is saved in the
-    work dir, beside the checkpoint and pictures of a few predictions.
+    Arguments that are not listed here are the same as for `train` and `load`.
 
     Args:
-        config: A file, or the name of one in configs/benchmarks/transfer.
-        data: A folder with a training split and one to score.
-        val_data: Another folder to score.
-        epochs: In place of the config's steps.
-        resume: Continue the run; if it has finished, only score it.
+        config: A file, or the name of a config in configs/benchmarks/transfer.
+        data: A folder with a training split and an evaluation split.
+        val_data: Another folder to evaluate on.
+        out: A JSON file to write the result to.
+        epochs: The length of the run, which replaces the config's number of steps.
+        resume: Resume the run. If it has finished, only evaluate it.
+
+    Returns:
+        The scores, with a description of the config, weights and data. The result is
+        also saved in the work dir, with the checkpoint and images of a few predictions.
     """
+    train_cfg = None if epochs is None else dict(_delete_=True, max_epochs=epochs)
     named = {
-        'train_cfg': epochs
-        if epochs is None
-        else dict(_delete_=True, max_epochs=epochs),
+        'train_cfg': train_cfg,
         'train_dataloader.batch_size': batch_size,
         'randomness.seed': seed,
         'precision': precision,
@@ -62,11 +65,14 @@ def transfer(
     )
 
 
-def _keep_images_seen(cfg: Config, written: Config) -> None:
-    """Give a smaller batch more steps, as its rate is lower."""
+def _keep_images_seen(cfg: Config, original: Config) -> None:
+    """Scale `max_steps` so that training sees as many images as in `original`.
+
+    A smaller batch has a lower learning rate, so it needs more steps.
+    """
     steps = cfg.train_cfg.get('max_steps')
     batch = cfg.train_dataloader.get('batch_size')
     check_count('batch_size', batch)
     if isinstance(steps, int):
-        own = written.train_dataloader.get('batch_size', batch)
-        cfg.train_cfg.max_steps = math.ceil(steps * own / batch)
+        original_batch = original.train_dataloader.get('batch_size', batch)
+        cfg.train_cfg.max_steps = math.ceil(steps * original_batch / batch)

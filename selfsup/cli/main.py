@@ -1,4 +1,4 @@
-"""The `selfsup` command: parse arguments, call a verb, tell a mistake once."""
+"""The `selfsup` command: parses arguments, calls the API and prints an error once."""
 
 import errno
 import io
@@ -17,7 +17,8 @@ from selfsup.distributed.launchers import LAUNCHER
 from selfsup.distributed.ranks import die_with_parent, launched_ranks
 from selfsup.errors import Stopped, UserError, is_transient
 
-# It names a link to make, whose target is the status.
+# The launcher sets this variable to a path. To exit without a restart, a rank creates
+# a symlink there whose target is its exit status.
 FINAL_STATUS = 'SELFSUP_FINAL_STATUS'
 
 
@@ -25,14 +26,18 @@ def _run(argv: Sequence[str] | None) -> None:
     arguments = parse_arguments(argv)
     if launcher := arguments.pop('launcher', None):
         os.environ[LAUNCHER] = launcher
-    verb = getattr(selfsup, arguments.pop('function'))
+    function = getattr(selfsup, arguments.pop('function'))
     if 'cfg_options' in arguments:
         arguments['cfg_options'] = parse_options(arguments['cfg_options'])
-    verb(**arguments)
+    function(**arguments)
 
 
 def _first_to_fail() -> bool:
-    """Let one of a node's ranks speak: the others repeat it, or fail because of it."""
+    """Return whether this is the first rank on its node to fail.
+
+    Only that rank prints its error: the others have the same one, or fail because of
+    it.
+    """
     if not (error_file := os.environ.get('TORCHELASTIC_ERROR_FILE')):
         return True
     try:
@@ -43,45 +48,44 @@ def _first_to_fail() -> bool:
     return True
 
 
-def _leave(status: int, final: bool) -> NoReturn:
-    """Exit. If a restart would not help, tell our launcher that this is `final`."""
+def _exit(status: int, final: bool) -> NoReturn:
+    """Exit with `status`. If `final`, signal the launcher not to restart the ranks."""
     if 'TORCHELASTIC_ERROR_FILE' not in os.environ and launched_ranks() == 1:
         sys.exit(status)
     with suppress(OSError):  # The disk may be full.
         sys.stdout.flush()
         sys.stderr.flush()
     if final and (path := os.environ.get(FINAL_STATUS)):
-        with suppress(OSError):  # The launcher may be gone, or have its answer.
+        with suppress(OSError):  # The launcher may be gone, or the link may exist.
             Path(path).symlink_to(str(status))
     # The process group is still up, and its threads may abort an orderly shutdown.
     os._exit(status)
 
 
-def _tell(error: Exception) -> None:
-    if not isinstance(error, UserError | OSError) or os.environ.get(
-        'SELFSUP_TRACEBACK'
-    ):
+def _print_error(error: Exception) -> None:
+    is_expected = isinstance(error, UserError | OSError)
+    if not is_expected or os.environ.get('SELFSUP_TRACEBACK'):
         traceback.print_exc()
         return
-    full = getattr(error, 'errno', None) in (errno.ENOSPC, errno.EDQUOT)
-    mend = (
-        '. Free some space; --resume continues a run from its last checkpoint.' * full
-    )
-    print(f'selfsup: error: {error}{mend}', file=sys.stderr)
+    hint = ''
+    if getattr(error, 'errno', None) in (errno.ENOSPC, errno.EDQUOT):
+        hint = '. Free some space; --resume continues a run from its last checkpoint.'
+    print(f'selfsup: error: {error}{hint}', file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be UTF-8.
+    """Run the `selfsup` command with `argv`, which defaults to `sys.argv[1:]`."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # File names may not be valid UTF-8.
         sys.stdout.reconfigure(errors='backslashreplace')
     if 'TORCHELASTIC_ERROR_FILE' in os.environ:
-        die_with_parent()  # or the ranks of a killed torchrun would hold the work dir
+        die_with_parent()  # Otherwise orphaned ranks would keep the work dir locked.
     try:
         _run(argv)
     except KeyboardInterrupt:
-        _leave(128 + signal.SIGINT, final=True)
+        _exit(128 + signal.SIGINT, final=True)
     except Stopped as stop:  # torchrun sends SIGTERM before it restarts the ranks.
-        _leave(128 + stop.number, final=stop.number != signal.SIGTERM)
+        _exit(128 + stop.number, final=stop.number != signal.SIGTERM)
     except Exception as error:
-        if speaks := _first_to_fail():
-            _tell(error)
-        _leave(1, final=speaks and not is_transient(error))
+        if is_first := _first_to_fail():
+            _print_error(error)
+        _exit(1, final=is_first and not is_transient(error))

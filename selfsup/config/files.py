@@ -17,7 +17,7 @@ _PREFIX = 'selfsup::'
 
 
 def shipped_configs() -> list[str]:
-    """List the names, such as `msn/vit_b`, of the shipped pretraining configs."""
+    """Return the names of the built-in pretraining configs, such as `msn/vit_b`."""
     paths = SHIPPED.glob('[!_]*/*.py')
     return sorted(f'{path.parent.name}/{path.stem}' for path in paths)
 
@@ -28,7 +28,7 @@ def shipped_benchmarks(folder: str) -> dict[str, Path]:
 
 
 def find_config(config: str | Path) -> Path:
-    """Turn a path, or the name of a shipped config, into a path."""
+    """Return the path of a config, given its path or the name of a built-in one."""
     if Path(config).is_file():
         return Path(config)
     name = _short_name(config)
@@ -40,10 +40,10 @@ def find_config(config: str | Path) -> Path:
 
 
 def find_benchmark(folder: str, config: str | Path, what: str) -> Path:
-    """Turn a path, or the name of a config in `benchmarks/<folder>`, into a path.
+    """Return the path of a config, given its path or name in `benchmarks/<folder>`.
 
     Args:
-        what: What such a config is called in an error message.
+        what: The kind of config, such as 'transfer config', for error messages.
     """
     if Path(config).is_file():
         return Path(config)
@@ -58,27 +58,30 @@ def _short_name(config: str | Path) -> str:
 
 
 def read_benchmark(folder: str, config: str | Path, what: str) -> dict[str, Any]:
-    """Return the values of the file that `find_benchmark` finds."""
+    """Find a config with `find_benchmark`, and return its values."""
     return read_config(find_benchmark(folder, config, what))
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Return a config file's values. Its `_base_` may name `selfsup::FILE`."""
+    """Return a config file's values, merged with those of its `_base_` files.
+
+    In `_base_`, `selfsup::FILE` refers to a built-in config.
+    """
     try:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as temp_dir:
             cfg = Config.fromfile(
-                _with_prefix_resolved(path, Path(scratch)),
+                _with_prefix_resolved(path, Path(temp_dir)),
                 import_custom_modules=False,
-                # MMEngine would also call any config lazy that has an import.
+                # By default, MMEngine treats any config with an import as lazy.
                 lazy_import=b'with read_base()' in path.read_bytes(),
             )
         return values_of(cfg)
-    except Exception as error:  # A config is the user's program: anything can fail.
+    except Exception as error:  # A config is user code and can raise anything.
         raise UserError(f'Cannot read the config {path}: {error}') from error
 
 
 def values_of(cfg: Config | Mapping[str, Any]) -> dict[str, Any]:
-    """Copy a config into plain dicts, without its imports and `_` variables."""
+    """Copy a config to plain dicts, without imports and names that start with `_`."""
     return {
         key: copy_containers(value)
         for key, value in cfg.items()
@@ -99,15 +102,15 @@ def copy_containers(value: Any) -> Any:
     return value
 
 
-def _with_prefix_resolved(path: Path, scratch: Path) -> Path:
-    """Return `path`, or a copy in `scratch` whose `_base_` has absolute paths.
+def _with_prefix_resolved(path: Path, temp_dir: Path) -> Path:
+    """Return `path`, or a copy in `temp_dir` whose `_base_` has absolute paths.
 
     MMEngine resolves `package::` only for a fixed list of packages.
     """
     path = path.absolute()
     if path.suffix != '.py' or path.is_relative_to(SHIPPED) or not path.is_file():
         return path
-    copy = Path(tempfile.mkdtemp(dir=scratch), path.name)
+    copy = Path(tempfile.mkdtemp(dir=temp_dir), path.name)
     Config._substitute_predefined_vars(str(path), str(copy))  # such as fileDirname
     Config._substitute_env_variables(str(copy), str(copy))
     text = copy.read_text(encoding='utf-8')
@@ -116,10 +119,10 @@ def _with_prefix_resolved(path: Path, scratch: Path) -> Path:
         return path
     names = eval(ast.unparse(node.value))  # as MMEngine does
     names = names if isinstance(names, list) else [names]
-    bases = [_resolve_base(name, path.parent, scratch) for name in names]
+    bases = [_resolve_base(name, path.parent, temp_dir) for name in names]
     if bases == [name if '::' in name else str(path.parent / name) for name in names]:
         return path
-    # The same number of lines, so that an error still names the right one.
+    # Keep the number of lines, so that errors report the right line number.
     lines, first, last = text.split('\n'), node.lineno - 1, node.end_lineno or 0
     lines[first:last] = [f'_base_ = {bases!r}', *[''] * (last - first - 1)]
     copy.write_text('\n'.join(lines), encoding='utf-8')
@@ -130,10 +133,12 @@ def _is_base(node: ast.stmt) -> bool:
     return isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == '_base_'
 
 
-def _resolve_base(name: str, folder: Path, scratch: Path) -> str:
+def _resolve_base(name: str, folder: Path, temp_dir: Path) -> str:
     if not name.startswith(_PREFIX):
         return (
-            name if '::' in name else str(_with_prefix_resolved(folder / name, scratch))
+            name
+            if '::' in name
+            else str(_with_prefix_resolved(folder / name, temp_dir))
         )
     path = SHIPPED / f'{_short_name(name)}.py'
     return str(path if path.is_file() else find_config(name))

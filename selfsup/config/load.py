@@ -1,4 +1,4 @@
-"""Loading a run's config: its defaults, options and checks, in one place."""
+"""Loading a run's config: applying defaults and overrides, and checking its keys."""
 
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,12 +20,12 @@ from selfsup.config.mmengine_keys import translate
 from selfsup.config.type_names import storable, with_type_names
 from selfsup.errors import UserError, check_choice, suggest
 
-# A path, a shipped config's name, or a config that is already read.
+# A path, a shipped config's name, or an already loaded config.
 ConfigLike: TypeAlias = str | Path | Config | Mapping[str, Any]
 Options = Mapping[str, Any] | None
 
 DATA_ROOT = 'train_dataloader.dataset.root'
-NOT_FOR_TRANSFER = ('micro_batch', 'fsdp')  # defaults that it refuses
+NOT_FOR_TRANSFER = ('micro_batch', 'fsdp')  # default keys that `transfer` rejects
 
 _TRAINING_KEYS = ('model', 'train_dataloader', 'optim_wrapper', 'train_cfg')
 _OPTIONAL_KEYS = (
@@ -65,13 +65,13 @@ _PRETRAINING_KEYS = (
 
 
 def load_config(config: ConfigLike, *options: Options) -> Config:
-    """Return a pretraining config, complete with the defaults and checked.
+    """Load and check a pretraining config, with the defaults filled in.
 
     It also imports the config's `custom_imports`.
 
     Args:
         config: A path, a shipped config's name, an MMEngine `Config` or a dict.
-        options: Dicts of changes by dotted key. Later ones override earlier ones.
+        options: Dicts of overrides by dotted key. Later ones take precedence.
     """
     if isinstance(config, str | Path):
         config = find_config(config)
@@ -80,7 +80,7 @@ def load_config(config: ConfigLike, *options: Options) -> Config:
 
 
 def load_transfer_config(config: ConfigLike, *options: Options) -> Config:
-    """Return a config of `selfsup transfer`, as `load_config` does for pretraining."""
+    """Like `load_config`, but for a config of `selfsup transfer`."""
     if isinstance(config, str | Path):
         config = find_benchmark('transfer', config, 'transfer config')
     required = ('data', 'pipeline', 'test_view', *_TRAINING_KEYS)
@@ -94,15 +94,16 @@ def _load(
     optional: Iterable[str],
 ) -> Config:
     if isinstance(config, Path):
-        path, written = config, read_config(config)
+        path, raw_values = config, read_config(config)
     else:
         name = config.filename if isinstance(config, Config) else None
-        path, written = name and Path(name), values_of(config)  # type: ignore[assignment]
+        path, raw_values = name and Path(name), values_of(config)  # type: ignore[assignment]
     known, source = [*required, *optional], path or 'The config'
-    written = _without_helper_variables(written, known, source)
-    for key in (key for each in filter(None, options) for key in each):
-        check_choice('config key', key.split('.')[0], known)
-    cfg = with_defaults(written, *options, path=path)
+    raw_values = _without_helper_variables(raw_values, known, source)
+    for overrides in filter(None, options):
+        for key in overrides:
+            check_choice('config key', key.split('.')[0], known)
+    cfg = with_defaults(raw_values, *options, path=path)
     if missing := [key for key in required if key not in cfg]:
         raise UserError(
             f'{source} lacks {", ".join(missing)}. Start from a complete config: '
@@ -113,17 +114,17 @@ def _load(
 
 
 def _without_helper_variables(
-    written: dict[str, Any], known: Collection[str], source: object
+    raw_values: dict[str, Any], known: Collection[str], source: object
 ) -> dict[str, Any]:
-    """Drop variables such as `train_pipeline` whose value a known key holds.
+    """Drop helper variables, such as `train_pipeline`, that a known key uses.
 
-    Any other unknown key is a typo, or a change that would have no effect.
+    Any other unknown key raises `UserError`: it is a typo, or would have no effect.
     """
-    values = {key: value for key, value in written.items() if key in known}
-    unknown = {key: value for key, value in written.items() if key not in known}
+    values = {key: value for key, value in raw_values.items() if key in known}
+    unknown = {key: value for key, value in raw_values.items() if key not in known}
     used = list(_nested_values(storable(values))) if unknown else []
     for key, value in unknown.items():
-        # A number could equal some setting by chance.
+        # Numbers never count as used, since one could equal a setting by chance.
         if (
             not isinstance(value, str | dict | list | tuple)
             or storable(value) not in used
@@ -145,9 +146,10 @@ def _nested_values(value: Any) -> Iterator[Any]:
 def with_defaults(
     values: Mapping[str, Any], *options: Options, path: Path | None = None
 ) -> Config:
-    """Complete `values` with the defaults of every run, and then apply `options`.
+    """Merge `values` into the runtime defaults, and then apply `options`.
 
     Args:
+        options: Dicts of overrides by dotted key. Later ones take precedence.
         path: The file that the values came from.
     """
     defaults = read_config(SHIPPED / '_base_' / 'runtime.py')
@@ -158,18 +160,18 @@ def with_defaults(
 def changed_config(cfg: Config, *options: Options) -> Config:
     """Return a copy of a loaded config, with more options applied."""
     values = values_of(cfg)
-    for each in filter(None, options):
-        values = translate(_with_options(values, with_type_names(dict(each))))
+    for overrides in filter(None, options):
+        values = translate(_with_options(values, with_type_names(dict(overrides))))
     return _as_config(values, cfg.filename)
 
 
 def _as_config(values: dict[str, Any], path: str | Path | None) -> Config:
-    # With no text, MMEngine would read the file again, which may be gone.
+    # Without `cfg_text`, MMEngine would reread the file, which may no longer exist.
     return Config(values, filename=path and str(path), cfg_text='\n')
 
 
 def _with_options(values: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """Apply `options`, which also override the other spelling of their setting."""
+    """Apply `options`, and update the keys that set the same thing by another name."""
     if 'train_cfg.max_epochs' in options:
         options = {'train_cfg.max_iters': None} | options
     values = apply_options(values, options)
@@ -180,22 +182,25 @@ def _with_options(values: dict[str, Any], options: dict[str, Any]) -> dict[str, 
 
 
 def check_backbone(cfg: Mapping[str, Any]) -> None:
-    """Refuse a config that leaves its backbone to `--init`, such as an `adapt` one."""
+    """Raise `UserError` if the config has no backbone.
+
+    Configs such as `simclr/adapt` get their backbone from `--init`.
+    """
     if isinstance(cfg['model'], Mapping) and cfg['model'].get('backbone') in (None, {}):
         raise UserError(
-            'The config names no backbone. Train it with --init and the weights to '
+            'The config has no backbone. Train it with --init and the weights to '
             'start from, such as timm:resnet50.a1_in1k, or set model.backbone.'
         )
 
 
 def custom_imports(cfg: Mapping[str, Any]) -> list[str]:
-    """List the modules that register a config's own components."""
+    """Return the module names in a config's `custom_imports`."""
     imports = (cfg.get('custom_imports') or {}).get('imports', [])
     return [imports] if isinstance(imports, str) else list(imports)
 
 
 def import_modules(names: Iterable[str], *folders: Path) -> None:
-    """Import users' modules, looking in the current folder and in `folders` too."""
+    """Import user modules, adding the current folder and `folders` to `sys.path`."""
     for name in names:
         for folder in (Path.cwd(), *folders):
             if (entry := str(folder.resolve())) not in sys.path:

@@ -8,13 +8,17 @@ from selfsup.errors import UserError
 
 
 def merge_config(base: Any, new: Any) -> Any:
-    """Merge dicts key by key, unless `new` names another type or sets `_delete_`."""
+    """Return `new` merged recursively into a copy of `base`.
+
+    A dict in `new` replaces the one in `base`, instead of being merged into it, if it
+    has a different `type` or sets `_delete_`.
+    """
     if not isinstance(new, dict):
         return copy_containers(new)
-    keeps = isinstance(base, dict) and not new.get('_delete_')
-    if keeps and new.get('type', base.get('type')) != base.get('type'):
-        keeps = False
-    merged = copy_containers(base) if keeps else {}
+    keep_base = isinstance(base, dict) and not new.get('_delete_')
+    if keep_base and new.get('type', base.get('type')) != base.get('type'):
+        keep_base = False
+    merged = copy_containers(base) if keep_base else {}
     for key, value in new.items():
         if key != '_delete_':
             merged[key] = merge_config(merged.get(key), value)
@@ -26,28 +30,30 @@ def apply_options(
 ) -> dict[str, Any]:
     """Return a copy of `values` with options such as `{'model.neck.init': 0.02}`."""
     changed = copy_containers(dict(values))
-    for each in filter(None, options):
-        for key, value in each.items():
+    for overrides in filter(None, options):
+        for key, value in overrides.items():
             _set_option(changed, key, value)
     return changed
 
 
 def _set_option(values: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = key.split('.')
-    holder: Any = values
+    container: Any = values
     try:
         for part in parents:
-            if not isinstance(holder, dict):
-                holder = holder[int(part)]
+            if not isinstance(container, dict):
+                container = container[int(part)]
                 continue
-            if holder.get(part) is None:
-                holder[part] = {}
-            holder = holder[part]
-        if isinstance(holder, dict):
-            holder[last] = merge_config(holder.get(last), value)
-        elif int(last) == len(holder):
-            holder.append(value)
+            if container.get(part) is None:
+                container[part] = {}
+            container = container[part]
+        if isinstance(container, dict):
+            container[last] = merge_config(container.get(last), value)
+        elif int(last) == len(container):
+            container.append(value)
         else:
-            holder[int(last)] = merge_config(holder[int(last)], value)
+            container[int(last)] = merge_config(container[int(last)], value)
     except (AttributeError, IndexError, TypeError, ValueError) as error:
-        raise UserError(f'Cannot set {key}: the config has no such place.') from error
+        raise UserError(
+            f'Cannot set {key}: the config has no such key or list index.'
+        ) from error

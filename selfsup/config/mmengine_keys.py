@@ -1,6 +1,7 @@
-"""Translating MMEngine's config keys into ours, so that each setting has one form.
+"""Translating MMEngine's config keys to selfsup's, so that each setting has one form.
 
-A value that cannot be honoured is refused by name. Translating twice changes nothing.
+An unsupported value raises an error that names its key. Translating a config a second
+time changes nothing.
 """
 
 from collections.abc import Mapping
@@ -19,10 +20,13 @@ _BUILT_IN_SAMPLERS = ('DefaultSampler', 'InfiniteSampler')
 
 
 def translate(values: Values) -> Values:
-    """Return a config's values with MMEngine's keys replaced by ours."""
+    """Return a config's values with MMEngine's keys replaced by selfsup's."""
     values = with_type_names(values)
-    _expect(
-        values, 'default_scope', 'selfsup', "Name other parts as 'mmpretrain.NAME'."
+    _pop_fixed_option(
+        values,
+        'default_scope',
+        'selfsup',
+        "Refer to mmpretrain's components as 'mmpretrain.NAME'.",
     )
     for section in ('optim_wrapper', 'train_dataloader', 'train_cfg', 'randomness'):
         if not isinstance(values.get(section, {}), dict):
@@ -33,7 +37,7 @@ def translate(values: Values) -> Values:
     _translate_train_dataloader(values.get('train_dataloader', {}))
     _translate_validation(values, _translate_train_cfg(values.get('train_cfg', {})))
     _translate_test(values)
-    _expect(
+    _pop_fixed_option(
         values.get('randomness', {}),
         'randomness.diff_rank_seed',
         False,
@@ -42,14 +46,16 @@ def translate(values: Values) -> Values:
     return values
 
 
-def _expect(section: Values, key: str, honoured: Any, advice: str = '') -> None:
-    """Remove a key whose only supported value is what we do anyway."""
+def _pop_fixed_option(
+    section: Values, key: str, supported: Any, advice: str = ''
+) -> None:
+    """Remove `key` from `section`, and raise unless it is unset or `supported`."""
     value = section.pop(key.rpartition('.')[2], None)
     if isinstance(value, Mapping) and list(value) == ['type']:
         value = value['type']
-    if value not in (None, honoured):
+    if value not in (None, supported):
         raise UserError(
-            f'{key}={value!r} is not supported, only {honoured!r}. {advice}'.strip()
+            f'{key}={value!r} is not supported, only {supported!r}. {advice}'.strip()
         )
 
 
@@ -63,12 +69,12 @@ def _translate_optim_wrapper(values: Values) -> None:
     kind = wrapper.pop('type', 'OptimWrapper')
     check_choice('optim_wrapper.type', kind, ['OptimWrapper', 'AmpOptimWrapper'])
     if kind == 'AmpOptimWrapper':
-        _expect(wrapper, 'optim_wrapper.loss_scale', 'dynamic')
+        _pop_fixed_option(wrapper, 'optim_wrapper.loss_scale', 'dynamic')
         dtype = wrapper.pop('dtype', None)
         dtype = dtype and str(dtype).removeprefix('torch.')
         check_choice('optim_wrapper.dtype', dtype or 'float16', ['bfloat16', 'float16'])
         values['precision'] = _AMP_DTYPES[dtype]
-    _expect(
+    _pop_fixed_option(
         wrapper,
         'optim_wrapper.constructor',
         'DefaultOptimWrapperConstructor',
@@ -76,8 +82,8 @@ def _translate_optim_wrapper(values: Values) -> None:
     )
     if 'clip_grad' in wrapper:
         clip = dict(wrapper.pop('clip_grad') or dict(max_norm=None))
-        _expect(clip, 'optim_wrapper.clip_grad.type', 'norm')
-        _expect(clip, 'optim_wrapper.clip_grad.norm_type', 2)
+        _pop_fixed_option(clip, 'optim_wrapper.clip_grad.type', 'norm')
+        _pop_fixed_option(clip, 'optim_wrapper.clip_grad.norm_type', 2)
         for key in clip:
             check_choice('key of optim_wrapper.clip_grad', key, ['max_norm'])
         if not clip:
@@ -88,7 +94,7 @@ def _translate_optim_wrapper(values: Values) -> None:
     counts = wrapper.pop('accumulative_counts', 1)
     check_count('optim_wrapper.accumulative_counts', counts)
     if counts > 1:
-        # MMEngine adds batches up, where `accumulate` divides one.
+        # MMEngine accumulates several batches, while `accumulate` splits one batch.
         loader = values.setdefault('train_dataloader', {})
         check_count('train_dataloader.batch_size', loader.get('batch_size'))
         if values.get('accumulate', 1) != 1:
@@ -107,26 +113,26 @@ def _translate_auto_scale_lr(values: Values) -> None:
             scaling['rule'] = 'linear'
 
 
-def _drop_loader_details(loader: Values, name: str, training: bool) -> None:
-    """Remove the options of a DataLoader that ours has built in."""
-    for key in ('persistent_workers', 'pin_memory'):  # They change only the speed.
+def _drop_builtin_loader_options(loader: Values, name: str, training: bool) -> None:
+    """Remove the `DataLoader` options whose behaviour selfsup's loader has built in."""
+    for key in ('persistent_workers', 'pin_memory'):  # These only affect speed.
         loader.pop(key, None)
-    _expect(loader, f'{name}.drop_last', training)
-    _expect(loader, f'{name}.collate_fn', 'default_collate')
+    _pop_fixed_option(loader, f'{name}.drop_last', training)
+    _pop_fixed_option(loader, f'{name}.collate_fn', 'default_collate')
     sampler = loader.get('sampler')
     if isinstance(sampler, dict) and sampler.get('type') in _BUILT_IN_SAMPLERS:
         del loader['sampler'], sampler['type']
         if training:
-            _expect(sampler, f'{name}.sampler.shuffle', True)
+            _pop_fixed_option(sampler, f'{name}.sampler.shuffle', True)
         for key in sampler:
             check_choice(f'key of {name}.sampler', key, ['shuffle'])
 
 
 def _translate_train_dataloader(loader: Values) -> None:
-    _drop_loader_details(loader, 'train_dataloader', training=True)
+    _drop_builtin_loader_options(loader, 'train_dataloader', training=True)
     dataset = loader.get('dataset')
     if isinstance(dataset, dict) and dataset.get('data_root'):
-        dataset.pop('root', None)  # `data_root` is the user's, and `root` is inherited.
+        dataset.pop('root', None)  # The user set `data_root`; `root` is inherited.
 
 
 def _translate_train_cfg(train_cfg: Values) -> bool:
@@ -138,21 +144,24 @@ def _translate_train_cfg(train_cfg: Values) -> bool:
     has_iters = train_cfg.get('max_iters') is not None
     if by_epoch is not None and by_epoch == has_iters:
         raise UserError(
-            'train_cfg must set max_iters if it counts in iterations, and must not if '
-            'it counts in epochs.'
+            'train_cfg must set max_iters for an iteration-based loop, and must not '
+            'set it for an epoch-based loop.'
         )
     if has_iters:
-        train_cfg.pop('max_epochs', None)  # It is inherited.
+        train_cfg.pop('max_epochs', None)  # It comes from a base config.
     return not has_iters
 
 
 def _scoring_options(values: Values, mode: str) -> Values:
-    """Turn the `_dataloader` and `_evaluator` of 'val' or 'test' into a monitor's keys."""
+    """Convert `<mode>_dataloader` and `<mode>_evaluator` to `MonitorHook` options.
+
+    `mode` is 'val' or 'test'.
+    """
     name = f'{mode}_dataloader'
     loader = values.pop(name, None) or {}
     if not isinstance(loader, dict):
         raise UserError(f'{name} must be a dict(dataset=...), not {loader!r}.')
-    _drop_loader_details(loader, name, training=False)
+    _drop_builtin_loader_options(loader, name, training=False)
     for key in loader:
         check_choice(f'key of {name}', key, ['dataset', 'batch_size', 'num_workers'])
     if 'dataset' in loader:
@@ -164,8 +173,9 @@ def _scoring_options(values: Values, mode: str) -> Values:
 
 def _translate_validation(values: Values, by_epoch: bool) -> None:
     loop = dict(values.pop('val_cfg', None) or {})
-    _expect(loop, 'val_cfg.type', 'ValLoop')
-    for key in loop:
+    _pop_fixed_option(loop, 'val_cfg.type', 'ValLoop')
+    if loop:
+        key = next(iter(loop))
         raise UserError(f'val_cfg.{key} is not supported. See default_hooks.monitor.')
     options, train_cfg = _scoring_options(values, 'val'), values.get('train_cfg', {})
     hooks = values['default_hooks'] = values.get('default_hooks') or {}
@@ -184,6 +194,6 @@ def _translate_validation(values: Values, by_epoch: bool) -> None:
 
 def _translate_test(values: Values) -> None:
     loop = dict(values.pop('test_cfg', None) or {})
-    _expect(loop, 'test_cfg.type', 'TestLoop')
+    _pop_fixed_option(loop, 'test_cfg.type', 'TestLoop')
     if options := merge_config(loop, _scoring_options(values, 'test')):
         values['test_cfg'] = options

@@ -1,4 +1,4 @@
-"""A config as it is written to a file."""
+"""Formatting a config as Python source, to save it to a file."""
 
 import keyword
 import math
@@ -13,18 +13,19 @@ _LINE_LENGTH, _INDENT = 88, '    '
 
 
 class StoredConfig(Config):
-    """Holds only plain values, and formats them itself.
+    """A `Config` that holds only plain values and has its own fast formatter.
 
-    MMEngine sorts the keys and calls yapf, which adds half a second to every start.
+    MMEngine's formatter sorts the keys and calls yapf, which adds 0.5 s to startup.
     """
 
     @classmethod
     def of(cls, cfg: Config) -> 'StoredConfig':
-        """Return the storable form of `cfg`."""
+        """Return a copy of `cfg` with its classes and objects made plain values."""
         return cls(storable(values_of(cfg)))
 
     @property
     def pretty_text(self) -> str:
+        """The config as Python source, with its keys in their original order."""
         return ''.join(
             f'{key} = {_format(value, "", len(key) + 3)}\n'
             for key, value in values_of(self).items()

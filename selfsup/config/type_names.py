@@ -1,4 +1,4 @@
-"""Naming the classes and objects in a config, so that checkpoints can store it."""
+"""Replacing a config's classes and objects by names, to store it in checkpoints."""
 
 import math
 import os
@@ -11,12 +11,12 @@ from selfsup.registry import LazyRegistry, qualified_type
 _REGISTRIES = [
     each for each in vars(registry).values() if isinstance(each, LazyRegistry)
 ]
-_MAX_ARRAY_SIZE = 10**5  # A larger array or tensor is data, and not a setting.
+_MAX_ARRAY_SIZE = 10**5  # Larger arrays and tensors are data, and are not stored.
 _PREFIXED_LIBRARIES = ('mmpretrain', 'torchvision')
 
 
 def registered_name(kind: type) -> str | None:
-    """Return the `type` that builds a class in a config, if any does."""
+    """Return the config `type` that builds the class `kind`, or None."""
     library = kind.__module__.partition('.')[0]
     if library in _PREFIXED_LIBRARIES:
         return f'{library}.{kind.__name__}'
@@ -24,7 +24,7 @@ def registered_name(kind: type) -> str | None:
 
 
 def with_type_names(value: Any) -> Any:
-    """Write each `type` in one form: its registered name, with `_scope_` as a prefix.
+    """Normalise each nested `type` to its registered name, prefixed by any `_scope_`.
 
     A class that is not registered stays a class.
     """
@@ -36,14 +36,14 @@ def with_type_names(value: Any) -> Any:
     if isinstance(name, type):
         name = registered_name(name) or name
     scope = str(name).rpartition('.')[0]
-    if scope == 'mmpretrain':  # Its parts are built in its own scope.
+    if scope == 'mmpretrain':  # Its nested configs are built in mmpretrain's scope.
         return {key: value[key] for key in value if key != '_scope_'} | dict(type=name)
     named = {key: with_type_names(value[key]) for key in value if key != '_scope_'}
     return named | dict(type=name) if 'type' in value else named
 
 
 def storable(value: Any) -> Any:
-    """Return a config with only numbers, text, lists and dicts.
+    """Return `value` with only None, numbers, strings, lists, tuples and dicts.
 
     A built object becomes its `to_config()`, or else a dict with only its `type`.
     """

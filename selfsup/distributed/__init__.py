@@ -1,1 +1,1 @@
-"""This machine and its processes: devices, limits, launchers and the process group."""
+"""Devices, resource limits, launchers, the process group and shared memory."""

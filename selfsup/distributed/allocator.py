@@ -1,4 +1,4 @@
-"""How a rank uses its host while it works: memory, cores and the terminal."""
+"""Tuning of glibc's memory allocator for work on a CPU."""
 
 import ctypes
 from collections.abc import Iterator
@@ -16,10 +16,10 @@ _reusing = ContextVar('reusing', default=False)
 
 @contextmanager
 def reuse_host_memory(device: torch.device) -> Iterator[None]:
-    """On a CPU, have glibc keep freed memory for the next step.
+    """If `device` is a CPU, make glibc keep freed memory for the next step.
 
-    It otherwise returns each large activation to the kernel, and faulting the pages in
-    again takes a tenth of a step or more.
+    By default glibc returns each large activation to the kernel, and the resulting page
+    faults take 10% of a step or more.
     """
     if device.type != 'cpu' or _reusing.get():
         yield

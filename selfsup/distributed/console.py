@@ -1,4 +1,4 @@
-"""Telling the user from one rank only."""
+"""Console output from rank 0 only."""
 
 import sys
 from collections.abc import Iterable
@@ -11,23 +11,24 @@ from rich.progress import track
 T = TypeVar('T')
 
 
-def _speaks() -> bool:
+def _is_rank0() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def printable(text: str) -> str:
-    """Escape the bytes of a file name that is not UTF-8."""
+    """Escape the non-UTF-8 bytes that file names in `text` may contain."""
     return text.encode(errors='backslashreplace').decode()
 
 
 def print_notes(*lines: str) -> None:
-    """Print remarks on rank 0's standard error."""
-    for line in lines if _speaks() else ():
-        print(printable(line), file=sys.stderr)
+    """Print `lines` to standard error, on rank 0 only."""
+    if _is_rank0():
+        for line in lines:
+            print(printable(line), file=sys.stderr)
 
 
 def progress_bar(items: Iterable[T], text: str, total: int) -> Iterable[T]:
-    """Show the progress through `items`, if rank 0 has a terminal."""
+    """Iterate over `items` with a progress bar, shown on rank 0 in a terminal."""
     console = Console(stderr=True)
-    hidden = not (_speaks() and console.is_terminal)
+    hidden = not (_is_rank0() and console.is_terminal)
     return track(items, text, total, console=console, transient=True, disable=hidden)

@@ -1,4 +1,4 @@
-"""Between whole tensors, which checkpoints hold, and FSDP2's shards of them."""
+"""FSDP2 sharding, and conversion between shards and the full tensors in checkpoints."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,21 +10,28 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 
 def is_sharded(value: Any) -> bool:
-    return hasattr(value, 'full_tensor')  # Importing DTensor takes a second.
+    """Return whether `value` is a `DTensor`."""
+    return hasattr(value, 'full_tensor')  # Avoids the 1 s import of DTensor.
 
 
 def full_tensor(value: Any) -> Any:
-    """Put a sharded tensor together. All ranks call it."""
+    """All-gather a sharded tensor, or return any other value. Call it on all ranks."""
     return value.full_tensor() if is_sharded(value) else value
 
 
 def local_tensors(tensors: Sequence[Any]) -> list[Tensor]:
-    """Return this rank's parts, for changing them in place."""
-    return [each._local_tensor if is_sharded(each) else each for each in tensors]
+    """Return this rank's shard of each tensor, for in-place updates."""
+    return [
+        tensor._local_tensor if is_sharded(tensor) else tensor for tensor in tensors
+    ]
 
 
 def gather_state(state: Any) -> Any:
-    """Put shards together on rank 0's host, one tensor at a time."""
+    """Gather the sharded tensors in a nested `state` to the CPU of rank 0.
+
+    Call it on all ranks. Tensors are gathered one at a time, and the other ranks get
+    None for each of them.
+    """
 
     def gather(value: Any) -> Any:
         if not is_sharded(value):
@@ -39,9 +46,9 @@ def gather_state(state: Any) -> Any:
 
 @torch.no_grad()
 def copy_with_layout(like: Any, value: Tensor) -> Tensor:
-    """Copy a whole `value` to the device, strides and shard of `like`.
+    """Copy the full tensor `value` to the device, strides and sharding of `like`.
 
-    Fused optimizers walk a parameter's and its state's memory side by side.
+    Fused optimizers need a parameter and its state to have the same memory layout.
     """
     if not is_sharded(like):
         return torch.empty_like(like).copy_(value)
@@ -53,7 +60,11 @@ def copy_with_layout(like: Any, value: Tensor) -> Tensor:
 
 
 def shard(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
-    """Shard with FSDP2. A block is gathered while it runs, the rest for a whole step."""
+    """Shard `model` in place with FSDP2.
+
+    Each of `blocks` is gathered only while it runs. The remaining parameters stay
+    gathered for the full step.
+    """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

@@ -1,4 +1,4 @@
-"""Communication between the ranks' hosts, over gloo. It never waits for a GPU."""
+"""CPU communication between ranks, over gloo. It never synchronises with a GPU."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,11 +20,11 @@ from selfsup.errors import UserError
 T = TypeVar('T')
 
 
-_BEATS = 20  # in the time that a rank waits
+_HEARTBEATS_PER_TIMEOUT = 20
 
 
 def gather_objects(value: Any) -> list[Any]:
-    """Return every rank's picklable `value`, without waiting for a device."""
+    """All-gather a picklable `value` into a list, in rank order."""
     values = [value] * get_world_size()
     if get_world_size() > 1:
         dist.all_gather_object(values, value, _host_group(dist.group.WORLD))
@@ -33,46 +33,52 @@ def gather_objects(value: Any) -> list[Any]:
 
 @lru_cache(2)
 def _host_group(world: object, purpose: str = 'data') -> Any:
-    """Connect the ranks' hosts: it takes no GPU memory, and notices a dead peer."""
+    """Return a gloo group, which uses no GPU memory and detects a dead peer.
+
+    The arguments are only cache keys: there is one group per `world` and `purpose`.
+    """
     try:
         return dist.new_group(backend='gloo', timeout=timeout())
     except RuntimeError as error:
         error.args = (
-            f'{error}\nIf the nodes never meet, set '
-            'GLOO_SOCKET_IFNAME to the network interface that joins them.',
+            f'{error}\nIf the nodes cannot connect, set '
+            'GLOO_SOCKET_IFNAME to the network interface that links them.',
         )
         raise
 
 
 @contextmanager
 def with_heartbeat() -> Iterator[None]:
-    """Let each rank work for any time, and then wait for all. It does not nest.
+    """Run a block of any duration on each rank, then wait for all ranks.
 
-    A thread gives signs of life meanwhile, so only a dead rank trips the timeout.
+    A background thread sends heartbeats, so only a dead rank causes a timeout. It
+    cannot be nested.
     """
     if get_world_size() == 1:
         yield
         return
     group, done = _host_group(dist.group.WORLD, 'life'), threading.Event()
 
-    def beat() -> None:
+    def send_heartbeats() -> None:
         while True:
-            all_done = torch.tensor(int(done.wait(timeout().total_seconds() / _BEATS)))
+            all_done = torch.tensor(
+                int(done.wait(timeout().total_seconds() / _HEARTBEATS_PER_TIMEOUT))
+            )
             dist.all_reduce(all_done, dist.ReduceOp.MIN, group)
             if all_done.numpy():
                 return
 
     with ThreadPoolExecutor(1) as pool:
-        beating = pool.submit(beat)
+        heartbeat = pool.submit(send_heartbeats)
         try:
             yield
         finally:
             done.set()
-        beating.result()
+        heartbeat.result()
 
 
 def stack_host_tensors(value: Tensor) -> Tensor:
-    """Return (R, ...), every rank's CPU `value`, without waiting for a device."""
+    """All-gather the CPU tensor `value` into (R, ...), for R ranks."""
     stacked = value.repeat(get_world_size(), *[1] * value.ndim)
     if get_world_size() > 1:
         dist.all_gather(list(stacked), value, _host_group(dist.group.WORLD))
@@ -80,25 +86,33 @@ def stack_host_tensors(value: Tensor) -> Tensor:
 
 
 def collect_rows_(rows: Tensor, bounds: Sequence[int]) -> None:
-    """Fill rank 0's `rows[bounds[r]:bounds[r + 1]]` with rank r's CPU `rows`."""
+    """Gather the CPU `rows` of all ranks into rank 0's `rows`, in place.
+
+    Args:
+        rows: On rank 0 the full output, and on other ranks only their own rows.
+        bounds: R + 1 offsets. Rank r fills `rows[bounds[r]:bounds[r + 1]]` on rank 0.
+    """
     for sender in range(1, get_world_size()):
-        group, own = _host_group(dist.group.WORLD), slice(*bounds[sender : sender + 2])
-        if own.start < own.stop and get_rank() == sender:
+        group, part = _host_group(dist.group.WORLD), slice(*bounds[sender : sender + 2])
+        if part.start < part.stop and get_rank() == sender:
             dist.send(rows, 0, group)
-        elif own.start < own.stop and get_rank() == 0:
-            dist.recv(rows[own], sender, group)
+        elif part.start < part.stop and get_rank() == 0:
+            dist.recv(rows[part], sender, group)
 
 
 def on_rank0(function: Callable[[], T]) -> T:
-    """Call `function` on rank 0, however long it takes, and share its result."""
+    """Call `function` on rank 0, with no time limit, and broadcast its result.
+
+    Call it on all ranks. A `UserError` or `OSError` is raised on all of them.
+    """
     if get_world_size() == 1:
         return function()
     results: list[Any] = [None]
     with with_heartbeat():
         try:
             results[0] = function() if get_rank() == 0 else None
-        except (UserError, OSError) as mistake:
-            results[0] = mistake
+        except (UserError, OSError) as error:
+            results[0] = error
     dist.broadcast_object_list(results, 0, _host_group(dist.group.WORLD))
     if isinstance(results[0], UserError | OSError):
         raise results[0]
@@ -106,11 +120,11 @@ def on_rank0(function: Callable[[], T]) -> T:
 
 
 def on_rank0_with_all_cores(function: Callable[[], T]) -> T:
-    """Call `function` on rank 0, with the cores of the node's waiting ranks."""
+    """Like `on_rank0`, but also use the CPU cores of the node's waiting ranks."""
 
     def with_all_cores() -> T:
         threads = torch.get_num_threads()
-        # More threads than cores spin, and are many times slower.
+        # With more threads than cores, they busy-wait and run many times slower.
         torch.set_num_threads(count := min(threads * local_ranks(), usable_cores()))
         try:
             with threadpool_limits(count, 'blas'):

@@ -1,4 +1,4 @@
-"""Translating the variables of srun and mpirun into those that torchrun sets."""
+"""Translating the environment variables of srun and mpirun to those of torchrun."""
 
 import os
 import re
@@ -8,27 +8,31 @@ from selfsup.distributed.limits import CORES_PER_RANK
 from selfsup.errors import UserError
 
 LAUNCHERS = ('none', 'pytorch', 'slurm', 'mpi')
-# Set to the launcher in use, or by the user as --launcher is.
+# Names the launcher in use. The user may also set it, which equals --launcher.
 LAUNCHER = 'SELFSUP_LAUNCHER'
-_SET_BY = {
+# For each launcher: a variable that it sets, and its name in error messages.
+_LAUNCHER_MARKERS = {
     'pytorch': ('RANK', 'torchrun'),
     'mpi': ('OMPI_COMM_WORLD_SIZE', "Open MPI's mpirun"),
-    # Not SLURM_NTASKS, which a batch script's single process has too.
+    # Not SLURM_NTASKS, which is also set for the single process of a batch script.
     'slurm': ('SLURM_STEP_NUM_TASKS', 'srun'),
 }
-_FIRST_PORT, _PORTS = 20_000, 10_000  # below Linux's range for outgoing connections
+_FIRST_PORT, _NUM_PORTS = 20_000, 10_000  # below Linux's ephemeral port range
 
 
 def adopt_launcher() -> None:
-    """Set RANK, WORLD_SIZE and the like from whichever launcher started us."""
+    """Set RANK, WORLD_SIZE and related variables from this process's launcher."""
     launcher = os.environ.get(LAUNCHER)
     if launcher is None:
-        started = (name for name in _SET_BY if _was_started_by(name))
+        started = (name for name in _LAUNCHER_MARKERS if _was_started_by(name))
         launcher = next(started, 'none')
-    elif launcher in _SET_BY and _SET_BY[launcher][0] not in os.environ:
+    elif (
+        launcher in _LAUNCHER_MARKERS
+        and _LAUNCHER_MARKERS[launcher][0] not in os.environ
+    ):
         raise UserError(
-            f'--launcher {launcher} was given, but {_SET_BY[launcher][1]} did not '
-            'start this process. Start it that way, or leave the option out.'
+            f'--launcher {launcher} was given, but {_LAUNCHER_MARKERS[launcher][1]} '
+            'did not start this process. Start it that way, or remove the option.'
         )
     if launcher == 'pytorch':
         _check_all_tasks_join()
@@ -38,30 +42,30 @@ def adopt_launcher() -> None:
 
 
 def may_bind_gpus() -> bool:
-    """Tell whether the launcher may have shown each rank only its own GPU."""
+    """Return whether the launcher may have made only one GPU visible to each rank."""
     return os.environ.get(LAUNCHER) in ('slurm', 'mpi')
 
 
 def _was_started_by(launcher: str) -> bool:
     if launcher == 'slurm':
         return _srun_tasks() > 1
-    return _SET_BY[launcher][0] in os.environ
+    return _LAUNCHER_MARKERS[launcher][0] in os.environ
 
 
 def _srun_tasks() -> int:
-    if 'SLURM_PTY_PORT' in os.environ:  # Of `srun --pty`, one task has the terminal.
+    if 'SLURM_PTY_PORT' in os.environ:  # With `srun --pty`, one task has the terminal.
         return 1
     return int(os.environ.get('SLURM_STEP_NUM_TASKS', 1))
 
 
 def _check_all_tasks_join() -> None:
-    """Refuse several torchruns that would each train a copy of the run."""
+    """Raise if srun started several torchruns that would each train separately."""
     nodes = os.environ.get('GROUP_WORLD_SIZE')
     if nodes and int(nodes) < (tasks := _srun_tasks()):
         raise UserError(
             f'srun started {tasks} tasks, and each has started a run on {nodes} '
-            'node(s) of its own. With a task for each GPU, use `srun selfsup train`. '
-            f'With a task for each node, set NNODES={tasks} and MASTER_ADDR. If they '
+            'node(s) of its own. With one task per GPU, use `srun selfsup train`. '
+            f'With one task per node, set NNODES={tasks} and MASTER_ADDR. If they '
             'are meant to be separate runs, pass --launcher none.'
         )
 
@@ -69,7 +73,7 @@ def _check_all_tasks_join() -> None:
 def _from_slurm() -> dict[str, str]:
     env = os.environ
     tasks, node = env['SLURM_STEP_NUM_TASKS'], env.get('SLURM_NODEID', '0')
-    # As in '4(x2),3': two nodes with four tasks each, and one with three.
+    # For example, '4(x2),3' means two nodes with four tasks each, and one with three.
     groups = re.findall(
         r'(\d+)(?:\(x(\d+)\))?', env.get('SLURM_STEP_TASKS_PER_NODE', tasks)
     )
@@ -84,7 +88,7 @@ def _from_slurm() -> dict[str, str]:
         GROUP_RANK=node,
         MASTER_ADDR=env.get('MASTER_ADDR')
         or (_first_slurm_node() if len(per_node) > 1 else '127.0.0.1'),
-        MASTER_PORT=_port(_FIRST_PORT + step % _PORTS),
+        MASTER_PORT=_port(_FIRST_PORT + step % _NUM_PORTS),
     )
     if cores := env.get('SLURM_CPUS_PER_TASK'):
         variables[CORES_PER_RANK] = cores
@@ -98,7 +102,7 @@ def _first_slurm_node() -> str:
     except (OSError, subprocess.CalledProcessError) as error:
         raise UserError(
             f"scontrol did not list this step's nodes ({error}). Set MASTER_ADDR to "
-            'the name of the first.'
+            'the name of the first node.'
         ) from error
 
 
@@ -109,7 +113,8 @@ def _from_mpi() -> dict[str, str]:
     )
     if size != local_size and 'MASTER_ADDR' not in os.environ:
         raise UserError(
-            'On several nodes, name the first with `mpirun -x MASTER_ADDR=NAME`.'
+            'A multi-node run needs MASTER_ADDR. Name the first node with '
+            '`mpirun -x MASTER_ADDR=NAME`.'
         )
     return dict(
         RANK=rank,

@@ -1,4 +1,4 @@
-"""The cores and host memory that this job may use, within any cgroup's limits."""
+"""The CPU cores and host memory available to this job, within cgroup limits."""
 
 import math
 import os
@@ -9,12 +9,12 @@ from pathlib import Path
 
 from selfsup.distributed.ranks import local_ranks
 
-# Set by a launcher that binds each rank to cores of its own.
+# Set by a launcher that binds each rank to its own cores.
 CORES_PER_RANK = 'SELFSUP_CORES_PER_RANK'
 _OWN_CGROUPS = Path('/proc/self/cgroup')
 _CGROUP_ROOT = Path('/sys/fs/cgroup')
-# By controller, which is '' in cgroup v2: the limit's file, and the entries of
-# memory.stat that the kernel cannot reclaim.
+# For each controller ('' in cgroup v2): the file with the limit, and the memory.stat
+# entries that the kernel cannot reclaim.
 _MEMORY_FILES = {
     '': ('memory.max', ('anon', 'shmem')),
     'memory': ('memory.limit_in_bytes', ('total_rss', 'total_shmem')),
@@ -22,29 +22,31 @@ _MEMORY_FILES = {
 
 
 def usable_cores() -> int:
-    """Count the cores that affinity and a container's quota leave to this process."""
+    """Return the number of cores allowed by CPU affinity and the container's quota."""
     import joblib
 
     return joblib.cpu_count()
 
 
 def cores_per_rank() -> int:
-    """Return this rank's part of the node's cores. It is 0 if ranks outnumber them."""
-    if own := os.environ.get(CORES_PER_RANK):
-        return min(int(own), usable_cores())
+    """Return the number of cores for this rank, or 0 if ranks outnumber cores."""
+    if assigned := os.environ.get(CORES_PER_RANK):
+        return min(int(assigned), usable_cores())
     return usable_cores() // local_ranks()
 
 
 def _memory_cgroups() -> Iterator[tuple[int, int]]:
-    """Yield the limit and the bytes in use of our cgroup and of those above it.
+    """Yield (limit, used) in bytes for this process's cgroup and its ancestors.
 
     Slurm and systemd set the limit on a parent, and a container sees it at the root.
     """
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controller, name = line.split(':', 2)
         if controller not in _MEMORY_FILES:
             continue
-        limit_file, held = _MEMORY_FILES[controller]
+        limit_file, used_keys = _MEMORY_FILES[controller]
         own = Path(name.lstrip('/'))
         for group in (own, *own.parents):
             folder = _CGROUP_ROOT / controller / group
@@ -55,13 +57,13 @@ def _memory_cgroups() -> Iterator[tuple[int, int]]:
             used = 0
             with suppress(OSError):  # Some sandboxes give a limit and no statistics.
                 rows = map(str.split, (folder / 'memory.stat').read_text().splitlines())
-                used = sum(int(value) for key, value in rows if key in held)
+                used = sum(int(value) for key, value in rows if key in used_keys)
             if limit != 'max':
                 yield int(limit), used
 
 
 def memory_limit() -> int:
-    """Return the bytes that this node's ranks may use in all."""
+    """Return the total bytes of host memory that this node's ranks may use."""
     import psutil
 
     limits = [limit for limit, _ in _memory_cgroups()]
@@ -69,11 +71,11 @@ def memory_limit() -> int:
 
 
 def free_host_memory() -> int:
-    """Return the bytes that this node's ranks may still take."""
+    """Return the bytes of host memory that this node's ranks can still allocate."""
     import psutil
 
-    rooms = [limit - used for limit, used in _memory_cgroups()]
-    return min([psutil.virtual_memory().available, *rooms])
+    remaining = [limit - used for limit, used in _memory_cgroups()]
+    return min([psutil.virtual_memory().available, *remaining])
 
 
 def free_address_space() -> float:
@@ -83,11 +85,16 @@ def free_address_space() -> float:
 
 
 def own_memory(key: str) -> int:
-    """Return this process's bytes: 'VmRSS', its peak 'VmHWM', or mapped 'VmSize'."""
-    status = Path('/proc/self/status').read_text()  # psutil has no peak.
+    """Return this process's memory use in bytes.
+
+    Args:
+        key: 'VmRSS' (resident), 'VmHWM' (peak resident) or 'VmSize' (mapped).
+    """
+    status = Path('/proc/self/status').read_text()  # psutil does not report the peak.
     return 1024 * int(status.partition(f'{key}:')[2].split()[0])
 
 
 def restart_peak_memory() -> None:
-    with suppress(OSError):  # Some sandboxes lack it; the peak is then an earlier one.
+    """Reset this process's peak resident memory, 'VmHWM', to its current value."""
+    with suppress(OSError):  # Some sandboxes lack this file, and keep the old peak.
         Path('/proc/self/clear_refs').write_text('5')

@@ -1,4 +1,4 @@
-"""Memory that all ranks and workers of a node share."""
+"""Memory shared by all ranks and data loader workers on a node."""
 
 import fcntl
 import mmap
@@ -18,32 +18,38 @@ from selfsup.distributed.shared_memory import memory_file, read_arrays, write_ar
 T = TypeVar('T')
 
 
-def _leads_node() -> bool:
+def _is_node_leader() -> bool:
     return get_world_size() == 1 or local_rank() == 0
 
 
-def _from_leader(value: Any) -> Any:
-    # By name, since srun and mpirun may deal ranks out to the nodes in turn.
+def _broadcast_from_leader(value: Any) -> Any:
+    # Identify nodes by name, since srun and mpirun may assign ranks round-robin.
     node = socket.gethostname(), os.environ.get('GROUP_RANK')
-    offers = gather_objects((node, value) if _leads_node() else None)
-    return value if _leads_node() else dict(filter(None, offers))[node]
+    values = gather_objects((node, value) if _is_node_leader() else None)
+    return value if _is_node_leader() else dict(filter(None, values))[node]
 
 
 def _node_file(size: int) -> int:
-    """Open one memory file on all ranks of a node. All ranks must call it."""
+    """Open the same in-memory file on all ranks of a node. Call it on all ranks."""
     address = None
-    if _leads_node():
+    if _is_node_leader():
         os.ftruncate(file := memory_file(), size)
         address = f'/proc/{os.getpid()}/fd/{file}'
-    address = _from_leader(address)
-    if not _leads_node():
+    address = _broadcast_from_leader(address)
+    if not _is_node_leader():
         file = os.open(address, os.O_RDWR)
-    gather_objects(None)  # The address is valid only while the leader holds it.
+    gather_objects(None)  # Barrier: the path is valid only while the leader holds it.
     return file
 
 
 class NodeMemory:
-    """`size` zero bytes that take up room only once written. All ranks must call it."""
+    """A zero-filled buffer shared by a node's processes. Create it on all ranks.
+
+    Pages use memory only after they are written.
+
+    Attributes:
+        buffer: A writable view of the `size` bytes.
+    """
 
     def __init__(self, size: int) -> None:
         self._file = _node_file(size)
@@ -52,7 +58,7 @@ class NodeMemory:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other processes out. The lock dies with its holder."""
+        """Hold an exclusive inter-process lock, which is released if its owner dies."""
         fcntl.lockf(self._file, fcntl.LOCK_EX)
         try:
             yield
@@ -61,11 +67,17 @@ class NodeMemory:
 
 
 def build_once_per_node(build: Callable[[], T]) -> T:
-    """Call `build` on each node's first rank, and share the result's NumPy arrays."""
+    """Call `build` on the first rank of each node, and return the result on all.
+
+    Call it on all ranks. The ranks of a node share the memory of the result's NumPy
+    arrays.
+    """
     if max(gather_objects(local_ranks())) == 1 or get_world_size() == 1:
         with with_heartbeat():
             return build()
     with os.fdopen(_node_file(0), 'r+b') as file:
         with with_heartbeat():
-            outline = write_arrays(build(), file.fileno()) if _leads_node() else None
-        return read_arrays(_from_leader(outline), mmap.mmap(file.fileno(), 0))
+            outline = (
+                write_arrays(build(), file.fileno()) if _is_node_leader() else None
+            )
+        return read_arrays(_broadcast_from_leader(outline), mmap.mmap(file.fileno(), 0))

@@ -1,4 +1,4 @@
-"""This process's place among the ranks, as torchrun's variables describe it."""
+"""Rank information, read from torchrun's environment variables."""
 
 import ctypes
 import os
@@ -10,24 +10,25 @@ _PR_SET_PDEATHSIG = 1
 
 
 def launched_ranks() -> int:
-    """Count the ranks that were started, whether or not they have met yet."""
+    """Return the launched world size, even before the process group is started."""
     return int(os.environ.get('WORLD_SIZE', 1))
 
 
 def local_rank() -> int:
+    """Return this rank's index on its node."""
     return int(os.environ.get('LOCAL_RANK', 0))
 
 
 def local_ranks() -> int:
-    """Count the ranks that share this node."""
+    """Return the number of ranks on this node."""
     return int(os.environ.get('LOCAL_WORLD_SIZE', 1))
 
 
 def timeout() -> timedelta:
-    """Return how long a rank waits for one that gives no sign of life."""
+    """Return how long to wait for an unresponsive rank: SELFSUP_TIMEOUT, or 600 s."""
     return timedelta(seconds=float(os.environ.get('SELFSUP_TIMEOUT', 600)))
 
 
 def die_with_parent() -> None:
-    """Have the kernel kill this process when the one that started it ends."""
+    """Make the kernel kill this process when its parent process exits."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,7 +1,7 @@
-"""Handing arrays to other processes through files that lie in memory.
+"""Passing arrays to other processes through in-memory files.
 
-The files have no name, so not even a killed run leaves one behind, and they do not
-count against /dev/shm, which is 64 MB in a default Docker container.
+The files are anonymous, so even a killed run leaves none behind. They do not count
+against /dev/shm, which is 64 MB in a default Docker container.
 """
 
 import ctypes
@@ -25,6 +25,7 @@ class Outline(NamedTuple):
     sizes: list[int]
 
     def offsets(self) -> list[int]:
+        """Return the aligned byte offset of each array, followed by the total size."""
         padded = (math.ceil(size / _ALIGNMENT) * _ALIGNMENT for size in self.sizes)
         return [0, *accumulate(padded)]
 
@@ -37,7 +38,10 @@ class _Pickler(pickle.Pickler):
 
 
 def memory_file() -> int:
-    """Call libc itself, since conda's Python is built without `os.memfd_create`."""
+    """Create an anonymous in-memory file, and return its file descriptor.
+
+    It calls libc directly, since conda's Python is built without `os.memfd_create`.
+    """
     close_on_exec = 1
     file = ctypes.CDLL(None, use_errno=True).memfd_create(b'selfsup', close_on_exec)
     if file < 0:
@@ -46,7 +50,10 @@ def memory_file() -> int:
 
 
 def write_arrays(value: Any, file: int | None) -> Outline:
-    """Pickle `value`, with its arrays and tensors in `file` if there is one."""
+    """Pickle `value`, and write its arrays and tensors to the descriptor `file`.
+
+    If `file` is None, they are stored in the pickle instead.
+    """
     arrays: list[pickle.PickleBuffer] = []
     collect = None if file is None else arrays.append
     _Pickler(pickled := io.BytesIO(), 5, buffer_callback=collect).dump(value)
@@ -62,7 +69,10 @@ def write_arrays(value: Any, file: int | None) -> Outline:
 
 
 def read_arrays(outline: Outline, memory: mmap.mmap) -> Any:
-    """Rebuild the value. Its arrays are views of `memory`, and keep it mapped."""
-    places = zip(outline.offsets(), outline.sizes, strict=False)
-    views = [memoryview(memory)[start : start + size] for start, size in places]
+    """Rebuild a value from `write_arrays`, given its file mapped as `memory`.
+
+    The arrays are views of `memory`, and keep it mapped.
+    """
+    spans = zip(outline.offsets(), outline.sizes, strict=False)
+    views = [memoryview(memory)[start : start + size] for start, size in spans]
     return pickle.loads(outline.pickled, buffers=views)

@@ -1,4 +1,4 @@
-"""Taking a request to stop at the end of a step, and not in the middle of one."""
+"""Deferring stop signals, so that a run stops between steps and not during one."""
 
 import signal
 import threading
@@ -9,28 +9,44 @@ from typing import Any
 
 from selfsup.distributed.ranks import STOP_SIGNALS
 
-_ECHO_SECONDS = 2  # A launcher may pass on what this process has also been sent.
+# A launcher may forward a signal that this process also received directly. A repeat
+# within this time is ignored.
+_DUPLICATE_SECONDS = 2
 
 
 class StopRequest:
-    """The `number` of the first signal that came while `listening`, or else 0."""
+    """Records a stop signal for the training loop to handle later.
+
+    A further SIGINT (Ctrl-C) more than 2 s later raises `KeyboardInterrupt` at once.
+
+    Attributes:
+        number: The first signal received while `listening`, or 0 if there was none.
+    """
 
     def __init__(self) -> None:
         self.number, self._time = 0, 0.0
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: Any) -> None:
         if not self.number:
             self.number, self._time = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._time > _ECHO_SECONDS:
+        elif (
+            number == signal.SIGINT
+            and time.monotonic() - self._time > _DUPLICATE_SECONDS
+        ):
             raise KeyboardInterrupt
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Python gives signals only to its main thread."""
+        """Record stop signals during the block.
+
+        It does nothing outside the main thread, since Python handles signals only
+        there.
+        """
         on_main = threading.current_thread() is threading.main_thread()
-        before = {n: signal.signal(n, self._note) for n in STOP_SIGNALS * on_main}
+        numbers = STOP_SIGNALS if on_main else ()
+        previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)

@@ -1,1 +1,1 @@
-"""Stateless maths on torch alone."""
+"""Stateless tensor functions: objectives, collectives, schedules and precision."""

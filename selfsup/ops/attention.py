@@ -1,10 +1,10 @@
-"""Attention, in the form that is fastest for its inputs."""
+"""Scaled dot-product attention, using the fastest implementation for the inputs."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Past this length the score matrix outweighs the other activations.
+# Above this length, the score matrix uses more memory than the other activations.
 _MAX_EXPLICIT_TOKENS = 1024
 
 
@@ -13,7 +13,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     cpu_bf16 = query.is_cpu and query.dtype == torch.bfloat16
     if not cpu_bf16 or key.shape[2] > _MAX_EXPLICIT_TOKENS:
         return F.scaled_dot_product_attention(query, key, value)
-    # Here two products are several times faster than the fused kernel.
+    # For bf16 on a CPU, two matmuls are several times faster than the fused kernel.
     q, k, v = (part.flatten(0, 1) for part in (query, key, value))
     scores = torch.baddbmm(q.new_zeros(()), q, k.mT, beta=0, alpha=q.shape[-1] ** -0.5)
     return (scores.softmax(-1) @ v).view(query.shape)

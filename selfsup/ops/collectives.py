@@ -1,4 +1,4 @@
-"""Reductions over ranks. On one rank each is the identity."""
+"""Collective operations over the R ranks. With one rank they do not communicate."""
 
 from typing import Any
 
@@ -21,10 +21,10 @@ class _MeanOverRanks(torch.autograd.Function):
 
 
 def mean_over_ranks(value: Tensor) -> Tensor:
-    """Average over ranks, for a loss term that is then the same on every rank.
+    """Average `value` over ranks, for a loss term that is equal on every rank.
 
-    The backward pass is the identity: DDP's own averaging supplies the 1/R, which
-    makes the gradient exactly that of the global batch.
+    The backward pass is the identity. DDP's gradient averaging supplies the factor 1/R,
+    so the gradient is exactly that of the global batch.
     """
     return value if get_world_size() == 1 else _MeanOverRanks.apply(value)
 
@@ -44,22 +44,25 @@ class _StackRanks(torch.autograd.Function):
 
 
 def stack_ranks(value: Tensor) -> Tensor:
-    """Return (R, ...), every rank's `value`. Gradients flow back from all ranks."""
+    """Stack every rank's `value` into (R, ...). Gradients flow back from all ranks."""
     return value[None] if get_world_size() == 1 else _StackRanks.apply(value)
 
 
 def gather_batch(rows: Tensor) -> Tensor:
-    """Return all ranks' rows in the global batch's order, with gradients."""
+    """All-gather (B, ...) rows into (B·R, ...), with gradients.
+
+    The result is in global batch order: row i of rank r becomes row i·R + r.
+    """
     return stack_ranks(rows).transpose(0, 1).flatten(0, 1)
 
 
 def own_rows(rows: Tensor) -> Tensor:
-    """Return this rank's share of a global batch: the inverse of `gather_batch`."""
+    """Return this rank's (B, ...) rows of (B·R, ...). It inverts `gather_batch`."""
     return rows[get_rank() :: get_world_size()]
 
 
 def sum_over_ranks_(value: Tensor) -> Tensor:
-    """Sum in place, without gradients."""
+    """Sum `value` over ranks in place, without gradients, and return it."""
     if get_world_size() > 1:
         dist.all_reduce(value)
     return value
@@ -67,9 +70,9 @@ def sum_over_ranks_(value: Tensor) -> Tensor:
 
 @torch.library.custom_op('selfsup::sum_over_ranks', mutates_args=())
 def sum_over_ranks(value: Tensor) -> Tensor:
-    """Sum without gradients, in a form that `torch.compile` can take into a graph.
+    """Sum `value` over ranks, without gradients or a `torch.compile` graph break.
 
-    It is an opaque operator because Inductor miscompiles a traced `all_reduce` of a
+    It is a custom operator because Inductor miscompiles a traced `all_reduce` of a
     `torch.stack`: it also overwrites the tensors that were stacked.
     """
     return sum_over_ranks_(value.clone(memory_format=torch.contiguous_format))

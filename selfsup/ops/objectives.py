@@ -1,4 +1,4 @@
-"""The methods' objectives, as plain tensor functions."""
+"""Loss terms and collapse metrics of the methods, as plain tensor functions."""
 
 import math
 
@@ -10,14 +10,29 @@ from selfsup.ops.collectives import gather_batch, mean_over_ranks, own_rows, sta
 
 
 def cosine_logits(rows: Tensor, columns: Tensor, temperature: float) -> Tensor:
-    """Return (..., N, M) cosines over `temperature` for (..., N, D) and (M, D)."""
+    """Return the pairwise cosine similarities, divided by `temperature`.
+
+    Args:
+        rows: (..., N, D) vectors.
+        columns: (M, D) vectors.
+
+    Returns:
+        (..., N, M) logits.
+    """
     return (F.normalize(rows, dim=-1) / temperature) @ F.normalize(columns, dim=-1).T
 
 
 def sinkhorn(log_p: Tensor, rounds: int) -> Tensor:
-    """Balance (N, K) log-probabilities so that all ranks use the K columns evenly.
+    """Apply Sinkhorn-Knopp, so that the global batch uses all K columns evenly.
 
-    It stays in logarithms because a sharpened column can underflow to zero.
+    It works in log space because a sharpened column can underflow to zero.
+
+    Args:
+        log_p: (N, K) log-probabilities on this rank.
+        rounds: The number of iterations.
+
+    Returns:
+        (N, K) balanced log-probabilities.
     """
     for _ in range(rounds):
         column_sums = stack_ranks(log_p.logsumexp(0)).logsumexp(0)
@@ -26,21 +41,33 @@ def sinkhorn(log_p: Tensor, rounds: int) -> Tensor:
 
 
 def soft_cross_entropy(log_p: Tensor, target: Tensor) -> Tensor:
-    """Return the mean of −Σ target·log p. `target` broadcasts against `log_p`."""
+    """Return the mean over rows of −Σ target·log p.
+
+    Args:
+        log_p: (..., K) predicted log-probabilities.
+        target: (..., K) target probabilities, broadcast against `log_p`.
+    """
     return -(target * log_p).sum(-1).mean()
 
 
 def me_max(p: Tensor) -> Tensor:
-    """Return log K − H(p̄), for the mean p̄ of (..., K) probabilities on all ranks."""
+    """Return MSN's mean entropy maximisation (ME-MAX) regulariser, log K − H(p̄).
+
+    p̄ is the mean of the (..., K) probabilities `p` over all rows on all ranks.
+    """
     mean = mean_over_ranks(p.flatten(0, -2).mean(0))
     log_mean = mean.clamp_min(torch.finfo(mean.dtype).tiny).log()
     return math.log(len(mean)) + (mean * log_mean).sum()
 
 
 def spread(embeddings: Tensor, over_ranks: bool = True) -> Tensor:
-    """Return √D times the mean per-channel deviation of unit-length (N, D) rows.
+    """Return a collapse metric: √D times the mean per-channel standard deviation.
 
-    It is near 1 for rows that fill the sphere and 0 for a collapsed encoder.
+    The (N, D) `embeddings` are L2-normalised first. The result is near 1 if they cover
+    the unit sphere, and 0 for a collapsed encoder.
+
+    Args:
+        over_ranks: Use the global batch, and not only the rows on this rank.
     """
     unit = F.normalize(embeddings.detach(), dim=1)
     moments = torch.stack([unit.mean(0), unit.square().mean(0)])
@@ -49,35 +76,47 @@ def spread(embeddings: Tensor, over_ranks: bool = True) -> Tensor:
 
 
 def prototypes_used(scores: Tensor) -> Tensor:
-    """Return exp(entropy) of the best of (..., K) scores, over the global batch."""
+    """Return the effective number of prototypes that the global batch uses.
+
+    Each row of the (..., K) `scores` is assigned to its argmax. The result, from 1 to
+    K, is exp(entropy) of the distribution of these assignments.
+    """
     rows = scores.detach().flatten(0, -2)
-    picks = torch.zeros_like(rows).scatter_(1, rows.argmax(1, keepdim=True), 1)
-    return torch.special.entr(mean_over_ranks(picks.mean(0))).sum().exp()
+    assignments = torch.zeros_like(rows).scatter_(1, rows.argmax(1, keepdim=True), 1)
+    return torch.special.entr(mean_over_ranks(assignments.mean(0))).sum().exp()
 
 
 def log_partition(
     queries: Tensor, same_view: Tensor, other_view: Tensor, temperature: float
 ) -> Tensor:
-    """Return InfoNCE's (N,) log-denominators over the global batch.
+    """Return the (N,) log-denominators of InfoNCE over the global batch.
 
     For query i: ln(Σ_{j≠i} exp(q_i·same_j / τ) + Σ_j exp(q_i·other_j / τ)).
+
+    Args:
+        queries: (N, D) queries on this rank.
+        same_view: (N, D) keys on this rank, from the same view as the queries.
+        other_view: (N, D) keys on this rank, from the other view.
     """
     keys = gather_batch(torch.stack([same_view, other_view], dim=1))
     logits = (queries / temperature) @ keys.transpose(0, 1).flatten(0, 1).T
-    itself = own_rows(torch.arange(len(keys), device=keys.device))
-    return logits.scatter(1, itself[:, None], -torch.inf).logsumexp(1)
+    self_index = own_rows(torch.arange(len(keys), device=keys.device))
+    return logits.scatter(1, self_index[:, None], -torch.inf).logsumexp(1)
 
 
 def batch_standardize(rows: Tensor, eps: float = 1e-5) -> Tensor:
-    """Give each channel mean 0 and variance 1 over the global batch."""
+    """Scale each channel of (N, D) to mean 0 and variance 1 over the global batch."""
     variance, mean = torch.var_mean(gather_batch(rows), dim=0, correction=0)
     return (rows - mean) * (variance + eps).rsqrt()
 
 
 def best_linear_map(sources: Tensor, targets: Tensor) -> Tensor:
-    """Return W = (SᵀS)⁻¹SᵀT over the global batch, with no gradient."""
+    """Return the least-squares map W = (SᵀS)⁻¹SᵀT over the global batch.
+
+    `sources` S is (N, D), `targets` T is (N, E), and W is (D, E), without gradients.
+    """
     s, t = sources.detach().double(), targets.detach().double()
     gram, cross = mean_over_ranks(s.T @ s), mean_over_ranks(s.T @ t)
-    # A trace of ridge, because embeddings need not have full rank.
+    # Add a tiny ridge term, because the embeddings may not have full rank.
     gram.diagonal().add_(1e-9 * gram.diagonal().mean())
     return torch.linalg.solve_ex(gram, cross).result.to(sources.dtype)

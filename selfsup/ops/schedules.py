@@ -1,4 +1,4 @@
-"""Every schedule, as a pure function of a run's progress."""
+"""Schedules of hyperparameters, as pure functions of training progress."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,10 +13,11 @@ from selfsup.errors import (
     construct,
 )
 
-# Warm-up and a teacher's horizon take at most this share of a run.
+# Warm-up and the teacher's EMA horizon are capped at this fraction of a run.
 MAX_FRACTION_OF_RUN = 0.1
 
-_REMAINING = {
+# Each curve falls from 1 to 0 as the completed fraction `done` goes from 0 to 1.
+_DECAY_CURVES = {
     'cosine': lambda done: (1 + math.cos(math.pi * done)) / 2,
     'linear': lambda done: 1 - done,
 }
@@ -24,11 +25,11 @@ _REMAINING = {
 
 @dataclass(frozen=True)
 class RunLength:
-    """A config's `train_cfg`.
+    """The length of a run, from a config's `train_cfg`.
 
     Attributes:
-        max_epochs: Passes over the data. A fraction is allowed.
-        max_iters: Global batches. If it is set, `max_epochs` is ignored.
+        max_epochs: The number of epochs. It may be fractional.
+        max_iters: The number of global batches. If set, `max_epochs` is ignored.
     """
 
     max_epochs: float | None = None
@@ -50,14 +51,23 @@ class RunLength:
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a run stands. `updates` counts optimizer steps made, not batches drawn."""
+    """Training progress, counted in optimizer steps and not in loaded batches.
+
+    Attributes:
+        updates: The optimizer steps done so far.
+        total: The optimizer steps in the full run.
+        per_epoch: The optimizer steps in one epoch.
+    """
 
     updates: int
     total: int
     per_epoch: float
 
     def opening(self, epochs: float) -> int:
-        """Return the updates in an opening phase, capped at a tenth of the run."""
+        """Return the optimizer steps in an initial phase, such as warm-up.
+
+        The phase lasts `epochs`, but at most 10% of the run.
+        """
         return min(
             round(epochs * self.per_epoch), int(self.total * MAX_FRACTION_OF_RUN)
         )
@@ -68,13 +78,16 @@ class Schedule:
     """A linear warm-up to `start`, then a curve from `start` to `end`.
 
     Attributes:
-        end: None keeps the value at `start`.
+        start: The value at the end of warm-up.
+        end: The final value. None keeps the value at `start`.
         curve: 'cosine' or 'linear'.
-        warmup_epochs: Capped at a tenth of the run.
-        warmup_share: The same, as a share of the run. The two add up.
-        stretch: The curve reaches `end` after this multiple of the run.
-        by_epoch: Change the value only between epochs.
-        drops: Shares of the run at each of which the value falls to a tenth.
+        warmup_epochs: The length of warm-up in epochs.
+        warmup_share: The length of warm-up as a fraction of the run. It is added to
+            `warmup_epochs`, and the sum is capped at 10% of the run.
+        warmup_start: The value at the beginning of warm-up.
+        stretch: The curve reaches `end` after this multiple of the run's length.
+        by_epoch: After warm-up, follow the curve once per epoch and not every step.
+        drops: Fractions of the run at which the value is multiplied by 0.1.
     """
 
     start: float = 1.0
@@ -88,41 +101,47 @@ class Schedule:
     drops: Sequence[float] = ()
 
     def __post_init__(self) -> None:
-        check_choice('curve', self.curve, _REMAINING)
+        check_choice('curve', self.curve, _DECAY_CURVES)
         check_range('stretch', self.stretch, 1, math.inf)
         for name in ('start', 'warmup_epochs', 'warmup_share', 'warmup_start'):
             check_range(name, getattr(self, name), 0, math.inf)
-        for share in self.drops:
-            check_range('drops', share, 0, 1)
+        for fraction in self.drops:
+            check_range('drops', fraction, 0, 1)
         check_range('end', self.final, 0, math.inf)
 
     @property
     def final(self) -> float:
+        """The value at the end of the curve: `end`, or `start` if that is None."""
         return self.start if self.end is None else self.end
 
     def warmup(self, progress: Progress) -> float:
-        """Return the epochs of warm-up that are asked for."""
+        """Return the requested length of warm-up in epochs, before the cap."""
         epochs = progress.total / progress.per_epoch
         return self.warmup_epochs + self.warmup_share * epochs
 
     def __call__(self, progress: Progress) -> float:
-        """Return the value for the update that follows `progress.updates` others."""
-        now: float = progress.updates
+        """Return the value for the next optimizer step, after `progress.updates`."""
+        step: float = progress.updates
         warmup = progress.opening(self.warmup(progress))
-        if now < warmup:
-            return self.warmup_start + (self.start - self.warmup_start) * now / warmup
+        if step < warmup:
+            return self.warmup_start + (self.start - self.warmup_start) * step / warmup
         if self.by_epoch:
-            now = max(warmup, now // progress.per_epoch * progress.per_epoch)
-        done = (now - warmup) / (progress.total * self.stretch - warmup)
-        value = self.final + (self.start - self.final) * _REMAINING[self.curve](done)
-        dropped = sum(now >= round(share * progress.total) for share in self.drops)
-        return value * 0.1**dropped
+            step = max(warmup, step // progress.per_epoch * progress.per_epoch)
+        done = (step - warmup) / (progress.total * self.stretch - warmup)
+        value = self.final + (self.start - self.final) * _DECAY_CURVES[self.curve](done)
+        num_drops = sum(
+            step >= round(fraction * progress.total) for fraction in self.drops
+        )
+        return value * 0.1**num_drops
 
 
 ScheduleLike = float | Mapping[str, Any]
 
 
 def as_schedule(name: str, value: ScheduleLike) -> Schedule:
-    """Read a config's schedule: a number is a constant, a dict holds the fields."""
+    """Build a `Schedule` from a config: a number for a constant, or a dict of fields.
+
+    `name` is the config key, for error messages.
+    """
     fields = value if isinstance(value, Mapping) else {'start': value}
     return construct(Schedule, fields, name)

@@ -1,4 +1,4 @@
-"""Random numbers as pure functions of a seed, alike on every device and rank."""
+"""Random numbers as pure functions of a seed, identical on every device and rank."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,12 @@ from torch import Tensor
 _STEP = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
-# What a seed is used for: each purpose draws from a sequence of its own.
+# The values of `purpose`. Each one selects an independent random sequence of a seed.
 SAMPLE, VIEW, MASK, DROP_PATH, STEP = range(5)
 
 
-def _xor_shift(bits: Tensor, places: int) -> Tensor:
-    return bits ^ ((bits >> places) & (2 ** (64 - places) - 1))
+def _xor_shift(bits: Tensor, shift: int) -> Tensor:
+    return bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))
 
 
 def _splitmix(seeds: Tensor, counter: Tensor) -> Tensor:
@@ -23,7 +23,10 @@ def _splitmix(seeds: Tensor, counter: Tensor) -> Tensor:
 
 
 def derive(seeds: Tensor, purpose: int, counter: Tensor) -> Tensor:
-    """Return the `counter`-th random int64 of each seed's sequence for `purpose`."""
+    """Return the random int64 at index `counter` of each seed's `purpose` sequence.
+
+    `seeds` and `counter` are int64 tensors that broadcast against each other.
+    """
     return _splitmix(_splitmix(seeds, seeds.new_full((), purpose)), counter)
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Transfer WEIGHTS on N ranks. Several nodes work as with tools/dist_train.sh.
+# Run `selfsup transfer` on N ranks. For several nodes, see tools/dist_train.sh.
 set -euo pipefail
 if [ $# -lt 3 ]; then
     echo "usage: bash tools/benchmarks/dist_transfer.sh CONFIG WEIGHTS N [options]" >&2

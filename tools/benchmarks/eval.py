@@ -1,4 +1,4 @@
-"""`selfsup eval`, where OpenMMLab users look for it."""
+"""Run `selfsup eval`. This script follows the OpenMMLab layout."""
 
 import sys
 

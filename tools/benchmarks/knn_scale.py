@@ -1,4 +1,4 @@
-"""Time kNN at ImageNet's size beside its bare matrix products, and weigh its memory."""
+"""Measure kNN's time and memory at ImageNet scale, compared with its matmuls alone."""
 
 import argparse
 import resource
@@ -11,10 +11,12 @@ from selfsup.metrics.knn import BANK_ROWS, KNN, QUERY_ROWS
 
 
 def peak_bytes() -> int:
+    """Return the peak resident memory of this process."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def time_products(bank: torch.Tensor, queries: torch.Tensor) -> float:
+    """Return the seconds that kNN's tiled matrix products take on their own."""
     tile = bank.new_empty(QUERY_ROWS * BANK_ROWS)
     start = time.perf_counter()
     for rows in queries.split(QUERY_ROWS):
@@ -26,6 +28,7 @@ def time_products(bank: torch.Tensor, queries: torch.Tensor) -> float:
 
 
 def main() -> None:
+    """Run kNN on random features, and print its time and extra memory."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--bank', type=int, default=1_281_167)
     parser.add_argument('--queries', type=int, default=50_000)

@@ -1,8 +1,8 @@
-"""Train the `tiny` recipes and the papers' headline ablations, and table kNN top-1.
+"""Train the `tiny` recipes and the papers' main ablations, and tabulate kNN top-1.
 
     python tools/benchmarks/learning.py --data cifar10/train --val-data cifar10/test
 
-Each run is the `selfsup` command, timed from start to exit.
+Each run is a `selfsup` command, timed from start to exit.
 """
 
 import argparse
@@ -47,7 +47,9 @@ def run(name: str, args: argparse.Namespace) -> str:
         env = {**os.environ, 'OMP_NUM_THREADS': str(cores)}
         subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
 
-    options = [*RUNS[name], *(['train_dataloader.num_workers=0'] * (cores == 1))]
+    options = list(RUNS[name])
+    if cores == 1:
+        options.append('train_dataloader.num_workers=0')
     flags = ['--cfg-options', *options] if options else []
     config = f'{name.split("-")[0]}/tiny'
     start = time.perf_counter()
@@ -70,6 +72,7 @@ def run(name: str, args: argparse.Namespace) -> str:
 
 
 def main() -> None:
+    """Print a Markdown table with one row per run."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add('--data', required=True)
@@ -78,7 +81,7 @@ def main() -> None:
         '--work-dir', type=Path, default=time.strftime('work_dirs/learning_%m%d_%H%M%S')
     )
     add('--runs', nargs='+', choices=RUNS, default=list(RUNS))
-    add('--jobs', type=int, default=1, help='runs at a time, which share the cores')
+    add('--jobs', type=int, default=1, help='parallel runs, which share the cores')
     args = parser.parse_args()
     print('| Run | kNN top-1 | Spread | Directions | Alarm | Minutes |\n|-|-|-|-|-|-|')
     with ThreadPoolExecutor(args.jobs) as pool:

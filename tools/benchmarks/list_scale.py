@@ -1,9 +1,9 @@
-"""Start `selfsup train` on lists of millions of images, and watch its memory.
+"""Measure `selfsup train`'s startup time and memory on lists of millions of images.
 
     python tools/benchmarks/list_scale.py --data FOLDER_OF_SMALL_IMAGES
 
-By way of links, each line has a name of its own, as long as ImageNet-21k's.
-Memory is the proportional set size of all processes, so shared pages count once.
+Symlinks give each line a unique path, as long as those of ImageNet-21k. Memory is the
+proportional set size (PSS) of all processes, so shared pages count once.
 """
 
 import argparse
@@ -19,26 +19,28 @@ import psutil
 
 from selfsup.datasets import ImageFolder
 
-_FILES = 650  # in each class
+_FILES_PER_CLASS = 650
 
 
-def write_list(data: str, home: Path, lines: int) -> Path:
-    images, pool = ImageFolder(data), home / 'pool'
+def write_list(data: str, folder: Path, lines: int) -> Path:
+    """Write a list file of `lines` symlinks to images in `data`, and return it."""
+    images, pool = ImageFolder(data), folder / 'pool'
     pool.mkdir()
-    for number in range(_FILES):
+    for number in range(_FILES_PER_CLASS):
         source = Path(images.path(number % len(images))).absolute()
         (pool / f'n00000000_{number:05}.JPEG').symlink_to(source)
-    with (home / 'train.txt').open('w') as file:
-        for label, first in enumerate(range(0, lines, _FILES)):
-            (home / f'n{label:08}').symlink_to(pool)
-            numbers = range(min(_FILES, lines - first))
+    with (folder / 'train.txt').open('w') as file:
+        for label, first in enumerate(range(0, lines, _FILES_PER_CLASS)):
+            (folder / f'n{label:08}').symlink_to(pool)
+            numbers = range(min(_FILES_PER_CLASS, lines - first))
             file.writelines(
                 f'n{label:08}/n00000000_{n:05}.JPEG {label}\n' for n in numbers
             )
-    return home / 'train.txt'
+    return folder / 'train.txt'
 
 
 def gigabytes(run: psutil.Process) -> float:
+    """Return the PSS of `run` and all its child processes, in GB."""
     total = 0
     for process in (run, *run.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
@@ -46,11 +48,18 @@ def gigabytes(run: psutil.Process) -> float:
     return total / 1e9
 
 
-def measure(listed: Path, steps: int) -> tuple[float, list[float]]:
-    """Return the seconds until the first step, and the memory at each logged step."""
+def measure(list_file: Path, steps: int) -> tuple[float, list[float]]:
+    """Return the seconds until the first step, and the GB used at each logged step."""
     options = ['train_dataloader.num_workers=8', 'train_dataloader.cache_gb=0']
     command = [sys.executable, '-u', '-m', 'selfsup', 'train', 'simsiam/tiny']
-    command += ['--data', listed, '--work-dir', listed.parent / 'run', '--epochs', '99']
+    command += [
+        '--data',
+        list_file,
+        '--work-dir',
+        list_file.parent / 'run',
+        '--epochs',
+        '99',
+    ]
     start, seconds, memory = time.perf_counter(), 0.0, []
     run = psutil.Popen([*command, '--cfg-options', *options], stdout=subprocess.PIPE)
     for line in run.stdout:
@@ -65,6 +74,7 @@ def measure(listed: Path, steps: int) -> tuple[float, list[float]]:
 
 
 def main() -> None:
+    """Print the measurements for each list length."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--data', required=True)
     parser.add_argument(
@@ -73,9 +83,9 @@ def main() -> None:
     parser.add_argument('--steps', type=int, default=600)
     args = parser.parse_args()
     for lines in args.lines:
-        with tempfile.TemporaryDirectory() as home:
+        with tempfile.TemporaryDirectory() as folder:
             seconds, memory = measure(
-                write_list(args.data, Path(home), lines), args.steps
+                write_list(args.data, Path(folder), lines), args.steps
             )
         shown = ' '.join(f'{value:.2f}' for value in memory)
         print(f'{lines:>11,} lines: first step after {seconds:.1f} s; GB: {shown}')

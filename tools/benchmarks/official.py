@@ -1,9 +1,9 @@
-"""Score an official checkpoint on your ImageNet, beside its paper's figure.
+"""Evaluate an official checkpoint on your ImageNet, and compare with its paper.
 
     python tools/benchmarks/official.py simsiam CHECKPOINT --imagenet FOLDER
 
-The folder has train/ and val/, each with a folder for each class. For several GPUs,
-start it with torchrun. Repeat the command to continue a probe that was cut off.
+FOLDER must contain train/ and val/, each with one subfolder per class. For several
+GPUs, start it with torchrun. Repeat the command to resume an interrupted linear probe.
 """
 
 import argparse
@@ -12,7 +12,8 @@ from pathlib import Path
 
 import selfsup
 
-# A release's method, and its paper's top-1: of a linear probe, or by images per class.
+# For each release: its method and its paper's top-1. A number is a linear probe result,
+# and a dict holds low-shot results by images per class.
 RELEASES = {
     'byol': ('byol', 74.3),
     'byol-r200x2': ('byol', 79.6),
@@ -26,10 +27,11 @@ RELEASES = {
     'msn-l16': ('msn', {'1%': 70.1}),
     'msn-l7': ('msn', {'1': 57.1, '2': 66.4, '5': 72.1, '1%': 75.1}),
 }
-_IMAGENET = (1_281_167, 50_000)
+_IMAGENET_SIZES = (1_281_167, 50_000)
 
 
 def main() -> None:
+    """Print the measured top-1 next to the paper's."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add('release', choices=RELEASES)
@@ -37,37 +39,38 @@ def main() -> None:
     add('--imagenet', type=Path, required=True)
     add('--epochs', type=float, help="a shorter probe than the paper's")
     args = parser.parse_args()
-    recipe, theirs = RELEASES[args.release]
+    recipe, published = RELEASES[args.release]
     job = dict(
         data=args.imagenet / 'train', val_data=args.imagenet / 'val', recipe=recipe
     )
-    if isinstance(theirs, dict):
-        shots = [int(amount) if amount.isdigit() else amount for amount in theirs]
+    if isinstance(published, dict):
+        shots = [int(amount) if amount.isdigit() else amount for amount in published]
         result = selfsup.evaluate(
             'lowshot', args.checkpoint, **job, cfg_options=dict(shots=shots)
         )
         rows = [
-            (f'low-shot, {n}', result['shots'][n]['top1'], theirs[n]) for n in theirs
+            (f'low-shot, {n}', result['shots'][n]['top1'], published[n])
+            for n in published
         ]
     else:
         result = selfsup.evaluate(
             'linear', args.checkpoint, **job, epochs=args.epochs, resume=True
         )
-        rows = [('linear probe', result['top1'], theirs)]
+        rows = [('linear probe', result['top1'], published)]
     if os.environ.get('RANK', '0') != '0':
         return
     print(f'\n{args.release:16}{"ours":>6}{"paper":>7}')
-    for name, ours, papers in rows:
-        print(f'{name:16}{ours:6.1f}{papers:7.1f}')
+    for name, ours, paper in rows:
+        print(f'{name:16}{ours:6.1f}{paper:7.1f}')
     sizes = (result['data']['images'], result['val_data']['images'])
-    if sizes != _IMAGENET or args.epochs:
+    if sizes != _IMAGENET_SIZES or args.epochs:
         print(
-            "The images or the epochs are not the paper's, so the two do not compare."
+            "The images or epochs differ from the paper's, so do not compare the two."
         )
 
 
 if __name__ == '__main__':
     try:
         main()
-    except selfsup.UserError as mistake:
-        raise SystemExit(f'selfsup: error: {mistake}') from mistake
+    except selfsup.UserError as error:
+        raise SystemExit(f'selfsup: error: {error}') from error

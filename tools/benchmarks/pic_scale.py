@@ -1,8 +1,9 @@
-"""Time PIC's steps with 100,000 and with 10 million images, which takes 11 GB.
+"""Time PIC's steps with 100,000 and with 10 million images. It needs 11 GB of memory.
 
     python tools/benchmarks/pic_scale.py
 
-The network is that of `pic/tiny`, so that the class table's share of a step is large.
+It uses the small `pic/tiny` network, so that the class table takes a large fraction of
+each step.
 """
 
 import argparse
@@ -27,6 +28,8 @@ WARMUP_STEPS, TIMED_STEPS = 40, 40  # The warm-up fills the list of recent image
 
 @DATASETS.register_module()
 class NoiseImages(ImageSource):
+    """An unlabelled dataset of `size` images that repeats 64 random 32×32 images."""
+
     def __init__(self, size: int) -> None:
         self.classes, self.labels = [], np.full(size, -1, np.int8)
         self.images = np.random.default_rng(0).integers(
@@ -48,7 +51,7 @@ class _Measured(Exception):
 
 
 def measure(size: int) -> tuple[float, int]:
-    """Return a step's median seconds, and the bytes of the tensors that it makes."""
+    """Return the median seconds per step, and the bytes that one step allocates."""
     ends: list[float] = []
     profile = torch.profiler.profile(profile_memory=True)
 
@@ -85,6 +88,7 @@ def measure(size: int) -> tuple[float, int]:
 
 
 def main() -> None:
+    """Print the median step time and allocation for each dataset size."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--sizes', type=int, nargs='+', default=[100_000, 10_000_000])
     parser.add_argument('--rounds', type=int, default=2)
@@ -92,7 +96,7 @@ def main() -> None:
     results: dict[int, list[tuple[float, int]]] = {size: [] for size in args.sizes}
     for _ in range(args.rounds):
         for size, runs in results.items():
-            with ProcessPoolExecutor(1) as process:  # which frees the table afterwards
+            with ProcessPoolExecutor(1) as process:  # Its exit frees the class table.
                 runs.append(process.submit(measure, size).result())
     for size, runs in results.items():
         seconds, allocated = map(statistics.median, zip(*runs, strict=True))

@@ -1,9 +1,9 @@
-"""Time selfsup beside lightly and mmpretrain, on the GPU if there is one.
+"""Compare the speed of selfsup, lightly and mmpretrain, on the GPU if there is one.
 
     python tools/benchmarks/speed.py --data FOLDER_OF_PHOTOGRAPHS --install-peers
 
-Every trial is a new process with the same images, threads, workers and batch. The
-contestants take turns in each round, and the median round counts.
+Every trial is a new process with the same images, threads, workers and batch size. The
+libraries take turns in each round, and the median over rounds is reported.
 """
 
 import argparse
@@ -29,12 +29,21 @@ from selfsup.distributed.limits import usable_cores
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-PEERS = ROOT / '.peers'  # mmpretrain's fork clashes with upstream, so it lives apart
+# Upstream mmpretrain conflicts with its fork, so it is installed in a separate folder.
+PEERS = ROOT / '.peers'
 
 
 @dataclass(frozen=True)
 class Case:
-    """A job with a shipped recipe or timm's weights, and the peers that can do it."""
+    """One benchmark case.
+
+    Attributes:
+        job: The function to time in each module of `contestants`.
+        recipe: A shipped config's name, or a timm model's name.
+        cpu_batch: The batch size on a CPU.
+        gpu_batch: The batch size on a GPU.
+        peers: The other libraries that support this job.
+    """
 
     job: str
     recipe: str
@@ -65,27 +74,29 @@ CASES = {
 
 
 def is_installed(peer: str) -> bool:
+    """Return whether the library `peer` is available to benchmark."""
     return (PEERS / peer).is_dir() if peer == 'mmpretrain' else bool(find_spec(peer))
 
 
 def install_peers() -> None:
+    """Install the libraries to compare with, using pip."""
     pip = [sys.executable, '-m', 'pip', 'install', '--quiet']
     requirements = ROOT / 'requirements'
     subprocess.run([*pip, '-r', requirements / 'benchmark.txt'], check=True)
     if not is_installed('mmpretrain'):
-        apart = ['--no-deps', '--target', PEERS, '-r', requirements / 'peers.txt']
-        subprocess.run([*pip, *apart], check=True)
+        target_args = ['--no-deps', '--target', PEERS, '-r', requirements / 'peers.txt']
+        subprocess.run([*pip, *target_args], check=True)
 
 
 def write_small_images(photographs: str, folder: Path, count: int = 4096) -> Path:
-    """Cut 32 px JPEG files out of shrunken photographs."""
+    """Write `count` 32 px JPEG files, cut from downscaled photographs."""
     source = ImageFolder(photographs, short_side=128)
     folder.mkdir()
     for number in range(count // 16):
         image = cv2.resize(source.read(number % len(source)), (128, 128))
         tiles = image.reshape(4, 32, 4, 32, 3).swapaxes(1, 2).reshape(16, 32, 32, 3)
-        for place, tile in enumerate(tiles):
-            cv2.imwrite(str(folder / f'{number}_{place}.jpg'), tile)
+        for index, tile in enumerate(tiles):
+            cv2.imwrite(str(folder / f'{number}_{index}.jpg'), tile)
     return folder
 
 
@@ -102,8 +113,8 @@ def write_large_images(photographs: str, folder: Path, count: int = 16) -> Path:
     return folder
 
 
-def entrants(case: Case, ours: Trial) -> dict[str, Trial]:
-    """Return the case's trials by name, ours first."""
+def make_trials(case: Case, ours: Trial) -> dict[str, Trial]:
+    """Return the case's trials by name, with selfsup's first."""
     if case is CASES['masks']:
         ratios = (0, 0.15, 0.3, 0.5, 0.7)
         return {
@@ -119,7 +130,7 @@ def entrants(case: Case, ours: Trial) -> dict[str, Trial]:
             if case.job != 'views':
                 trials[f'{peer}, bf16'] = replace(trials[peer], mixed_precision=True)
         elif case.job == 'views':
-            print(f'{peer} is not installed: timing plain torchvision in its place.')
+            print(f'{peer} is not installed: timing plain torchvision instead.')
             trials['plain torchvision'] = replace(ours, module='plain_torchvision')
         else:
             print(f'{peer} is not installed: it is not timed.')
@@ -127,6 +138,7 @@ def entrants(case: Case, ours: Trial) -> dict[str, Trial]:
 
 
 def run(trial: Trial, seconds: float | None = None) -> dict[str, float]:
+    """Run `trial` in a new process, for at most `seconds`, and return its result."""
     folders = [PEERS] if trial.module == 'peer_mmpretrain' else []
     given = os.environ.get('PYTHONPATH', '').split(os.pathsep)
     env = {
@@ -134,7 +146,7 @@ def run(trial: Trial, seconds: float | None = None) -> dict[str, float]:
         'PYTHONPATH': os.pathsep.join(
             map(str, [*folders, HERE, ROOT, *filter(None, given)])
         ),
-        'LIGHTLY_DID_VERSION_CHECK': 'True',  # or old releases call a server
+        'LIGHTLY_DID_VERSION_CHECK': 'True',  # Old releases would contact a server.
     }
     command = [sys.executable, '-m', 'contestants.trial', json.dumps(asdict(trial))]
     done = subprocess.run(
@@ -146,26 +158,32 @@ def run(trial: Trial, seconds: float | None = None) -> dict[str, float]:
 
 
 def report(name: str, rounds: dict[str, list[dict[str, float]]], trial: Trial) -> None:
-    speeds = {who: [r['images_per_s'] for r in runs] for who, runs in rounds.items()}
-    medians = {who: statistics.median(values) for who, values in speeds.items()}
-    ours = [who for who in rounds if who.startswith('selfsup')]
+    """Print a table of each library's speed and memory, and selfsup's speedup."""
+    speeds = {
+        label: [r['images_per_s'] for r in runs] for label, runs in rounds.items()
+    }
+    medians = {label: statistics.median(values) for label, values in speeds.items()}
+    ours = [label for label in rounds if label.startswith('selfsup')]
     per = 'one core' if trial.job == 'views' else f'{trial.workers} workers'
     print(f'\n{name}: {trial.recipe}, batch {trial.batch_size}, {per}')
-    print(f'{"":22}{"images/s":>10}{"range":>20}{"host GB":>9}{"GPU GB":>8}  our lead')
-    for who, runs in rounds.items():
-        span = f'{min(speeds[who]):,.1f} - {max(speeds[who]):,.1f}'
+    print(f'{"":22}{"images/s":>10}{"range":>20}{"host GB":>9}{"GPU GB":>8}  speedup')
+    for label, runs in rounds.items():
+        span = f'{min(speeds[label]):,.1f} - {max(speeds[label]):,.1f}'
         host, gpu = (
             max(r[key] for r in runs) / 1e9 for key in ('host_bytes', 'gpu_bytes')
         )
-        leads = [f'{medians[us] / medians[who]:.2f}×' for us in ours if who not in ours]
+        leads = [
+            f'{medians[us] / medians[label]:.2f}×' for us in ours if label not in ours
+        ]
         print(
-            f'{who:22}{medians[who]:10,.1f}{span:>20}{host:9.2f}{gpu:8.2f}  '
+            f'{label:22}{medians[label]:10,.1f}{span:>20}{host:9.2f}{gpu:8.2f}  '
             + ', from memory '.join(leads),
             flush=True,
         )
 
 
 def report_ceiling(name: str, trial: Trial) -> None:
+    """Print a step's FLOP/s relative to a plain matmul, and the engine's overhead."""
     found = run(replace(trial, module='ceilings'))
     print(
         f'\n{name}: {trial.recipe}, batch {trial.batch_size}: '
@@ -177,31 +195,35 @@ def report_ceiling(name: str, trial: Trial) -> None:
 
 
 def main() -> None:
+    """Run the selected cases and print their results."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add('--data', required=True, help='photographs, at least one batch of them')
-    add('--val-data', help='others of the same classes, for the linear sweep')
+    add('--val-data', help='held-out images of the same classes, for the linear sweep')
     add('--small-data', help='32 px files; by default the photographs, cut up')
     add(
         '--large-data',
         help='12-megapixel JPEG files; by default the photographs, tiled',
     )
-    add('--small-val-data', help='others of their classes, for the waits')
-    add('--boxes', help='a detection data set, for the waits')
+    add(
+        '--small-val-data',
+        help='held-out images for --small-data, for the `waits` case',
+    )
+    add('--boxes', help='a detection dataset, for the `waits` case')
     add('--cases', nargs='+', choices=[*CASES, 'waits'], default=[*CASES, 'waits'])
     add('--rounds', type=int, default=3)
     add('--seconds', type=float, default=10, help='how long a training trial is timed')
-    add('--batch-size', type=int, help="by default the case's own")
-    add('--install-peers', action='store_true', help='from the package index')
+    add('--batch-size', type=int, help='by default it depends on the case')
+    add('--install-peers', action='store_true', help='pip install the other libraries')
     args = parser.parse_args()
     if not Path(args.data).is_dir():
         parser.error(f'{args.data} is not a folder')
     if args.install_peers:
         install_peers()
 
-    scratch = tempfile.TemporaryDirectory()
+    temp_dir = tempfile.TemporaryDirectory()
     small_data = args.small_data or write_small_images(
-        args.data, Path(scratch.name, 'small')
+        args.data, Path(temp_dir.name, 'small')
     )
     on_gpu = pick_device().type == 'cuda'
     print(f'{usable_cores()} cores, computing on the {"GPU" if on_gpu else "CPU"}')
@@ -221,10 +243,10 @@ def main() -> None:
         data = small_data if case.recipe.endswith(('cifar', 'tiny')) else args.data
         if name == 'views-12mp':
             data = args.large_data or write_large_images(
-                data, Path(scratch.name, 'large')
+                data, Path(temp_dir.name, 'large')
             )
-        loaded = case.job != 'views'
-        workers = resolve_workers('auto') if loaded else 0
+        uses_workers = case.job != 'views'
+        workers = resolve_workers('auto') if uses_workers else 0
         ours = Trial(
             module='ours',
             job=case.job,
@@ -234,18 +256,18 @@ def main() -> None:
             or (case.gpu_batch if on_gpu else case.cpu_batch),
             workers=workers,
             val_data=args.val_data or '',
-            # A GPU must first use up what the workers prefetched while it compiled.
+            # On a GPU, warm-up must consume the batches prefetched during compilation.
             warmup_steps=4 * workers + 2 if on_gpu else 1,
-            seconds=args.seconds if loaded else args.seconds / 4,
+            seconds=args.seconds if uses_workers else args.seconds / 4,
         )
         if case.job == 'ceiling':
             report_ceiling(name, ours)
             continue
-        trials = entrants(case, ours)
-        rounds: dict[str, list[dict[str, float]]] = {who: [] for who in trials}
+        trials = make_trials(case, ours)
+        rounds: dict[str, list[dict[str, float]]] = {label: [] for label in trials}
         for _ in range(args.rounds):
-            for who, trial in trials.items():
-                rounds[who].append(run(trial))
+            for label, trial in trials.items():
+                rounds[label].append(run(trial))
         report(name, rounds, ours)
 
 

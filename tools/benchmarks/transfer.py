@@ -1,4 +1,4 @@
-"""`selfsup transfer`, where OpenMMLab users look for it."""
+"""Run `selfsup transfer`. This script follows the OpenMMLab layout."""
 
 import sys
 

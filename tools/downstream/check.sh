@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Check exports and their configs in real mmdet, mmseg and detectron2, and the readers
-# against real Haiku and published weights. It needs micromamba, and makes about 8 GB of
-# environments in $SELFSUP_ENVS the first time.
+# Check exports and their configs in real mmdet, mmseg and detectron2, and check the
+# checkpoint readers against real Haiku and published weights. It needs micromamba. The
+# first run creates about 8 GB of environments in $SELFSUP_ENVS.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 export SELFSUP_ENVS=${SELFSUP_ENVS:-$PWD/.envs}

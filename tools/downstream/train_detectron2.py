@@ -1,7 +1,7 @@
 """Train a detectron2 config on an exported ResNet. It does not need selfsup.
 
-The backbone's options and normalisation come from the file, and it loads whole or the
-run stops: detectron2's own loader only logs what did not fit.
+The backbone's options and normalisation come from the exported file. The weights are
+loaded strictly, because detectron2's own loader only logs mismatched keys.
 """
 
 import argparse
@@ -16,21 +16,23 @@ from detectron2.evaluation import COCOEvaluator, PascalVOCDetectionEvaluator
 from detectron2.layers import get_norm
 from detectron2.modeling.roi_heads import ROI_HEADS_REGISTRY, Res5ROIHeads
 
-vars(np).update(str=str)  # The VOC code of detectron2 0.6 still uses it.
+vars(np).update(str=str)  # The VOC code of detectron2 0.6 still uses np.str.
 
 
 class ArraysOnly(pickle.Unpickler):
-    """Refuses a file that names anything else, and so could run code."""
+    """An unpickler that allows only NumPy arrays, so that a file cannot run code."""
 
     def find_class(self, module: str, name: str) -> object:
         if (module, name) != ('numpy', 'ndarray'):
-            raise SystemExit(f'The file names {module}.{name}, so it is no export.')
+            raise SystemExit(
+                f'The file refers to {module}.{name}, so it is not a selfsup export.'
+            )
         return lambda shape, _, data: np.frombuffer(data, '<f4').reshape(shape)
 
 
 @ROI_HEADS_REGISTRY.register()
 class Res5ROIHeadsWithNorm(Res5ROIHeads):
-    """C4's head with the BN after it that MoCo's and SimSiam's recipes have."""
+    """The C4 head followed by batch norm, as in MoCo's and SimSiam's recipes."""
 
     def __init__(self, cfg: CfgNode, input_shape: dict) -> None:
         super().__init__(cfg, input_shape)
@@ -41,6 +43,8 @@ class Res5ROIHeadsWithNorm(Res5ROIHeads):
 
 
 class Trainer(DefaultTrainer):
+    """detectron2's default trainer, with a Pascal VOC or COCO evaluator."""
+
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> object:
         if dataset_name.startswith('voc'):
@@ -48,7 +52,8 @@ class Trainer(DefaultTrainer):
         return COCOEvaluator(dataset_name, output_dir=cfg.OUTPUT_DIR)
 
 
-def load_whole(model: torch.nn.Module, arrays: dict) -> None:
+def load_strict(model: torch.nn.Module, arrays: dict) -> None:
+    """Load `arrays` into the model's ResNet, and raise on any mismatched key."""
     resnet = getattr(model.backbone, 'bottom_up', model.backbone)
     stages = dict(resnet.named_children())
     if hasattr(model.roi_heads, 'res5'):  # C4 has the last stage in its head.
@@ -59,6 +64,7 @@ def load_whole(model: torch.nn.Module, arrays: dict) -> None:
 
 
 def train(args: argparse.Namespace) -> None:
+    """Train on one rank, starting from the exported backbone."""
     with Path(args.export).open('rb') as file:
         export, cfg = ArraysOnly(file).load(), get_cfg()
     cfg.merge_from_file(args.config)
@@ -66,7 +72,7 @@ def train(args: argparse.Namespace) -> None:
     cfg.merge_from_list(['MODEL.WEIGHTS', '', 'OUTPUT_DIR', args.work_dir, *args.opts])
     default_setup(cfg, args)
     trainer = Trainer(cfg)
-    load_whole(getattr(trainer.model, 'module', trainer.model), export['model'])
+    load_strict(getattr(trainer.model, 'module', trainer.model), export['model'])
     trainer.resume_or_load(args.resume)
     trainer.train()
 

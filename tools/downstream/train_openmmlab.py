@@ -1,7 +1,7 @@
 """Train an mmdet or mmseg config on an exported backbone. It does not need selfsup.
 
-The backbone's options and normalisation come from the file, and it loads whole or the
-run stops: MMEngine's own Pretrained init only logs what did not fit.
+The backbone's options and normalisation come from the exported file. The weights are
+loaded strictly, because MMEngine's `Pretrained` init only logs mismatched keys.
 """
 
 import argparse
@@ -14,7 +14,9 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 
-class LoadWhole(Hook):
+class LoadStrictHook(Hook):
+    """Loads `state` into the backbone before training. Mismatched keys raise."""
+
     priority = 'HIGHEST'
 
     def __init__(self, state: dict) -> None:
@@ -29,6 +31,7 @@ class LoadWhole(Hook):
 
 
 def main() -> None:
+    """Apply the export's settings to the config, and train."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('config')
     parser.add_argument('export', help='from `selfsup convert --to mmdet` or mmseg')
@@ -51,7 +54,7 @@ def main() -> None:
     cfg.work_dir, cfg.resume = args.work_dir, args.resume
     cfg.launcher = 'pytorch' if 'WORLD_SIZE' in os.environ else 'none'
     runner = Runner.from_cfg(cfg)
-    runner.register_hook(LoadWhole(export['state_dict']))
+    runner.register_hook(LoadStrictHook(export['state_dict']))
     runner.train()
 
 

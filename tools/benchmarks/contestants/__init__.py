@@ -1,1 +1,1 @@
-"""The same jobs, done by selfsup and by its peers. `speed.py` times them."""
+"""The same jobs implemented with selfsup and other libraries, timed by `speed.py`."""

@@ -1,4 +1,4 @@
-"""How near a step comes to the hardware's limit, and what the engine adds to it."""
+"""Measure a step's fraction of peak hardware throughput, and the engine's overhead."""
 
 import statistics
 import tempfile
@@ -28,7 +28,7 @@ def _seconds(job: Callable[[], object]) -> float:
 
 
 def _matmul_rate(runner: SelfSupRunner) -> float:
-    """Return the best rate of square products in the run's precision."""
+    """Return the best FLOP/s of square matrix products in the run's precision."""
     dtype = DTYPES[runner.precision]
     rates = []
     for side in (1024, 2048, 4096) if runner.device.type == 'cpu' else (8192,):
@@ -40,14 +40,14 @@ def _matmul_rate(runner: SelfSupRunner) -> float:
 @contextmanager
 def _runner(trial: Trial) -> Iterator[SelfSupRunner]:
     with tempfile.TemporaryDirectory() as folder:
-        how = dict(
+        arguments = dict(
             data=trial.data, work_dir=folder, batch_size=trial.batch_size, epochs=10**4
         )
         options = {
             'default_hooks.checkpoint.interval': None,
             'default_hooks.monitor': None,
         }
-        runner = build_runner(trial.recipe, options, (), **how)
+        runner = build_runner(trial.recipe, options, (), **arguments)
         runner.prepare_training()
         yield runner
 
@@ -57,7 +57,7 @@ class _Timed(Exception):
 
 
 def ceiling(trial: Trial) -> Result:
-    """Take turns between the engine's steps and a bare loop's, on one ready batch."""
+    """Time the engine's steps and a bare loop's in turn, on one preloaded batch."""
     with _runner(trial) as runner, reuse_host_memory(runner.device):
         raw = runner.setup.stream.first_images(trial.batch_size)
         runner.setup.stream.batches = lambda *_, **__: repeat(raw)
@@ -80,13 +80,16 @@ def ceiling(trial: Trial) -> Result:
         ):
             bare()
         pairs: list[tuple[float, float]] = []
-        ended, begun = [0.0], time.perf_counter()
+        last_end, start_time = [0.0], time.perf_counter()
 
         def between_steps(*_: Any) -> None:
-            pairs.append((time_once_idle() - ended[0], _seconds(bare)))
-            if len(pairs) > _ROUNDS and time.perf_counter() - begun > 3 * trial.seconds:
+            pairs.append((time_once_idle() - last_end[0], _seconds(bare)))
+            if (
+                len(pairs) > _ROUNDS
+                and time.perf_counter() - start_time > 3 * trial.seconds
+            ):
                 raise _Timed
-            ended[0] = time_once_idle()
+            last_end[0] = time_once_idle()
 
         runner.hooks[-1].between_steps = between_steps
         try:

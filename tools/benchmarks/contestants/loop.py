@@ -1,4 +1,4 @@
-"""The plain PyTorch loader and loop that the peers' models run in."""
+"""A plain PyTorch data loader and training loop for the other libraries' models."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +13,7 @@ DEVICE = torch.device('cuda' if torch.cuda.is_available() else 'cpu')
 
 
 def endless_loader(dataset: Dataset, trial: Trial, **options: Any) -> DataLoader:
-    """Load without epochs, so that a small set does not pay for restarting workers."""
+    """Return an endless loader, so that a small dataset never restarts workers."""
     sampler = RandomSampler(dataset, replacement=True, num_samples=10**9)
     pinned = DEVICE.type == 'cuda' and trial.job == 'train'
     return DataLoader(
@@ -32,6 +32,7 @@ def time_training(
     loss: Callable[[Any], Tensor],
     optimizer: torch.optim.Optimizer,
 ) -> Result:
+    """Time a training loop. `loss` maps a batch from `loader` to a scalar loss."""
     torch.backends.cudnn.benchmark = True
 
     def steps() -> Iterator[None]:
@@ -47,4 +48,5 @@ def time_training(
 
 
 def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters that require gradients."""
     return [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -1,4 +1,4 @@
-"""selfsup, through the interfaces that users call, with its defaults."""
+"""The benchmark jobs for selfsup, using its public interfaces and defaults."""
 
 import tempfile
 from contextlib import suppress
@@ -18,6 +18,7 @@ from selfsup.transforms import MultiView, Preprocess
 
 
 def views(trial: Trial) -> Result:
+    """Time loading and augmenting images, without a model."""
     cfg = load_config(trial.recipe)
     images = open_dataset({**cfg.train_dataloader.dataset, 'root': trial.data})
     stream = TrainStream(
@@ -41,6 +42,7 @@ class _Timed(Exception):
 
 
 def train(trial: Trial) -> Result:
+    """Time training steps, and the fraction of time spent waiting for data."""
     stopwatch, waits = Stopwatch(trial), []
 
     @HOOKS.register_module()
@@ -72,13 +74,15 @@ def train(trial: Trial) -> Result:
 
 
 def embed(trial: Trial) -> Result:
-    run = selfsup.embed  # imports it
-    return Stopwatch.whole(
+    """Time feature extraction from start to end."""
+    run = selfsup.embed  # Import it before timing starts.
+    return Stopwatch.time_job(
         lambda: len(run(f'timm:{trial.recipe}', trial.data)['paths'])
     )
 
 
 def linear(trial: Trial) -> Result:
+    """Time a one-epoch linear probe over the learning rates `RATES`."""
     run = selfsup.evaluate
 
     def sweep() -> int:
@@ -96,4 +100,4 @@ def linear(trial: Trial) -> Result:
             )
         return result['data']['images']
 
-    return Stopwatch.whole(sweep)
+    return Stopwatch.time_job(sweep)

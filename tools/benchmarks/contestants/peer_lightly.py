@@ -1,4 +1,4 @@
-"""lightly's transforms, heads and losses, put together as its examples do."""
+"""The benchmark jobs for lightly, built from its components as in its examples."""
 
 import copy
 from collections.abc import Callable
@@ -34,12 +34,16 @@ def _loader(trial: Trial) -> DataLoader:
 
 
 def views(trial: Trial) -> Result:
+    """Time loading and augmenting images, without a model."""
     return Stopwatch(trial).time(_loader(trial))
 
 
 class MSN(nn.Module):
-    """Like lightly's example, it masks the focal views too and leaves the prototypes
-    untrained, so it does less work for each image than the paper's recipe."""
+    """MSN as in lightly's example. `forward` returns the loss.
+
+    It also masks the focal views and does not train the prototypes, so it does less
+    work per image than the paper's recipe.
+    """
 
     def __init__(self, recipe: str) -> None:
         super().__init__()
@@ -62,6 +66,7 @@ class MSN(nn.Module):
         return self.criterion(torch.cat(anchors), target, self.prototypes)
 
     def optimizer(self) -> torch.optim.Optimizer:
+        """Return AdamW for the trainable parameters."""
         return torch.optim.AdamW(trained_parameters(self), lr=1.5e-4)
 
 
@@ -77,6 +82,8 @@ def _resnet(recipe: str) -> tuple[nn.Module, int]:
 
 
 class BYOL(nn.Module):
+    """BYOL as in lightly's example. `forward` returns the loss."""
+
     def __init__(self, recipe: str) -> None:
         super().__init__()
         resnet, width = _resnet(recipe)
@@ -92,10 +99,13 @@ class BYOL(nn.Module):
         return (self.criterion(p1, z2) + self.criterion(p2, z1)) / 2
 
     def optimizer(self) -> torch.optim.Optimizer:
+        """Return LARS for the trainable parameters."""
         return LARS(trained_parameters(self), lr=0.01, momentum=0.9, weight_decay=1e-6)
 
 
 class SimSiam(nn.Module):
+    """SimSiam as in lightly's example. `forward` returns the loss."""
+
     def __init__(self, recipe: str) -> None:
         super().__init__()
         resnet, width = _resnet(recipe)
@@ -112,10 +122,12 @@ class SimSiam(nn.Module):
         return (self.criterion(p1, z2.detach()) + self.criterion(p2, z1.detach())) / 2
 
     def optimizer(self) -> torch.optim.Optimizer:
+        """Return SGD with momentum for all parameters."""
         return torch.optim.SGD(self.parameters(), 0.01, momentum=0.9, weight_decay=1e-4)
 
 
 def train(trial: Trial) -> Result:
+    """Time the training steps of the recipe's method."""
     method = dict(msn=MSN, byol=BYOL, simsiam=SimSiam)[trial.recipe.split('/')[0]]
     model = method(trial.recipe).to(DEVICE)
 

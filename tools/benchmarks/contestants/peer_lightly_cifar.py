@@ -1,4 +1,4 @@
-"""lightly's parts with the settings of its CIFAR-10 benchmark, for a given time.
+"""Train with lightly's components and CIFAR-10 benchmark settings for a fixed time.
 
 Usage: python -m contestants.peer_lightly_cifar METHOD DATA SECONDS WORKERS OUT.pth
 """
@@ -21,7 +21,7 @@ import selfsup
 from contestants.loop import DEVICE, trained_parameters
 from selfsup.checkpoints.formats.selfsup import write_encoder
 
-BATCH_SIZE, RATE, DECAY, MOMENTUM = 128, 0.06, 5e-4, 0.99
+BATCH_SIZE, LR, WEIGHT_DECAY, MOMENTUM = 128, 0.06, 5e-4, 0.99
 
 
 def parts(method: str, width: int) -> tuple[object, nn.Module, nn.Module]:
@@ -47,7 +47,7 @@ def parts(method: str, width: int) -> tuple[object, nn.Module, nn.Module]:
 
 
 def train(method: str, data: str, seconds: float, workers: int, out: Path) -> float:
-    """Write the backbone, and return the epochs that it saw."""
+    """Train for `seconds`, save the backbone to `out`, and return the epochs done."""
     torch.manual_seed(0)
     encoder = selfsup.load(f'random:{method}/tiny')
     transform, projector, predictor = parts(method, encoder.out_channels)
@@ -55,7 +55,7 @@ def train(method: str, data: str, seconds: float, workers: int, out: Path) -> fl
     model = nn.ModuleList([student, predictor]).to(DEVICE)
     teacher = copy.deepcopy(student).requires_grad_(False) if method == 'byol' else None
     optimizer = torch.optim.SGD(
-        trained_parameters(model), RATE, 0.9, weight_decay=DECAY
+        trained_parameters(model), LR, 0.9, weight_decay=WEIGHT_DECAY
     )
     images, distance = LightlyDataset(data, transform), NegativeCosineSimilarity()
     loader = DataLoader(images, BATCH_SIZE, True, num_workers=workers, drop_last=True)
@@ -65,7 +65,7 @@ def train(method: str, data: str, seconds: float, workers: int, out: Path) -> fl
             if (progress := (time.perf_counter() - start) / seconds) >= 1:
                 break
             optimizer.param_groups[0]['lr'] = (
-                RATE * (1 + math.cos(math.pi * progress)) / 2
+                LR * (1 + math.cos(math.pi * progress)) / 2
             )
             if teacher:
                 utils.update_momentum(student, teacher, MOMENTUM)

@@ -1,5 +1,8 @@
-"""mmpretrain's own configs. It has no MSN and no CIFAR recipes, so those are made of
-its parts, with the views and layers of ours."""
+"""The benchmark jobs for mmpretrain, using its own configs.
+
+mmpretrain has no MSN or CIFAR recipes, so those are built from its components, with the
+same views and layers as selfsup's.
+"""
 
 import tempfile
 from pathlib import Path
@@ -79,10 +82,12 @@ def _loader(trial: Trial) -> DataLoader:
 
 
 def views(trial: Trial) -> Result:
+    """Time loading and augmenting images, without a model."""
     return Stopwatch(trial).time(_loader(trial))
 
 
 def train(trial: Trial) -> Result:
+    """Time the training steps of the recipe's method."""
     loader, cfg = _loader(trial), _config(trial.recipe)
     if trial.recipe.endswith('cifar'):
         cfg.model.backbone.update(type='ResNet_CIFAR', depth=18)
@@ -102,7 +107,7 @@ def train(trial: Trial) -> Result:
 
 
 def linear(trial: Trial) -> Result:
-    """Run each rate and score it on held-out images; then test the best."""
+    """Time a linear probe sweep: validate each learning rate, then test the best."""
     from mmengine.runner import Runner
 
     def loader(root: str, training: bool, indices: list[int] | None) -> dict[str, Any]:
@@ -162,7 +167,7 @@ def linear(trial: Trial) -> Result:
         return runner
 
     def sweep() -> int:
-        # Its AmpOptimWrapper refuses a CPU.
+        # Use autocast directly: MMEngine's AmpOptimWrapper does not support CPUs.
         amp = torch.autocast(DEVICE.type, torch.bfloat16, trial.mixed_precision, False)
         with tempfile.TemporaryDirectory() as work_dir, amp:
             runners = [probe(lr, work_dir) for lr in RATES]
@@ -175,4 +180,4 @@ def linear(trial: Trial) -> Result:
     images = CustomDataset(data_root=trial.data)
     held_out = list(range(0, len(images), round(1 / HELD_OUT)))
     fitted = sorted(set(range(len(images))) - set(held_out))
-    return Stopwatch.whole(sweep)
+    return Stopwatch.time_job(sweep)

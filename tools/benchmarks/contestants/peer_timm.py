@@ -1,4 +1,4 @@
-"""The loop that one would write with timm, with its defaults."""
+"""The benchmark job for timm: a plain inference loop with its defaults."""
 
 import timm
 import torch
@@ -9,6 +9,8 @@ from contestants.trial import Result, Stopwatch, Trial
 
 
 def embed(trial: Trial) -> Result:
+    """Time feature extraction from start to end."""
+
     @torch.inference_mode()
     def loop() -> int:
         model = timm.create_model(trial.recipe, pretrained=True, num_classes=0)
@@ -19,4 +21,4 @@ def embed(trial: Trial) -> Result:
         with torch.autocast(DEVICE.type, torch.bfloat16, trial.mixed_precision):
             return len(torch.cat([model(x.to(DEVICE)).cpu() for x, _ in loader]))
 
-    return Stopwatch.whole(loop)
+    return Stopwatch.time_job(loop)

@@ -1,4 +1,4 @@
-"""A recipe's views in torchvision's transforms, for when a peer is not installed."""
+"""A recipe's views in torchvision transforms: the baseline if a peer is missing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -49,4 +49,5 @@ class _Views:
 
 
 def views(trial: Trial) -> Result:
+    """Time loading and augmenting images, without a model."""
     return Stopwatch(trial).time(endless_loader(_Views(trial), trial))

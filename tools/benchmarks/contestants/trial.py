@@ -1,4 +1,4 @@
-"""One timed run of one job, in a process of its own."""
+"""One timed run of one benchmark job, in its own process."""
 
 import json
 import resource
@@ -15,7 +15,18 @@ import torch
 
 @dataclass(frozen=True)
 class Trial:
-    """What all contestants of a case are given alike, and how this one is set."""
+    """The settings of one timed run.
+
+    Attributes:
+        module: The module in `contestants` that implements the job.
+        job: The function to call in that module.
+        recipe: A shipped config's name, or a timm model's name.
+        warmup_steps: The number of steps before timing starts.
+        seconds: The minimum time to measure for.
+        in_memory: For selfsup, read the images from its cache.
+        mixed_precision: For the other libraries, use bf16 autocast.
+        options: For selfsup, config overrides by dotted key.
+    """
 
     module: str
     job: str
@@ -32,7 +43,7 @@ class Trial:
 
 
 Result = dict[str, float]
-# The linear sweep: BYOL's rates at a batch of 256, and the share held out.
+# The linear sweep: BYOL's learning rates at batch size 256, and the held-out fraction.
 RATES, HELD_OUT = (0.05, 0.1, 0.2, 0.3, 0.4), 0.1
 
 
@@ -47,7 +58,7 @@ class Stopwatch:
         self.start = 0.0
 
     def tick(self) -> bool:
-        """Note the end of a step, and tell whether `result` is ready."""
+        """Record the end of a step, and return whether `result` is ready."""
         self.steps += 1
         if self.steps == 0:
             self.start = time_once_idle()
@@ -57,12 +68,13 @@ class Stopwatch:
         return True
 
     @staticmethod
-    def whole(job: Callable[[], int]) -> Result:
-        """Time a job from its start to its end. It returns the images that it took."""
+    def time_job(job: Callable[[], int]) -> Result:
+        """Time `job` from start to end. `job` returns the number of images it used."""
         start = time.perf_counter()
         return _result(job(), start)
 
     def time(self, steps: Iterable[object]) -> Result:
+        """Iterate over `steps` until the measurement is complete, and return it."""
         for _ in steps:
             if self.tick():
                 break
@@ -82,12 +94,14 @@ def _result(images: int, start: float) -> Result:
 
 
 def time_once_idle() -> float:
+    """Wait for queued GPU work, and then return `time.perf_counter()`."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def main() -> None:
+    """Run the trial given as JSON in `sys.argv[1]`, and print its result as JSON."""
     trial = Trial(**json.loads(sys.argv[1]))
     if trial.job == 'views':
         torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Time each verb as users meet it: as a command, and as a call in a warm Python."""
+"""Time each subcommand end to end: as a new process, and with imports already done."""
 
 import io
 import shlex
@@ -13,7 +13,7 @@ import selfsup
 from selfsup.cli.main import main
 
 _TRAIN = 'train simsiam/tiny --data {data} --epochs 1 --work-dir '
-# {run} is the first line's; each command gets a new {out}.
+# {run} is a work dir trained by the first command. Each command gets a new {out}.
 _ON_IMAGES = {
     'train, 1 epoch': _TRAIN + '{out}',
     'resume a finished run': _TRAIN + '{run} --resume',
@@ -42,9 +42,9 @@ def _command(line: str) -> subprocess.Popen:
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
-def _until(line: str, *marks: str) -> list[float]:
-    """Return the seconds until each of `marks` is printed, and until the exit."""
-    start, times, wanted = time.perf_counter(), [], list(marks)
+def _time_until(line: str, *markers: str) -> list[float]:
+    """Return the seconds until each of `markers` is printed, and until the exit."""
+    start, times, wanted = time.perf_counter(), [], list(markers)
     with _command(line) as process:
         for printed in process.stdout:
             if wanted and wanted[0] in printed:
@@ -55,40 +55,48 @@ def _until(line: str, *marks: str) -> list[float]:
     return [*times, time.perf_counter() - start]
 
 
-def _both_ways(name: str, template: str, **places: str) -> str:
+def _time_cold_and_warm(name: str, template: str, **fields: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        cold, warm = (template.format(**places, out=f'{folder}/{n}') for n in 'ab')
-        (command,), start = _until(cold), time.perf_counter()
+        cold, warm = (template.format(**fields, out=f'{folder}/{n}') for n in 'ab')
+        (command,), start = _time_until(cold), time.perf_counter()
         with redirect_stdout(io.StringIO()):
             main(shlex.split(warm))
         return f'{name:32}{command:9.1f}{time.perf_counter() - start:9.1f}'
 
 
 def waits(sets: list[tuple[str, str]], boxes: str | None) -> Iterator[str]:
-    """Yield a table's lines. `sets` are pairs of labelled folders."""
-    for verb in selfsup.__all__:
-        getattr(selfsup, verb)  # imports it
+    """Yield the lines of a table of wall-clock times.
+
+    Args:
+        sets: Pairs of labelled (training, validation) folders.
+        boxes: A detection dataset, to also time `selfsup transfer`.
+    """
+    for function in selfsup.__all__:
+        getattr(selfsup, function)  # Import it before timing starts.
     yield f'\n{"seconds":32}{"command":>9}{"Python":>9}'
-    yield f'{"--help":32}{min(_until("--help")[0] for _ in range(3)):9.2f}'
-    with tempfile.TemporaryDirectory() as home:
+    yield f'{"--help":32}{min(_time_until("--help")[0] for _ in range(3)):9.2f}'
+    with tempfile.TemporaryDirectory() as root:
         for number, pair in enumerate(sets):
             data, val = map(shlex.quote, pair)
-            places = dict(
+            fields = dict(
                 data=data,
                 val=val,
-                run=f'{home}/{number}',
+                run=f'{root}/{number}',
                 sets=f'--data {data} --val-data {val}',
             )
-            line = next(iter(_ON_IMAGES.values())).format(**places, out=places['run'])
-            yield f'{data}\n{"  first step":32}{_until(line, " step 1/")[0]:9.1f}'
+            line = next(iter(_ON_IMAGES.values())).format(**fields, out=fields['run'])
+            yield f'{data}\n{"  first step":32}{_time_until(line, " step 1/")[0]:9.1f}'
             for name, template in _ON_IMAGES.items():
-                yield _both_ways(f'  {name}', template, **places)
+                yield _time_cold_and_warm(f'  {name}', template, **fields)
         for name, template in _ON_WEIGHTS.items():
-            yield _both_ways(f'convert {name}', template)
+            yield _time_cold_and_warm(f'convert {name}', template)
         if boxes:
-            yield _both_ways('transfer, 1 epoch', _TRANSFER, boxes=shlex.quote(boxes))
-        line = f'train msn/vit_b --data {data} --work-dir {home}/large '
+            yield _time_cold_and_warm(
+                'transfer, 1 epoch', _TRANSFER, boxes=shlex.quote(boxes)
+            )
+        line = f'train msn/vit_b --data {data} --work-dir {root}/large '
         line += '--batch-size 2 --epochs 1e-9'
-        stepped, saved, _ = _until(line, ' step 1/', 'Saved')
+        stepped, saved, _ = _time_until(line, ' step 1/', 'Saved')
         yield f'{"save msn/vit_b":32}{saved - stepped:9.1f}'
-        yield f'{"resume msn/vit_b":32}{_until(f"{line} --resume", "Resumed")[0]:9.1f}'
+        resumed = _time_until(f'{line} --resume', 'Resumed')[0]
+        yield f'{"resume msn/vit_b":32}{resumed:9.1f}'
