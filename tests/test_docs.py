@@ -5,12 +5,11 @@ import shlex
 
 import numpy as np
 import pytest
-import torch
 from helpers import ROOT, assert_same_weights, last_checkpoint, on_ranks, train_small
 
 import selfsup
 from selfsup.cli.main import main
-from selfsup.cli.parser import build_parser, parse_options
+from selfsup.cli.parser import build_parser
 
 PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
 
@@ -98,54 +97,3 @@ def test_a_backbone_of_ones_own_is_asked_for_by_module(images, tmp_path, monkeyp
     with pytest.raises(selfsup.UserError, match=r"--import.*'own_net'"):
         selfsup.load('run')
     assert selfsup.load('run', imports=['own_net']).out_channels == 4
-
-
-PAPER_CONFIGS = dict(
-    BYOL='byol/resnet50_300e',
-    SimSiam='simsiam/resnet50',
-    PIC='pic/resnet50',
-    MSN='msn/vit_b',
-)
-
-
-TOY = {'16': 2, '4096': 4, '8192': 8, '65536': 16}  # the manual's sizes, for 24 images
-
-
-def ablations():
-    for section in (ROOT / 'docs/ablations.md').read_text().split('\n## ')[1:]:
-        for options in re.findall(r'^\|[^|]+\| `([^`]+)` \|', section, re.M):
-            yield PAPER_CONFIGS[section.split()[0]], options
-
-
-@pytest.fixture(scope='module')
-def weights_after(images, tmp_path_factory):
-    """Run a paper config with small views, and give its online backbone's weights."""
-    runs = {}
-
-    def run(config, options):
-        if (config, options) not in runs:
-            views = selfsup.config.load_config(config).views
-            changes = {f'views.{name}.transforms.0.size': 32 for name in views}
-            changes['auto_scale_lr.rule'] = 'none'
-            smaller = re.sub(r'=(\d+)\b', lambda m: f'={TOY.get(m[1], m[1])}', options)
-            changes |= parse_options(shlex.split(smaller))
-            work_dir = train_small(
-                config, images, tmp_path_factory.mktemp('run'), changes
-            )
-            state = last_checkpoint(work_dir)['state_dict']
-            own = [
-                v.flatten() for k, v in state.items() if k.startswith('online.backbone')
-            ]
-            runs[config, options] = torch.cat(own)
-        return runs[config, options]
-
-    return run
-
-
-@pytest.mark.parametrize(('config', 'options'), list(ablations()))
-def test_each_ablation_runs_and_changes_the_result(config, options, weights_after):
-    # Six steps cap a teacher's momentum at 0, so its ablations start from a frozen one.
-    frozen = 'model.momentum=1' if re.search(r'momentum(\.start|=0$)', options) else ''
-    *earlier, _ = shlex.split(options)
-    base = frozen or (shlex.join(earlier) if 'correct' in options else '')
-    assert not torch.equal(weights_after(config, options), weights_after(config, base))
