@@ -117,10 +117,10 @@ def check_choice(what: str, value: object, known: Collection[str]) -> None:
         raise UserError(f'Unknown {what} {value!r}. {suggest(value, known)}')
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    """Raise `UserError` unless `value` is an integer >= `least`."""
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise UserError(f'{name} must be an integer >= {least}, not {value!r}.')
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    """Raise `UserError` unless `value` is an integer >= `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise UserError(f'{name} must be an integer >= {minimum}, not {value!r}.')
 
 
 def check_range(name: str, value: object, low: float, high: float) -> None:

@@ -152,7 +152,7 @@ def write_atomic(path: Path, contents: bytes) -> None:
 
 
 @contextmanager
-def atomic_draft(path: Path) -> Iterator[Path]:
+def atomic_new_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path for a new file or folder, then move it to `path`.
 
     The temporary path has the same base name as `path`, which must not exist yet. If

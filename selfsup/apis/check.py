@@ -19,7 +19,7 @@ from selfsup.distributed.process_group import process_group_scope
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.batches import make_batch
 from selfsup.engine.forecast import Forecast, forecast
-from selfsup.engine.hooks.sample_views import view_sheet
+from selfsup.engine.hooks.sample_views import render_views
 from selfsup.engine.locations import data_roots
 from selfsup.engine.summary import describe_run
 from selfsup.errors import check_positive
@@ -68,14 +68,14 @@ def check(
         if validation := runner.val_loop:
             max_images = min(validation.options.max_images, _COMPARED_IMAGES)
             validation.options = replace(validation.options, max_images=max_images)
-            validation.max_measured = _MONITORED_IMAGES
+            validation.max_embedded = _MONITORED_IMAGES
         _print_lines(describe_run(setup, runner.initial_encoder))
         scan_args = (runner.preprocess.conform, stream.workers, 0.4 * seconds)
         scan = on_rank0(lambda: scan_files(stream.dataset, *scan_args))
         _print_lines(_describe_files(scan, runner))
         batch = make_batch(stream.first_images(6), runner.preprocess, device)
         if get_rank() == 0:
-            write_atomic(target, view_sheet(runner, batch))
+            write_atomic(target, render_views(runner, batch))
         _print_lines([f'Views: {target}'])
         with explain_out_of_memory(runner.setup.memory_advice()):
             estimate = forecast(runner, 0.6 * seconds)
@@ -89,7 +89,7 @@ def check(
         classes=len(stream.dataset.classes),
         images_read=scan.count,
         kinds=dict(scan.kinds),
-        unreadable=[stream.dataset.path(index) for index in sorted(scan.faults)],
+        unreadable=[stream.dataset.path(index) for index in sorted(scan.errors)],
         val_images_in_data=validation.pretrained_on if validation else [],
         batch_size=batch_size,
         lr=setup.optim_wrapper.base['lr'],
@@ -124,12 +124,12 @@ def _describe_files(scan: FileScan, runner: SelfSupRunner) -> Iterator[str]:
     if images.classes and images.labels.ndim == 1:
         counts = np.bincount(images.labels, minlength=len(images.classes))
         yield f'Classes: {len(counts):,}, of {min(counts):,} to {max(counts):,} images'
-    yield f'Unusable: {len(scan.faults):,} of those read'
+    yield f'Unusable: {len(scan.errors):,} of those read'
     yield from (
-        f'  {scan.faults[index]}' for index in sorted(scan.faults)[:_MAX_LISTED_ERRORS]
+        f'  {scan.errors[index]}' for index in sorted(scan.errors)[:_MAX_LISTED_ERRORS]
     )
-    if len(scan.faults) > _MAX_LISTED_ERRORS:
-        yield f'  and {len(scan.faults) - _MAX_LISTED_ERRORS:,} more'
+    if len(scan.errors) > _MAX_LISTED_ERRORS:
+        yield f'  and {len(scan.errors) - _MAX_LISTED_ERRORS:,} more'
 
 
 def _hours(estimate: Forecast, runner: SelfSupRunner) -> float:
@@ -166,7 +166,7 @@ def _describe_forecast(
 def _problems(
     scan: FileScan, estimate: Forecast, runner: SelfSupRunner
 ) -> Iterator[str]:
-    if len(scan.faults) > runner.setup.stream.unreadable_limit.allowed(scan.count):
+    if len(scan.errors) > runner.setup.stream.unreadable_limit.allowed(scan.count):
         yield 'More images are unusable than train_dataloader.max_unreadable allows.'
     if estimate.host.needed > estimate.host.free:
         fix = runner.setup.memory_advice()

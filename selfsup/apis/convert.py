@@ -11,7 +11,7 @@ from selfsup.checkpoints.formats.writing import WRITERS, check, to_builtin
 from selfsup.checkpoints.weights import Weights
 from selfsup.config import apply_options
 from selfsup.errors import UserError, check_choice
-from selfsup.fileio import atomic_draft
+from selfsup.fileio import atomic_new_path
 from selfsup.models.backbones import MaskedViT
 from selfsup.models.encoder import Encoder
 
@@ -60,7 +60,7 @@ def convert(
     if to in ('torchvision', 'timm') or 'crop' in options['preprocess']:
         _fit_positions(encoder)  # torchvision and timm accept only one input size.
 
-    with atomic_draft(path) as draft, torch.random.fork_rng(devices=[]):
+    with atomic_new_path(path) as draft, torch.random.fork_rng(devices=[]):
         export = write(encoder, draft)
         result = check(encoder, export, draft, python)
     lines = '\n'.join([f'path = {str(path)!r}', *export.lines])

@@ -59,7 +59,9 @@ def embed(
             [images], weights, branch, seed, options.preprocess, False
         )
         extract = options.extractor(encoder, device, precision)
-        extracted, read_errors = extract.of_usable(images, options.max_unreadable)
+        extracted, read_errors = extract.extract_readable(
+            images, options.max_unreadable
+        )
         print_skipped(read_errors)
         is_rank0 = get_rank() == 0
     features, unreadable = (

@@ -92,7 +92,7 @@ def evaluate(
             **splits,
             encoder=load_encoder_for(
                 [splits['train']]
-                if splits['one_set']
+                if splits['same_images']
                 else [splits['train'], splits['test']],
                 weights,
                 branch,

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from selfsup.datasets.io.decode import UNREAD_SUFFIXES, looks_like_image
+from selfsup.datasets.io.decode import UNSUPPORTED_SUFFIXES, looks_like_image
 from selfsup.datasets.sources.build import open_dataset
 from selfsup.datasets.sources.files import ImageFiles
 from selfsup.datasets.sources.shards import Row, list_shards, write_shards
 from selfsup.datasets.sources.skip_unreadable import (
     MAX_UNREADABLE,
     ReadErrors,
-    allowed_faults,
     check_listing,
     check_usable,
+    max_read_errors,
     print_skipped,
 )
 from selfsup.distributed.console import print_notes, progress_bar
-from selfsup.distributed.ranks import local_ranks
+from selfsup.distributed.ranks import local_world_size
 from selfsup.errors import Unreadable, UserError, check_range
-from selfsup.fileio import atomic_draft
+from selfsup.fileio import atomic_new_path
 
 _READERS = 32  # Reader threads wait on network latency, not on the CPU.
 
@@ -41,12 +41,12 @@ def pack(
         max_unreadable: Fail if more than this fraction of files is missing or empty.
     """
     check_range('shard_gb', shard_gb, 1e-6, 1000)
-    if local_ranks() > 1:
+    if local_world_size() > 1:
         raise UserError(
             'Shards are written by one process. Run `selfsup pack` without a launcher.'
         )
     read_errors: ReadErrors = {}
-    with atomic_draft(target := Path(out).expanduser()) as draft:
+    with atomic_new_path(target := Path(out).expanduser()) as draft:
         images = open_dataset(path)
         assert isinstance(images, ImageFiles)
         print_notes(*check_listing(images, max_unreadable))
@@ -70,7 +70,9 @@ def _rows(
         try:
             if not (contents := images.encoded(index, path := images.path(index))):
                 raise Unreadable(f'{path} is empty.')
-            if path.lower().endswith(UNREAD_SUFFIXES) and not looks_like_image(path):
+            if path.lower().endswith(UNSUPPORTED_SUFFIXES) and not looks_like_image(
+                path
+            ):
                 read_errors[index] = f'{path} is of a type that selfsup cannot read.'
         except Unreadable as error:
             read_errors[index] = str(error)
@@ -81,6 +83,6 @@ def _rows(
     with ThreadPoolExecutor(_READERS) as pool:
         for first in range(0, len(images), 4 * _READERS):
             yield from pool.map(row, range(len(images))[first : first + 4 * _READERS])
-            if len(read_errors) > allowed_faults(len(images), max_unreadable):
+            if len(read_errors) > max_read_errors(len(images), max_unreadable):
                 break
     check_usable(images, read_errors, max_unreadable)

@@ -15,10 +15,10 @@ from selfsup.datasets.screening import format_examples, read_ids
 from selfsup.datasets.sources.build import open_dataset
 from selfsup.datasets.sources.in_memory import as_data
 from selfsup.datasets.sources.skip_unreadable import check_listing
-from selfsup.datasets.splits import any_sample, sample
+from selfsup.datasets.splits import random_subset, sample
 from selfsup.distributed.console import printable
 from selfsup.distributed.devices import pick_device
-from selfsup.distributed.ranks import local_ranks
+from selfsup.distributed.ranks import local_world_size
 from selfsup.engine.features import ExtractionOptions
 from selfsup.engine.settings import Randomness
 from selfsup.errors import (
@@ -60,7 +60,7 @@ def report(
         compare: Other weights to evaluate next to the runs.
         cfg_options: `max_images` (how many to evaluate on), and the options of `embed`.
     """
-    if local_ranks() > 1:
+    if local_world_size() > 1:
         raise UserError(
             'A report is made by one process. Run `selfsup report` without a launcher.'
         )
@@ -68,7 +68,7 @@ def report(
     data, val_data = as_data(data, 'data'), as_data(val_data, 'val_data')
     options = apply_options({}, cfg_options)
     max_images, seed = options.pop('max_images', _MAX_SCORED), Randomness(seed).seed
-    check_count('max_images', max_images, least=2)
+    check_count('max_images', max_images, minimum=2)
     extraction = construct(ExtractionOptions, options, 'report')
     runs = [Run(work_dir, branch) for work_dir in as_list(work_dirs)]
     target = prepare_output(out or runs[0].folder / 'report.html', '.html')
@@ -141,7 +141,7 @@ def _overlap_note(
     if run.supervised or not (run.data and Path(run.data).expanduser().exists()):
         return None
     images = open_dataset(run.data)
-    subset = any_sample(images, _MAX_COMPARED)
+    subset = random_subset(images, _MAX_COMPARED)
     subset.expect_channels(len(run.encoder.preprocessing.mean))
     ids, _ = read_ids(subset, np.asarray, resolve_workers(extraction.num_workers))
     assert split.test.pixel_ids is not None

@@ -50,11 +50,11 @@ class FrozenEncoder(Branch):
         self._preprocess = encoder.preprocessing
         self._input_size = self._preprocess.crop if input_size is None else input_size
         check_count('input_size', self._input_size)
-        self.expect_inputs(self._preprocess)
+        self.set_preprocess(self._preprocess)
         self.register_state_dict_post_hook(_drop_weights)
         self.register_load_state_dict_pre_hook(_add_own_weights)
 
-    def expect_inputs(self, preprocess: Preprocess) -> None:
+    def set_preprocess(self, preprocess: Preprocess) -> None:
         """Set up the conversion from the run's normalisation and size to its own."""
         gain, offset = self._preprocess.conversion_from(preprocess)
         self.gain = nn.Buffer(gain[:, None, None], persistent=False)

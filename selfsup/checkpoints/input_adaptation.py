@@ -51,7 +51,7 @@ def _preprocess_from_stats(
     return dict(mean_std, value_range=value_range)
 
 
-def options_for(cfg: Mapping[str, Any], images: ImageSource) -> dict[str, Any]:
+def options_for_images(cfg: Mapping[str, Any], images: ImageSource) -> dict[str, Any]:
     """Return the config overrides that match the channels and values of `images`."""
     return _options_for(cfg, _measure_all([images], _declared_channels(cfg) or 3))
 
@@ -76,13 +76,15 @@ def _options_for(cfg: Mapping[str, Any], stats: PixelStats | None) -> dict[str, 
     if stats is None:
         return {}
     channels = _declared_channels(cfg) or stats.channels
-    return options_from(
+    return options_from_stats(
         cfg,
         _preprocess_from_stats(stats, cfg['preprocess'].get('value_range'), channels),
     )
 
 
-def options_from(cfg: Mapping[str, Any], measured: Mapping[str, Any]) -> dict[str, Any]:
+def options_from_stats(
+    cfg: Mapping[str, Any], measured: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return the config overrides for already measured `preprocess` values.
 
     Values that the config sets itself are kept. 8-bit RGB images need no overrides.

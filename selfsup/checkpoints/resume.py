@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.checkpoints.formats.selfsup import is_intact, read_checkpoint
-from selfsup.checkpoints.work_dir import find_checkpoint, resumable
+from selfsup.checkpoints.work_dir import find_checkpoint, resumable_checkpoints
 from selfsup.distributed.host_group import gather_objects, on_rank0
-from selfsup.distributed.job import is_restart, job_marks
+from selfsup.distributed.job import is_restart, job_ids
 from selfsup.errors import UserError
 
 
@@ -28,7 +28,7 @@ def job_dir(name: str, job: Any, resume: bool) -> Path:
             A job that torchrun or Slurm restarts always gets its earlier work dir.
     """
     digest = hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
-    stem, marks = f'{name}_{digest[:8]}_', job_marks()
+    stem, marks = f'{name}_{digest[:8]}_', job_ids()
 
     def pick() -> Path:
         for earlier in sorted(Path('work_dirs').glob(f'{glob.escape(stem)}*'))[::-1]:
@@ -56,10 +56,10 @@ def checkpoint_to_resume(work_dir: Path, resume: bool | str | Path) -> Path | No
         raise UserError(
             f"resume must be True, False, 'auto' or a path, not {resume!r}."
         )
-    marks = job_marks()
+    marks = job_ids()
 
     def pick() -> Path | None:
-        has_run = bool(resumable(work_dir))
+        has_run = bool(resumable_checkpoints(work_dir))
         if resume in (True, 'auto') or (has_run and is_restart(work_dir, marks)):
             return _last_intact(work_dir) if has_run else None
         return _named_checkpoint(Path(str(resume)), work_dir) if resume else None
@@ -82,7 +82,7 @@ def _named_checkpoint(path: Path, work_dir: Path) -> Path:
             f'{path} contains only a backbone, so a run cannot resume from it. Pass it '
             'as --init.'
         )
-    if existing := resumable(work_dir):
+    if existing := resumable_checkpoints(work_dir):
         newest = existing[0]
         if not newest.samefile(path):
             raise UserError(
@@ -96,7 +96,7 @@ def _named_checkpoint(path: Path, work_dir: Path) -> Path:
 
 def _last_intact(work_dir: Path) -> Path:
     """Return the newest intact checkpoint, and rename newer ones to *.damaged."""
-    paths = resumable(work_dir)
+    paths = resumable_checkpoints(work_dir)
     if not (last := next(filter(is_intact, paths), None)):
         raise UserError(
             f'Every checkpoint in {work_dir} is cut short or damaged: '

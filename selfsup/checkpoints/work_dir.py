@@ -45,7 +45,7 @@ def newest_checkpoint(work_dir: Path) -> Path | None:
     return next(reversed(list_checkpoints(work_dir)), None)
 
 
-def resumable(work_dir: Path) -> list[Path]:
+def resumable_checkpoints(work_dir: Path) -> list[Path]:
     """List the checkpoints that a run can resume from, newest first.
 
     `best.pth` is listed only if there is no other checkpoint.
@@ -56,7 +56,7 @@ def resumable(work_dir: Path) -> list[Path]:
 
 def holds_other_run(work_dir: Path, resumed: Path | None) -> bool:
     """Return whether the work dir's newest checkpoint differs from `resumed`."""
-    return any(newest != resumed for newest in resumable(work_dir)[:1])
+    return any(newest != resumed for newest in resumable_checkpoints(work_dir)[:1])
 
 
 def lock(work_dir: Path, last: Path | None) -> IO[str]:

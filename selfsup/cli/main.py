@@ -14,7 +14,7 @@ from typing import NoReturn
 import selfsup
 from selfsup.cli.parser import parse_arguments, parse_options
 from selfsup.distributed.launchers import LAUNCHER
-from selfsup.distributed.ranks import die_with_parent, launched_ranks
+from selfsup.distributed.ranks import die_with_parent, launched_world_size
 from selfsup.errors import Stopped, UserError, is_transient
 
 # The launcher sets this variable to a path. To exit without a restart, a rank creates
@@ -50,7 +50,7 @@ def _first_to_fail() -> bool:
 
 def _exit(status: int, final: bool) -> NoReturn:
     """Exit with `status`. If `final`, signal the launcher not to restart the ranks."""
-    if 'TORCHELASTIC_ERROR_FILE' not in os.environ and launched_ranks() == 1:
+    if 'TORCHELASTIC_ERROR_FILE' not in os.environ and launched_world_size() == 1:
         sys.exit(status)
     with suppress(OSError):  # The disk may be full.
         sys.stdout.flush()

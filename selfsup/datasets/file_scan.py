@@ -22,17 +22,17 @@ class FileScan:
     Attributes:
         sizes: The stored (height, width) of each usable image.
         kinds: The number of images for each description of channels and dtype.
-        faults: The error message of each unusable image, by index.
+        errors: The error message of each unusable image, by index.
     """
 
     sizes: list[tuple[int, ...]] = field(default_factory=list)
     kinds: Counter[str] = field(default_factory=Counter)
-    faults: ReadErrors = field(default_factory=dict)
+    errors: ReadErrors = field(default_factory=dict)
 
     @property
     def count(self) -> int:
         """The number of files scanned, including the unusable ones."""
-        return len(self.sizes) + len(self.faults)
+        return len(self.sizes) + len(self.errors)
 
 
 def scan_files(
@@ -54,7 +54,7 @@ def scan_files(
             try:
                 conform(image := images.original(index))
             except (InvalidPixels, Unreadable, OSError) as error:
-                part.faults[index] = str(as_unreadable(images, index, error))
+                part.errors[index] = str(as_unreadable(images, index, error))
                 continue
             part.sizes.append(image.shape[:2])
             part.kinds[f'{image.shape[2]} channel(s) of {image.dtype}'] += 1
@@ -71,7 +71,7 @@ def scan_files(
     for part in map_in_workers(scan_batch, jobs, workers):
         total.sizes += part.sizes
         total.kinds += part.kinds
-        total.faults |= part.faults
+        total.errors |= part.errors
         if time.monotonic() > deadline:
             break
     return total

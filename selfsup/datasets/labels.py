@@ -78,7 +78,7 @@ def match_classes(
     return result
 
 
-def as_bank_for(train: Screened, scored: Screened) -> Screened | None:
+def knn_bank_for(train: Screened, scored: Screened) -> Screened | None:
     """Return `train` without the images of `scored`, for use as a kNN bank.
 
     Return None if `train` is unlabelled or multi-label, or if the remaining images do

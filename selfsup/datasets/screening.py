@@ -15,10 +15,10 @@ from selfsup.datasets.sources.base import ImageSource
 from selfsup.datasets.sources.skip_unreadable import (
     MAX_UNREADABLE,
     ReadErrors,
-    allowed_faults,
     as_unreadable,
     check_usable,
     gather_read_errors,
+    max_read_errors,
 )
 from selfsup.datasets.sources.subset import Subset
 from selfsup.distributed.console import progress_bar
@@ -82,7 +82,7 @@ class Screened(Subset):
 
     Attributes:
         ids: The `pixel_id` of each image of `source`, or 0 if it is unknown.
-        faults: The error message of each unusable image, by index in `source`.
+        errors: The error message of each unusable image, by index in `source`.
         repeats: The `source` indices of duplicates of an earlier image.
         conflicts: The `source` indices of images that occur several times with
             different labels.
@@ -97,10 +97,10 @@ class Screened(Subset):
         self,
         source: ImageSource,
         ids: np.ndarray,
-        faults: ReadErrors,
+        errors: ReadErrors,
         other_ids: Sequence[int] | np.ndarray = (),
     ) -> None:
-        self.ids, self.faults = ids, faults
+        self.ids, self.errors = ids, errors
         rows, known = np.arange(len(source)), np.flatnonzero(ids)
         _, firsts, groups = np.unique(
             ids[known], return_index=True, return_inverse=True
@@ -111,7 +111,7 @@ class Screened(Subset):
         conflict = np.isin(first, first[differs])
         copy = (ids != 0) & np.isin(ids, np.asarray(other_ids, np.uint64)) & ~conflict
         kept = (first == rows) & ~conflict & ~copy
-        kept[list(faults)] = False
+        kept[list(errors)] = False
         self.repeats = rows[(first != rows) & ~conflict]
         self.conflicts, self.copies = rows[conflict], rows[copy & (first == rows)]
         self.places = np.where(kept, kept.cumsum() - 1, -1)[first]
@@ -120,7 +120,7 @@ class Screened(Subset):
 
     def drop_copies_of(self, other: 'Screened') -> 'Screened':
         """Return this dataset without the images that are also in `other`."""
-        return Screened(self.source, self.ids, self.faults, other.ids)
+        return Screened(self.source, self.ids, self.errors, other.ids)
 
     def also_in(self, other: 'Screened') -> list[str]:
         """Return the paths of the images that are also in `other`."""
@@ -151,7 +151,7 @@ class Screened(Subset):
         Args:
             copied: The word for the dataset that `copies` were found in.
         """
-        yield from (f'Left out: {error}' for error in self.faults.values())
+        yield from (f'Left out: {error}' for error in self.errors.values())
         reasons = {
             'repeat an earlier image': self.repeats,
             'are duplicates with different labels': self.conflicts,
@@ -203,7 +203,7 @@ def screen(
         }
         read = np.union1d(np.flatnonzero(ids), list(errors)).astype(np.int64)
         check_usable(images, errors, max_unreadable, read)
-    if len(kept.conflicts) > allowed_faults(len(images), max_unreadable):
+    if len(kept.conflicts) > max_read_errors(len(images), max_unreadable):
         same_image = ids == ids[kept.conflicts[0]]
         examples = format_examples(kept.paths(np.flatnonzero(same_image)))
         raise UserError(

@@ -44,7 +44,7 @@ def sample(images: ImageSource, count: int, seed: object = 0) -> ImageSource:
     return images if len(images) <= count else Subset(images, draw(images, count, seed))
 
 
-def any_sample(images: ImageSource, count: int, seed: int = 0) -> ImageSource:
+def random_subset(images: ImageSource, count: int, seed: int = 0) -> ImageSource:
     """Return a random subset of up to `count` images, ignoring classes.
 
     Unlike `sample`, its cost does not grow with the size of the dataset.
@@ -66,7 +66,7 @@ def hold_out(images: ImageSource, count: int, seed: object = 0) -> np.ndarray:
     return np.sort(order[first[fractions[first] < 1]])
 
 
-def at_most(images: ImageSource, count: int, seed: object = 0) -> np.ndarray:
+def sample_per_class(images: ImageSource, count: int, seed: object = 0) -> np.ndarray:
     """Return `count` random indices per class, or all of a class that has fewer."""
     order, positions, _ = _shuffled(images, seed)
     return np.sort(order[positions < count])
@@ -108,7 +108,7 @@ def draw_labelled(images: ImageSource, amount: Amount, seed: object = 0) -> np.n
             f'({(sizes < amount).sum()} class(es) have too few). Add images, or ask '
             f'for {sizes.min()} at most.'
         )
-    return at_most(images, amount, seed)
+    return sample_per_class(images, amount, seed)
 
 
 class SplitFiles:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from selfsup.distributed.launchers import may_bind_gpus
-from selfsup.distributed.ranks import local_rank, local_ranks
+from selfsup.distributed.ranks import local_rank, local_world_size
 from selfsup.errors import UserError, one_line
 
 _DEVICE_FILES = Path('/dev')
@@ -26,9 +26,9 @@ def pick_device() -> torch.device:
     gpus, index = torch.cuda.device_count(), local_rank()
     if gpus == 1 and may_bind_gpus():
         index = 0  # After the rendezvous, the ranks check that their GPUs differ.
-    elif local_ranks() > gpus:
+    elif local_world_size() > gpus:
         raise UserError(
-            f'{local_ranks()} ranks were started on a node with {gpus} GPU(s). '
+            f'{local_world_size()} ranks were started on a node with {gpus} GPU(s). '
             f'Start at most {gpus}, or {_CPU_HINT}.'
         )
     device = torch.device('cuda', index)

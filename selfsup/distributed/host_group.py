@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from selfsup.distributed.limits import usable_cores
-from selfsup.distributed.ranks import local_ranks, timeout
+from selfsup.distributed.ranks import local_world_size, timeout
 from selfsup.errors import UserError
 
 T = TypeVar('T')
@@ -125,11 +125,13 @@ def on_rank0_with_all_cores(function: Callable[[], T]) -> T:
     def with_all_cores() -> T:
         threads = torch.get_num_threads()
         # With more threads than cores, they busy-wait and run many times slower.
-        torch.set_num_threads(count := min(threads * local_ranks(), usable_cores()))
+        torch.set_num_threads(
+            count := min(threads * local_world_size(), usable_cores())
+        )
         try:
             with threadpool_limits(count, 'blas'):
                 return function()
         finally:
             torch.set_num_threads(threads)
 
-    return on_rank0(with_all_cores if local_ranks() > 1 else function)
+    return on_rank0(with_all_cores if local_world_size() > 1 else function)

@@ -10,7 +10,7 @@ from selfsup.fileio import write_atomic
 _JOB_FILE = '.job'
 
 
-def job_marks() -> list[str]:
+def job_ids() -> list[str]:
     """Return IDs that survive a restart: of each node's torchrun, and the Slurm job.
 
     Call it on all ranks.
@@ -24,7 +24,7 @@ def job_marks() -> list[str]:
     return sorted({mark for rank_marks in gather_objects(marks) for mark in rank_marks})
 
 
-def claim(work_dir: Path, marks: list[str]) -> None:
+def claim_work_dir(work_dir: Path, marks: list[str]) -> None:
     """Record that the job with `marks` owns `work_dir`.
 
     Call it only on rank 0, while holding the lock on the work dir.

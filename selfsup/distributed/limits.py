@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from selfsup.distributed.ranks import local_ranks
+from selfsup.distributed.ranks import local_world_size
 
 # Set by a launcher that binds each rank to its own cores.
 CORES_PER_RANK = 'SELFSUP_CORES_PER_RANK'
@@ -32,7 +32,7 @@ def cores_per_rank() -> int:
     """Return the number of cores for this rank, or 0 if ranks outnumber cores."""
     if assigned := os.environ.get(CORES_PER_RANK):
         return min(int(assigned), usable_cores())
-    return usable_cores() // local_ranks()
+    return usable_cores() // local_world_size()
 
 
 def _memory_cgroups() -> Iterator[tuple[int, int]]:
@@ -81,10 +81,14 @@ def free_host_memory() -> int:
 def free_address_space() -> float:
     """Return the bytes that `ulimit -v` still lets this process map."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return math.inf if limit == resource.RLIM_INFINITY else limit - own_memory('VmSize')
+    return (
+        math.inf
+        if limit == resource.RLIM_INFINITY
+        else limit - process_memory('VmSize')
+    )
 
 
-def own_memory(key: str) -> int:
+def process_memory(key: str) -> int:
     """Return this process's memory use in bytes.
 
     Args:
@@ -94,7 +98,7 @@ def own_memory(key: str) -> int:
     return 1024 * int(status.partition(f'{key}:')[2].split()[0])
 
 
-def restart_peak_memory() -> None:
+def reset_peak_memory() -> None:
     """Reset this process's peak resident memory, 'VmHWM', to its current value."""
     with suppress(OSError):  # Some sandboxes lack this file, and keep the old peak.
         Path('/proc/self/clear_refs').write_text('5')

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from mmengine.dist import get_world_size
 
 from selfsup.distributed.host_group import gather_objects, with_heartbeat
-from selfsup.distributed.ranks import local_rank, local_ranks
+from selfsup.distributed.ranks import local_rank, local_world_size
 from selfsup.distributed.shared_memory import memory_file, read_arrays, write_arrays
 
 T = TypeVar('T')
@@ -72,7 +72,7 @@ def build_once_per_node(build: Callable[[], T]) -> T:
     Call it on all ranks. The ranks of a node share the memory of the result's NumPy
     arrays.
     """
-    if max(gather_objects(local_ranks())) == 1 or get_world_size() == 1:
+    if max(gather_objects(local_world_size())) == 1 or get_world_size() == 1:
         with with_heartbeat():
             return build()
     with os.fdopen(_node_file(0), 'r+b') as file:

@@ -20,7 +20,7 @@ from selfsup.distributed.devices import pick_device
 from selfsup.distributed.launchers import adopt_launcher, may_bind_gpus
 from selfsup.distributed.limits import cores_per_rank
 from selfsup.distributed.network import interface_of, is_loopback, route_to
-from selfsup.distributed.ranks import launched_ranks, local_ranks, timeout
+from selfsup.distributed.ranks import launched_world_size, local_world_size, timeout
 from selfsup.errors import UserError, explain_dead_workers, one_line
 
 # Without peer-to-peer access between GPUs, NCCL keeps its buffers in /dev/shm. This
@@ -34,7 +34,7 @@ def init_distributed() -> torch.device:
     if not dist.is_initialized():
         adopt_launcher()
     device = pick_device()
-    if launched_ranks() > 1 and not dist.is_initialized():
+    if launched_world_size() > 1 and not dist.is_initialized():
         _set_thread_counts()
         _start_group(device)
     return device
@@ -73,9 +73,9 @@ def _set_thread_counts() -> None:
 def _start_group(device: torch.device) -> None:
     if missing := sorted({'RANK', 'MASTER_ADDR', 'MASTER_PORT'} - set(os.environ)):
         raise UserError(
-            f'WORLD_SIZE is {launched_ranks()}, but {", ".join(missing)} is not set. '
-            'Start the ranks with tools/dist_train.sh, torchrun or srun, or unset '
-            'WORLD_SIZE.'
+            f'WORLD_SIZE is {launched_world_size()}, but {", ".join(missing)} is not '
+            'set. Start the ranks with tools/dist_train.sh, torchrun or srun, or '
+            'unset WORLD_SIZE.'
         )
     on_gpu = device.type == 'cuda'
     if on_gpu:
@@ -83,7 +83,7 @@ def _start_group(device: torch.device) -> None:
     own_address, master_address = route_to(os.environ['MASTER_ADDR'])
     gpu = torch.cuda.get_device_properties(device).uuid if on_gpu else None
     info = dict(master=master_address, gpu=gpu and str(gpu), host=socket.gethostname())
-    store, rank, all_info = _meet(dict(info, command=sys.argv[1:]))
+    store, rank, all_info = _rendezvous(dict(info, command=sys.argv[1:]))
     _check_ranks_match(all_info)
     # The first node may resolve its own name to loopback, so also try the address
     # that the other nodes resolved it to.
@@ -107,19 +107,19 @@ def _barrier(device: torch.device) -> None:
 
 
 def _check_shared_memory() -> None:
-    if local_ranks() == 1 or os.environ.get('NCCL_SHM_DISABLE') == '1':
+    if local_world_size() == 1 or os.environ.get('NCCL_SHM_DISABLE') == '1':
         return
     # Use the total size: ranks that started earlier may already use some of it.
     size = shutil.disk_usage('/dev/shm').total
-    if size < (needed := local_ranks() * _NCCL_SHARED_BYTES_PER_RANK):
+    if size < (needed := local_world_size() * _NCCL_SHARED_BYTES_PER_RANK):
         raise UserError(
             f'/dev/shm holds {size / 1e6:.0f} MB, and NCCL may need {needed / 1e6:.0f} '
-            f'MB for {local_ranks()} GPUs. Start the container with `--shm-size 8g`, '
-            'or set NCCL_SHM_DISABLE=1, which can be slower.'
+            f'MB for {local_world_size()} GPUs. Start the container with '
+            '`--shm-size 8g`, or set NCCL_SHM_DISABLE=1, which can be slower.'
         )
 
 
-def _meet(info: dict[str, Any]) -> tuple[dist.Store, int, list[dict[str, Any]]]:
+def _rendezvous(info: dict[str, Any]) -> tuple[dist.Store, int, list[dict[str, Any]]]:
     """Exchange rank information through the store, without gloo or NCCL.
 
     Returns the store, this rank, and the `info` of every rank.
@@ -132,7 +132,7 @@ def _meet(info: dict[str, Any]) -> tuple[dist.Store, int, list[dict[str, Any]]]:
         all_info = [json.loads(store.get(f'rank{each}')) for each in range(ranks)]
     except dist.DistError as error:
         raise UserError(
-            f'The {launched_ranks()} ranks could not connect at '
+            f'The {launched_world_size()} ranks could not connect at '
             f'{os.environ["MASTER_ADDR"]}:{os.environ["MASTER_PORT"]} '
             f'({one_line(error)}). Check that torchrun, srun or mpirun started all of '
             'them, and that the port is free.'

@@ -9,7 +9,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _PR_SET_PDEATHSIG = 1
 
 
-def launched_ranks() -> int:
+def launched_world_size() -> int:
     """Return the launched world size, even before the process group is started."""
     return int(os.environ.get('WORLD_SIZE', 1))
 
@@ -19,7 +19,7 @@ def local_rank() -> int:
     return int(os.environ.get('LOCAL_RANK', 0))
 
 
-def local_ranks() -> int:
+def local_world_size() -> int:
     """Return the number of ranks on this node."""
     return int(os.environ.get('LOCAL_WORLD_SIZE', 1))
 

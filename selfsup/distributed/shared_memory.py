@@ -18,7 +18,7 @@ import torch
 _ALIGNMENT = 64
 
 
-class Outline(NamedTuple):
+class PickledValue(NamedTuple):
     """A pickled value without its arrays, and the arrays' sizes in bytes."""
 
     pickled: bytes
@@ -49,7 +49,7 @@ def memory_file() -> int:
     return file
 
 
-def write_arrays(value: Any, file: int | None) -> Outline:
+def write_arrays(value: Any, file: int | None) -> PickledValue:
     """Pickle `value`, and write its arrays and tensors to the descriptor `file`.
 
     If `file` is None, they are stored in the pickle instead.
@@ -57,7 +57,7 @@ def write_arrays(value: Any, file: int | None) -> Outline:
     arrays: list[pickle.PickleBuffer] = []
     collect = None if file is None else arrays.append
     _Pickler(pickled := io.BytesIO(), 5, buffer_callback=collect).dump(value)
-    outline = Outline(pickled.getvalue(), [array.raw().nbytes for array in arrays])
+    outline = PickledValue(pickled.getvalue(), [array.raw().nbytes for array in arrays])
     if file is not None:
         offsets = outline.offsets()
         os.ftruncate(file, offsets[-1] + 1)  # An empty file cannot be mapped.
@@ -68,7 +68,7 @@ def write_arrays(value: Any, file: int | None) -> Outline:
     return outline
 
 
-def read_arrays(outline: Outline, memory: mmap.mmap) -> Any:
+def read_arrays(outline: PickledValue, memory: mmap.mmap) -> Any:
     """Rebuild a value from `write_arrays`, given its file mapped as `memory`.
 
     The arrays are views of `memory`, and keep it mapped.

@@ -20,7 +20,7 @@ from selfsup.distributed.devices import free_gpu_memory
 from selfsup.distributed.fsdp import local_tensors
 from selfsup.distributed.host_group import gather_objects, stack_host_tensors
 from selfsup.distributed.limits import memory_limit
-from selfsup.distributed.ranks import local_ranks
+from selfsup.distributed.ranks import local_world_size
 from selfsup.engine.batches import compute_loss, make_batch
 from selfsup.engine.memory_trace import (
     CHUNKED_SIZES,
@@ -76,7 +76,7 @@ def usable_memory(device: torch.device, repeatable: bool) -> int:
             rounding, so a deterministic run must get the same chunks when it resumes.
     """
     if device.type == 'cpu':
-        size = memory_limit() // local_ranks()
+        size = memory_limit() // local_world_size()
     elif repeatable:
         size = torch.cuda.mem_get_info(device)[1]
     else:

@@ -22,7 +22,7 @@ _DYNAMO_SETTINGS = dict(
 )
 
 
-def why_compiling_fails(device: torch.device) -> str | None:
+def probe_compile_error(device: torch.device) -> str | None:
     """Compile a small function on all ranks. Return the first error text, or None."""
 
     def probe(values: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ class FeatureExtractor:
         with self.backbone.skip_final_norm() if before_norm else nullcontext():
             return self._map(images, lambda x, _: self.backbone(x), then)
 
-    def of_usable(
+    def extract_readable(
         self, images: ImageSource, max_unreadable: float
     ) -> tuple[Tensor, ReadErrors]:
         """Return the (N, D) features of the readable images, and the others' errors.

@@ -15,10 +15,10 @@ from selfsup.distributed.host_group import gather_objects
 from selfsup.distributed.limits import (
     cores_per_rank,
     free_host_memory,
-    own_memory,
-    restart_peak_memory,
+    process_memory,
+    reset_peak_memory,
 )
-from selfsup.distributed.ranks import local_ranks
+from selfsup.distributed.ranks import local_world_size
 from selfsup.engine.batches import make_batch
 from selfsup.engine.runner import SelfSupRunner
 from selfsup.ops.precision import full_fp32
@@ -85,9 +85,9 @@ def forecast(runner: SelfSupRunner, seconds: float) -> Forecast:
     A GPU runs the real batch size. A CPU may be too slow for that, so it times smaller
     batches for about `seconds`, and then runs the training loop with one of them.
     """
-    stream, ranks = runner.setup.stream, local_ranks()
+    stream, ranks = runner.setup.stream, local_world_size()
     images = stream.batch_size // get_world_size()
-    free = min(gather_objects(free_host_memory() + ranks * own_memory('VmRSS')))
+    free = min(gather_objects(free_host_memory() + ranks * process_memory('VmRSS')))
     loader_bytes = stream.loader.node_bytes + stream.cached * stream.decoded_bytes
     loader_seconds = images * _seconds_per_image(runner)
     if runner.device.type == 'cuda':
@@ -95,7 +95,7 @@ def forecast(runner: SelfSupRunner, seconds: float) -> Forecast:
         torch.cuda.reset_peak_memory_stats()
         step_seconds, tried = _run_first_steps(runner), images
         gpu = Memory(max(gather_objects(torch.cuda.max_memory_reserved())), free_on_gpu)
-        peak = max(gather_objects(own_memory('VmHWM')))
+        peak = max(gather_objects(process_memory('VmHWM')))
     else:
         with full_fp32(runner.setup.plan.precision), reuse_host_memory(runner.device):
             trials = _try_batches(
@@ -195,7 +195,7 @@ def _time_step(runner: SelfSupRunner, images: int) -> _Trial:
     _shrink_batch(runner, images)
     raw = runner.setup.stream.first_images(images)
     runner.model.train()
-    restart_peak_memory()
+    reset_peak_memory()
     times: list[float] = []
     # Repeat, because the first step at a new size allocates memory and builds kernels.
     while len(times) < 2 or (sum(times) < 0.5 and len(times) < 8):
@@ -203,7 +203,7 @@ def _time_step(runner: SelfSupRunner, images: int) -> _Trial:
         batch = make_batch(raw, runner.preprocess, runner.device)
         loop.step(batch, loop.sync(raw).images, waited=0)
         times.append(max(gather_objects(time.perf_counter() - start)))
-    peak = max(gather_objects(own_memory('VmHWM')))
+    peak = max(gather_objects(process_memory('VmHWM')))
     return _Trial(images, _chunk_size(runner, images), min(times), peak)
 
 

@@ -1,6 +1,6 @@
 """Builds the hooks of a config, replacing the MMEngine hooks that cannot work here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmengine import hooks as mmengine_hooks
@@ -23,6 +23,8 @@ _REPLACED = (
     mmengine_hooks.EarlyStoppingHook,
     mmengine_hooks.EMAHook,
 )
+# Two of either would delete each other's checkpoints, or ignore each other's options.
+_ONLY_ONE = {'CheckpointHook': 'checkpoint', 'MonitorHook': 'monitor'}
 _UNSUPPORTED = {
     mmengine_hooks.NaiveVisualizationHook: 'Each run saves its views in views.jpg.',
     mmengine_hooks.PrepareTTAHook: 'There is no test-time augmentation.',
@@ -70,7 +72,7 @@ def build_hook(cfg: Any, has_schedulers: bool = False) -> Hook | None:
     return hook
 
 
-def check_hook(hook: Hook) -> None:
+def check_hook(hook: Hook, registered: Sequence[Hook]) -> None:
     """Raise `UserError` for an unsupported MMEngine hook or a subclass of one."""
     name = type(hook).__name__
     for hook_type, reason in _UNSUPPORTED.items():
@@ -85,4 +87,11 @@ def check_hook(hook: Hook) -> None:
                 'would break resuming. Use '
                 f'selfsup.engine.hooks.{hook_type.__name__}, or '
                 f"dict(type='{hook_type.__name__}')."
+            )
+    for kind_name, key in _ONLY_ONE.items():
+        kind = HOOKS.get(kind_name)
+        if isinstance(hook, kind) and any(isinstance(x, kind) for x in registered):
+            raise UserError(
+                f'A run takes one {kind_name}. Set default_hooks.{key} instead of '
+                'adding another.'
             )

@@ -15,8 +15,8 @@ from selfsup.checkpoints.formats.selfsup import (
 )
 from selfsup.checkpoints.input_adaptation import (
     adapt_to_images,
-    options_for,
-    options_from,
+    options_for_images,
+    options_from_stats,
 )
 from selfsup.checkpoints.weights import read_weights
 from selfsup.config import check_backbone, values_of
@@ -50,11 +50,11 @@ def find_initial_encoder(
     if resume_from:
         saved = read_checkpoint(resume_from)
         if weights is None and not saved['config'].get('load_from'):
-            return None, options_from(values, saved['config']['preprocess'])
+            return None, options_from_stats(values, saved['config']['preprocess'])
         start = restore_encoder(saved, None, resume_from, _copy_if_module(weights))
     elif weights is None:
         check_backbone(values)
-        return None, options_for(values, images)
+        return None, options_for_images(values, images)
     else:
         start = adapt_to_images(read_weights(weights), images, values['preprocess'])
     return start, _options_of(start, values)
@@ -80,7 +80,7 @@ def _options_of(start: Encoder, cfg: Mapping[str, Any]) -> dict[str, Any]:
             backbone.get('drop_path_rate') if isinstance(backbone, Mapping) else None
         )
         options['model.backbone'] = dict(
-            start.config_with(drop_path_rate), _delete_=True
+            start.config_with_drop_path(drop_path_rate), _delete_=True
         )
     return options
 

@@ -1,16 +1,21 @@
-"""Reads the data paths and the work dir from a run's config."""
+"""Opening a run's data and its work dir."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
+from selfsup.checkpoints.work_dir import START, lock, save_initial_weights
 from selfsup.config import values_of
 from selfsup.datasets import ImageSource
 from selfsup.datasets.sources.build import open_dataset
+from selfsup.distributed.host_group import on_rank0
+from selfsup.distributed.job import claim_work_dir, job_ids
 from selfsup.errors import UserError
 from selfsup.fileio import check_work_dir
+from selfsup.models import Encoder
 
 
 def work_dir_of(cfg: Config) -> Path:
@@ -48,3 +53,26 @@ def open_train_data(cfg: Config) -> ImageSource:
             f'There is no data at {str(root)!r}. Pass --data with a folder of images.'
         )
     return open_dataset(values_of(cfg)['train_dataloader'].get('dataset'))
+
+
+@contextmanager
+def locked_work_dir(
+    work_dir: Path, resume_from: Path | None, start: Encoder | None
+) -> Iterator[None]:
+    """Keep other runs out of the work dir during the block. All ranks call it.
+
+    Args:
+        resume_from: The checkpoint that this run continues from, if any.
+        start: Initial weights to save in the work dir, if any.
+    """
+    ids = job_ids()
+    with ExitStack() as stack:
+
+        def acquire() -> None:
+            stack.enter_context(lock(work_dir, resume_from))
+            if start is not None:
+                save_initial_weights(start, work_dir / START)
+            claim_work_dir(work_dir, ids)
+
+        on_rank0(acquire)
+        yield

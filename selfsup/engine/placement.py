@@ -19,7 +19,7 @@ _BUCKET_MB = 64
 _CHANNEL_BLOCK = 16  # oneDNN's channel block size with AVX-512.
 
 
-def place(algorithm: Algorithm, plan: Plan, device: torch.device) -> None:
+def place_on_device(algorithm: Algorithm, plan: Plan, device: torch.device) -> None:
     """Move the algorithm to `device`, and set up SyncBN, precision and FSDP."""
     if get_world_size() > 1 and not algorithm.norm_groups:
         synchronize_batch_norms(algorithm)

@@ -33,7 +33,7 @@ class Plan:
         pass_size: The images that one rank passes to the backbone in one call.
         micro_batch: The chunk size set by the config or by the BN group. None unless it
             is below `pass_size`.
-        fits_memory: Whether the engine chooses what to recompute to fit in memory.
+        auto_chunking: Whether the engine chooses what to recompute to fit in memory.
         norm_group: The images that the backbone's BN layers see at a time, over all
             ranks. None if it has no BN layer in training mode.
     """
@@ -48,7 +48,7 @@ class Plan:
     accumulate: int
     pass_size: int
     micro_batch: int | None
-    fits_memory: bool
+    auto_chunking: bool
     norm_group: int | None
 
     def progress(self, updates: int) -> Progress:
@@ -106,7 +106,7 @@ def make_plan(
         raise UserError('Batch norm needs two images at a time. Raise --batch-size.')
     chunk = images if cfg.micro_batch in (None, 'auto') else cfg.micro_batch
     check_count("micro_batch, unless it is 'auto' or None,", chunk)
-    if norm_group and norm_group % norm_ranks == 0 and algorithm.takes_micro_batch:
+    if norm_group and norm_group % norm_ranks == 0 and algorithm.supports_micro_batch:
         chunk = min(chunk, norm_group // norm_ranks)
     chunks = math.ceil(images / chunk)
     backbones = (branch.backbone for branch in algorithm.branches())
@@ -127,6 +127,6 @@ def make_plan(
         accumulate=cfg.accumulate,
         pass_size=images,
         micro_batch=chunk if chunks > 1 else None,
-        fits_memory=automatic and algorithm.takes_micro_batch,
+        auto_chunking=automatic and algorithm.supports_micro_batch,
         norm_group=math.ceil(images / chunks) * norm_ranks if has_norm else None,
     )

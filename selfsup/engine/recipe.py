@@ -107,8 +107,11 @@ def _flatten(value: Any, path: str = '') -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         defaults = _defaults(value, path)
         for key, item in value.items():
-            if _normalize(item) != _normalize(defaults.get(key)):
-                yield from _flatten(item, f'{path}.{key}' if path else str(key))
+            inner = f'{path}.{key}' if path else str(key)
+            if item in ([], (), {}) and defaults.get(key):
+                yield inner, []  # It has no leaves, but it differs from the default.
+            elif _normalize(item) != _normalize(defaults.get(key)):
+                yield from _flatten(item, inner)
     elif isinstance(value, list | tuple):
         for number, item in enumerate(value):
             if item is not None:
@@ -185,7 +188,7 @@ def check_same_recipe(
         if len({saved.get(key), current[key]} - {None}) > 1
     }
     if not changes and (len(differing) > 1 or 'pixels' in changed):
-        changes.append('the files have the same names and other pictures')
+        changes.append('the files have the same names but different contents')
     if not changes and 'labels' in changed:
         changes.append('the labels or annotations have changed')
     if changes:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from mmengine.config import Config
@@ -30,10 +30,7 @@ from selfsup.checkpoints.formats.selfsup import (
 from selfsup.checkpoints.formats.state_dict import load_strict
 from selfsup.checkpoints.resume import checkpoint_to_resume
 from selfsup.checkpoints.work_dir import (
-    START,
     holds_other_run,
-    lock,
-    save_initial_weights,
 )
 from selfsup.config import (
     ConfigLike,
@@ -50,13 +47,12 @@ from selfsup.distributed.allocator import reuse_host_memory
 from selfsup.distributed.devices import explain_out_of_memory
 from selfsup.distributed.fsdp import gather_state
 from selfsup.distributed.host_group import gather_objects, on_rank0
-from selfsup.distributed.job import claim, job_marks
 from selfsup.distributed.launchers import LAUNCHER, LAUNCHERS
 from selfsup.distributed.process_group import init_distributed
 from selfsup.engine.compiling import compiled
 from selfsup.engine.hook_builder import build_hook, build_hooks, check_hook
 from selfsup.engine.initial_weights import find_initial_encoder, load_all_weights
-from selfsup.engine.locations import open_train_data, work_dir_of
+from selfsup.engine.locations import locked_work_dir, open_train_data, work_dir_of
 from selfsup.engine.logs import (
     build_logger,
     build_visualizer,
@@ -65,7 +61,7 @@ from selfsup.engine.logs import (
 )
 from selfsup.engine.placement import with_ddp
 from selfsup.engine.settings import EnvCfg, Randomness
-from selfsup.engine.summary import describe_run, warnings_of
+from selfsup.engine.summary import config_warnings, describe_run
 from selfsup.engine.train_loop import TrainLoop
 from selfsup.engine.train_setup import TrainSetup
 from selfsup.engine.val_loop import ValLoop, ValOptions
@@ -202,7 +198,7 @@ class SelfSupRunner(Runner):
 
     def _init_mmengine_state(self) -> None:
         """Set the attributes that MMEngine's methods and hooks read."""
-        self.mode = 'train'
+        self.mode, self._is_running = 'train', False
         self._model_name = type(self.algorithm).__name__
         self._resume = self.resume_from is not None
         self._load_from = self.resume_from or self.cfg.get('load_from')
@@ -222,7 +218,7 @@ class SelfSupRunner(Runner):
         if isinstance(hook, Mapping):
             hook = build_hook(hook)
         if hook is not None:
-            check_hook(hook)
+            check_hook(hook, self.hooks)
             super().register_hook(hook, priority)
 
     @cached_property
@@ -300,7 +296,7 @@ class SelfSupRunner(Runner):
         )
         self.optim_wrapper = setup.optim_wrapper
         self._val_loop = self.val_loop  # Building it checks --val-data.
-        self._warnings = list(warnings_of(setup))
+        self._warnings = list(config_warnings(setup))
         benchmark = self._env.cudnn_benchmark
         if benchmark is None:
             benchmark = self.device.type == 'cuda' and self.samples.fixed_size
@@ -314,7 +310,9 @@ class SelfSupRunner(Runner):
     def train(self) -> Algorithm:
         """Train until the run ends or a hook stops it, and return the algorithm."""
         setup = self.prepare_training()
-        with self._work_dir_locked():
+        # A frozen backbone never changes, so its initial weights need no copy.
+        start = None if self.algorithm.frozen else self.initial_encoder
+        with locked_work_dir(work_dir_of(self.cfg), self.resume_from, start):
             for line in describe_run(setup, self.initial_encoder):
                 self.logger.info(line)
             self.logger.info(f'Work dir: {self.work_dir}')
@@ -348,36 +346,20 @@ class SelfSupRunner(Runner):
                 'There are no images to score. Pass --val-data, or set '
                 f'{mode}_dataloader.'
             )
-        with self._running(mode):
+        # A hook may call this during training, which must then stay the mode.
+        with nullcontext() if self._is_running else self._running(mode):
             return loop.run()
-
-    @contextmanager
-    def _work_dir_locked(self) -> Iterator[None]:
-        work_dir, marks = work_dir_of(self.cfg), job_marks()
-        locks: list[IO[str]] = []
-
-        def acquire() -> None:
-            locks.append(lock(work_dir, self.resume_from))
-            # A frozen backbone never changes, so its initial weights need no copy.
-            if self.initial_encoder and not self.algorithm.frozen:
-                save_initial_weights(self.initial_encoder, work_dir / START)
-            claim(work_dir, marks)
-
-        try:
-            on_rank0(acquire)
-            yield
-        finally:
-            for file in locks:
-                file.close()
 
     @contextmanager
     def _running(self, mode: str) -> Iterator[None]:
         self.mode, visualizer = mode, self.visualizer
         try:
+            self._is_running = True
             self.call_hook('before_run')
             self.load_or_resume()
             yield
         finally:
+            self._is_running = False
             self.call_hook('after_run')
             visualizer.close()
             del self.visualizer  # A closed backend cannot be reused.
@@ -389,7 +371,7 @@ class SelfSupRunner(Runner):
         checkpoint = read_checkpoint(self.resume_from)
         if self._train_loop is None:
             load_run_weights(self.algorithm, checkpoint, self.resume_from)
-        else:  # `TrainSetup` has already loaded the weights.
+        elif self.mode == 'train':  # `TrainSetup` has already loaded the weights.
             self.train_loop.load_state(checkpoint)
             self._has_loaded = True
         self.call_hook('after_load_checkpoint', checkpoint=checkpoint)

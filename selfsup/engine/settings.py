@@ -33,7 +33,7 @@ class Randomness:
     deterministic: bool = False
 
     def __post_init__(self) -> None:
-        check_count('seed', self.seed, least=0)
+        check_count('seed', self.seed, minimum=0)
         if self.seed >= 2**32:
             raise UserError(f'seed must be below 2**32, not {self.seed}.')
 

@@ -95,8 +95,8 @@ def _describe_schedules(setup: TrainSetup) -> Iterator[str]:
         yield f'{line}, scheduled by {", ".join(names) or "nothing"}'
     else:
         epochs = optimizer.schedules.warmup_epochs(start)
-        line += f', {start.opening(epochs):,} of them warm-up'
-        capped = start.opening(epochs) < round(epochs * plan.steps_per_epoch)
+        line += f', {start.initial_steps(epochs):,} of them warm-up'
+        capped = start.initial_steps(epochs) < round(epochs * plan.steps_per_epoch)
         yield f'{line} (capped at a tenth of the run)' if capped else line
     yield (
         f'Learning rate: {optimizer.base["lr"]:.3g} before its schedule, from '
@@ -115,7 +115,7 @@ def _describe_schedules(setup: TrainSetup) -> Iterator[str]:
         yield line
 
 
-def warnings_of(setup: TrainSetup) -> Iterator[str]:
+def config_warnings(setup: TrainSetup) -> Iterator[str]:
     """Yield warnings about settings that are known to give poor results."""
     algorithm = setup.algorithm
     if algorithm.needs_augmentation and (warning := views_too_alike(setup.samples)):

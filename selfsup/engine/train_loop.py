@@ -251,7 +251,10 @@ class TrainLoop(BaseLoop):
         else:
             self._statistics.restore()
             self._report_skipped_step(batch, global_index, scalars['loss'])
-        optimizer.loss_scale.update(finite)
+        # The scale cannot cause a bad forward pass. Halving it for one would, step by
+        # step, make all gradients underflow.
+        if math.isfinite(scalars['loss']):
+            optimizer.loss_scale.update(finite)
         optimizer.zero_grad()
         return scalars
 

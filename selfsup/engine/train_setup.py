@@ -22,9 +22,9 @@ from selfsup.engine.chunking import (
     choose_chunking,
     usable_memory,
 )
-from selfsup.engine.compiling import why_compiling_fails
+from selfsup.engine.compiling import probe_compile_error
 from selfsup.engine.optim import ScheduledOptimWrapper
-from selfsup.engine.placement import place
+from selfsup.engine.placement import place_on_device
 from selfsup.engine.plan import make_plan
 from selfsup.engine.recipe import check_same_recipe, describe_data
 from selfsup.engine.settings import Randomness
@@ -91,11 +91,11 @@ class TrainSetup:
             # Load before sharding, because a checkpoint holds full tensors.
             load_run_weights(algorithm, saved, resume_from)
         with explain_out_of_memory(_FSDP_ADVICE):
-            place(algorithm, self.plan, device)
+            place_on_device(algorithm, self.plan, device)
         self.optim_wrapper = self._build_optim_wrapper(values)
         self.chunking = self._choose_chunking(randomness.deterministic)
         self.chunking.apply(algorithm)
-        self.compile_error = why_compiling_fails(device) if self.plan.compile else None
+        self.compile_error = probe_compile_error(device) if self.plan.compile else None
         if self.compile_error:
             self.plan = replace(self.plan, compile=False)
 
@@ -120,7 +120,7 @@ class TrainSetup:
 
     def _choose_chunking(self, repeatable: bool) -> Chunking:
         plan, algorithm = self.plan, self.algorithm
-        if not plan.fits_memory:
+        if not plan.auto_chunking:
             return Chunking(plan.micro_batch, recompute=bool(plan.micro_batch))
         # The traced shapes are not used again, so tuning for them would waste time.
         torch.backends.cudnn.benchmark = False
@@ -134,7 +134,7 @@ class TrainSetup:
 
     def memory_advice(self) -> str:
         """Return advice that roughly halves a step's memory, to print after "Try"."""
-        if not self.algorithm.takes_micro_batch:
+        if not self.algorithm.supports_micro_batch:
             return f'--cfg-options accumulate={2 * self.plan.accumulate}'
         size = self.chunking.micro_batch or self.plan.pass_size
         can_shard = get_world_size() > 1 and not self.plan.fsdp

@@ -62,7 +62,7 @@ def fit_if_untrained(
     The encoder keeps its fingerprint.
     """
     if has_unfitted_statistics(encoder.backbone):
-        encoder.keep_fingerprint()  # The statistics' rounding depends on the machine.
+        encoder.cache_fingerprint()  # The statistics' rounding depends on the machine.
         fit_statistics(encoder.backbone, images, view, device)
 
 

@@ -11,13 +11,13 @@ from mmengine.runner import BaseLoop
 from torch import Tensor
 
 from selfsup.datasets import ImageSource
-from selfsup.datasets.labels import as_bank_for, check_labelled, match_classes
+from selfsup.datasets.labels import check_labelled, knn_bank_for, match_classes
 from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.datasets.screening import format_examples, screen
 from selfsup.datasets.sources.build import open_dataset
 from selfsup.datasets.sources.skip_unreadable import MAX_UNREADABLE, check_listing
 from selfsup.datasets.sources.subset import without
-from selfsup.datasets.splits import any_sample, sample
+from selfsup.datasets.splits import random_subset, sample
 from selfsup.distributed.fsdp import full_tensor, is_sharded
 from selfsup.distributed.host_group import on_rank0_with_all_cores
 from selfsup.engine.features import FeatureExtractor
@@ -59,7 +59,7 @@ class ValOptions:
     num_workers: int | str | None = None
 
     def __post_init__(self) -> None:
-        check_count('max_images', self.max_images, least=2)
+        check_count('max_images', self.max_images, minimum=2)
         check_count('k', self.k)
 
 
@@ -79,7 +79,7 @@ class ValLoop(BaseLoop):
         picked_on: Identifies the images and the method that `knn_top1` is measured
             with.
         pretrained_on: The validation images that are also in the training set.
-        max_measured: A limit on the images embedded from each set, for trial runs.
+        max_embedded: A limit on the images embedded from each set, for trial runs.
     """
 
     def __init__(self, runner: Any, options: ValOptions, mode: str) -> None:
@@ -95,7 +95,7 @@ class ValLoop(BaseLoop):
         self.probe: OnlineProbe | None = None
         self.picked_on: dict[str, Any] = {}
         self.pretrained_on: list[str] = []
-        self.max_measured: int | None = None
+        self.max_embedded: int | None = None
         self._bank: ImageSource | None = None
         self._is_prepared = False
         loader = runner.cfg.train_dataloader
@@ -110,9 +110,9 @@ class ValLoop(BaseLoop):
         if not self._is_prepared:
             train = self.runner.samples.dataset
             count = min(
-                _UNLABELLED_IMAGES, self.max_measured or self.options.max_images
+                _UNLABELLED_IMAGES, self.max_embedded or self.options.max_images
             )
-            self._scored = any_sample(train, count, self.runner.seed)
+            self._scored = random_subset(train, count, self.runner.seed)
             if self.images is not None:
                 self._choose_sets(train, self.images)
             self._is_prepared = True
@@ -154,11 +154,11 @@ class ValLoop(BaseLoop):
                 runner.logger.warning(warning)
         # `line` and `against` are stored in `picked_on` and compared on resume.
         against = 'each left out of its own neighbours'
-        if bank := as_bank_for(train_sample, scored):
-            self._bank = sample(bank, self.max_measured or len(bank))
+        if bank := knn_bank_for(train_sample, scored):
+            self._bank = sample(bank, self.max_embedded or len(bank))
             scored = match_classes(scored, train, '--data')
             against = f'against {len(self._bank):,} training images'
-        self._scored = sample(scored, self.max_measured or len(scored))
+        self._scored = sample(scored, self.max_embedded or len(scored))
         line = f'(k={self._neighbours()}): {len(self._scored):,} validation images'
         runner.logger.info(f'kNN curve {line}, {against}')
         path = self.options.val_data
@@ -268,7 +268,7 @@ class ValLoop(BaseLoop):
         self, extract: FeatureExtractor, images: ImageSource
     ) -> tuple[Tensor, ImageSource]:
         """Return the (N, D) features of the readable images, and those N images."""
-        features, errors = extract.of_usable(images, max_unreadable=1)
+        features, errors = extract.extract_readable(images, max_unreadable=1)
         # The training loop reports unreadable training images itself.
         if self.images and images is self._scored:
             for error in errors.values():

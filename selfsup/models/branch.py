@@ -14,7 +14,7 @@ from selfsup.errors import UserError, check_choice
 from selfsup.models.backbones import Backbone
 from selfsup.models.layers.batch_norm import checkpointed
 from selfsup.models.layers.drop_path import DropPath, draw_drop_paths
-from selfsup.models.layers.sync_batch_norm import can_share_pass, shared_pass
+from selfsup.models.layers.sync_batch_norm import can_join_passes, joined_passes
 from selfsup.ops.precision import at_least_fp32, autocast
 from selfsup.structures import Features, Mask, View
 from selfsup.transforms import MaskGenerator, Preprocess, RandomMask
@@ -70,7 +70,7 @@ class Branch(nn.Module):
         self.watched: list[Watched] | None = None
         self.drop_paths = [m for m in backbone.modules() if isinstance(m, DropPath)]
 
-    def expect_inputs(self, preprocess: Preprocess) -> None:
+    def set_preprocess(self, preprocess: Preprocess) -> None:
         """Receive the run's normalisation and test size. Called before training."""
 
     def forward(
@@ -99,10 +99,10 @@ class Branch(nn.Module):
         if (
             len({view.images.shape for view in views}) > 1
             or self._is_recomputed(views[0])
-            or not can_share_pass(self.backbone, self.neck)
+            or not can_join_passes(self.backbone, self.neck)
         ):
             return [self(view, mask_ratio) for view in views]
-        with shared_pass(self, len(views)):
+        with joined_passes(self, len(views)):
             return list(self(reduce(View.join, views), mask_ratio).chunk(len(views)))
 
     def extract(self, view: View, *outputs: str, mask: Mask | None = None) -> Features:

@@ -89,7 +89,7 @@ class Encoder(nn.Module):
         except InvalidPixels as reason:
             raise UserError(f'{name} {reason}') from reason
 
-    def config_with(self, drop_path_rate: float | None) -> dict[str, Any]:
+    def config_with_drop_path(self, drop_path_rate: float | None) -> dict[str, Any]:
         """Return a copy of `config` with a new drop path rate. None removes it."""
         # A `ModuleBackbone` config contains a module.
         config = copy.deepcopy(self.config)
@@ -112,7 +112,7 @@ class Encoder(nn.Module):
         folder = Path(self.trained_on).resolve()
         return Path(path).expanduser().resolve().is_relative_to(folder)
 
-    def keep_fingerprint(self) -> None:
+    def cache_fingerprint(self) -> None:
         """Cache the fingerprint, so that later weight changes do not affect it."""
         self._fingerprint = self.fingerprint()
 

@@ -110,7 +110,7 @@ def batch_standardize(rows: Tensor, eps: float = 1e-5) -> Tensor:
     return (rows - mean) * (variance + eps).rsqrt()
 
 
-def best_linear_map(sources: Tensor, targets: Tensor) -> Tensor:
+def least_squares_map(sources: Tensor, targets: Tensor) -> Tensor:
     """Return the least-squares map W = (SᵀS)⁻¹SᵀT over the global batch.
 
     `sources` S is (N, D), `targets` T is (N, E), and W is (D, E), without gradients.

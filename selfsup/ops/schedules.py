@@ -63,7 +63,7 @@ class Progress:
     total: int
     per_epoch: float
 
-    def opening(self, epochs: float) -> int:
+    def initial_steps(self, epochs: float) -> int:
         """Return the optimizer steps in an initial phase, such as warm-up.
 
         The phase lasts `epochs`, but at most 10% of the run.
@@ -122,7 +122,7 @@ class Schedule:
     def __call__(self, progress: Progress) -> float:
         """Return the value for the next optimizer step, after `progress.updates`."""
         step: float = progress.updates
-        warmup = progress.opening(self.warmup(progress))
+        warmup = progress.initial_steps(self.warmup(progress))
         if step < warmup:
             return self.warmup_start + (self.start - self.warmup_start) * step / warmup
         if self.by_epoch:

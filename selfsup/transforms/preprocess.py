@@ -52,7 +52,7 @@ class Preprocess:
 
     def __post_init__(self) -> None:
         check_count('crop', self.crop)
-        check_count('resize', self.resize, least=self.crop)
+        check_count('resize', self.resize, minimum=self.crop)
         check_choice('interpolation', self.interpolation, INTERPOLATIONS)
         if len(self.mean) != len(self.std) or not all(0 < s <= 1 for s in self.std):
             raise UserError(
@@ -217,9 +217,9 @@ class Preprocess:
         """Return the region of the test view as side×side×3 uint8, for display."""
         small = replace(self, resize=round(side * self.resize / self.crop), crop=side)
         view = torch.from_numpy(small.test_view(image).copy())
-        return self.displayed(small.normalize(view))
+        return self.to_display(small.normalize(view))
 
-    def displayed(self, images: Tensor) -> np.ndarray:
+    def to_display(self, images: Tensor) -> np.ndarray:
         """Convert normalised (..., C, H, W) to (..., H, W, 3) uint8, for display."""
         scaled = images.cpu().movedim(-3, -1).numpy() * self.std + self.mean
         rgb = scaled[..., :3] if scaled.shape[-1] >= 3 else scaled[..., [0, 0, 0]]

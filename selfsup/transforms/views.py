@@ -35,7 +35,7 @@ class ViewRecipe:
         follow: str | None = None,
         shared: int | None = None,
     ) -> None:
-        check_count('count', count, least=0)
+        check_count('count', count, minimum=0)
         self.transforms = [build_transform(cfg) for cfg in transforms]
         self.count = count
         self.follow = follow
@@ -45,7 +45,7 @@ class ViewRecipe:
                 'transforms with.'
             )
         self.shared = len(transforms) if shared is None else shared
-        check_count('shared', self.shared, least=0)
+        check_count('shared', self.shared, minimum=0)
 
 
 class MultiView:

@@ -33,7 +33,7 @@ def hide_patches(images: np.ndarray, hidden: np.ndarray) -> np.ndarray:
     return np.where(hidden[..., y[:, None], x, None], images // 8, images)
 
 
-def with_heat(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
+def overlay_heatmap(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
     """Overlay a low-resolution 2-D heatmap on an image: dark is low, bright is high."""
     upsampled = cv2.resize(heat.astype(np.float32), image.shape[1::-1])
     levels = cv2.normalize(upsampled, upsampled, 0, 255, cv2.NORM_MINMAX).astype(
@@ -43,7 +43,7 @@ def with_heat(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
     return (0.45 * image + 0.55 * colours).astype(np.uint8)
 
 
-def sheet(columns: Sequence[tuple[str, Any]]) -> np.ndarray:
+def image_grid(columns: Sequence[tuple[str, Any]]) -> np.ndarray:
     """Draw a grid with one column per (title, images) pair, all at the same scale."""
     factor = _CELL / max(max(stack[0].shape[:2]) for _, stack in columns)
     step, rows = _CELL + _GAP, max(len(stack) for _, stack in columns)

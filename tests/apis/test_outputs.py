@@ -21,7 +21,7 @@ from torch.multiprocessing import ProcessExitedException, start_processes
 import selfsup
 from selfsup import UserError
 from selfsup.errors import Stopped
-from selfsup.fileio import atomic_draft, write_atomic
+from selfsup.fileio import atomic_new_path, write_atomic
 
 NO_WORKERS = dict(num_workers=0)
 
@@ -138,14 +138,14 @@ def test_too_many_missing_files_are_an_error(
 @pytest.mark.parametrize('number', [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_command_leaves_no_hidden_copy_for_long(number, tmp_path):
     def die():
-        with atomic_draft(tmp_path / 'out') as draft:
+        with atomic_new_path(tmp_path / 'out') as draft:
             draft.write_text('half')
             os.kill(os.getpid(), number)
 
     with pytest.raises(ProcessExitedException):
         in_a_process(die)
     assert any(tmp_path.iterdir()) == (number == signal.SIGKILL)
-    with atomic_draft(tmp_path / 'out') as draft:
+    with atomic_new_path(tmp_path / 'out') as draft:
         draft.mkdir()
     (tmp_path / '.f.npz.99999999.partial').touch()
     write_atomic(tmp_path / 'f.npz', b'whole')
@@ -156,11 +156,11 @@ def test_two_commands_do_not_share_a_draft(tmp_path):
     def second():
         with (
             pytest.raises(UserError, match='Another command'),
-            atomic_draft(tmp_path / 'out'),
+            atomic_new_path(tmp_path / 'out'),
         ):
             pass
 
-    with atomic_draft(tmp_path / 'out') as draft:
+    with atomic_new_path(tmp_path / 'out') as draft:
         draft.write_text('first')
         in_a_process(second)
     assert (tmp_path / 'out').read_text() == 'first'
@@ -205,10 +205,10 @@ def test_a_resume_notices_other_pictures_and_labels(hard, tmp_path):
         listed.write_text(text)
     save(data / 'red/7.png', picture(7))
     assert 'red/7.png has changed since' in log_of(pretrain())
-    with pytest.raises(UserError, match='other pictures'):
+    with pytest.raises(UserError, match='different contents'):
         probe()
     save(data / 'red/8.png', picture(8))
-    with pytest.raises(UserError, match='other pictures'):
+    with pytest.raises(UserError, match='different contents'):
         pretrain()
 
 

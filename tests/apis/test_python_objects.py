@@ -117,7 +117,7 @@ def test_an_array_trains_as_its_folder_does_on_two_ranks(images, hard, tmp_path)
         'kNN'
         in selfsup.report(tmp_path / 'array', data=array, val_data=val_data).read_text()
     )
-    with pytest.raises(UserError, match='other pictures'):
+    with pytest.raises(UserError, match='different contents'):
         quick_train((array[0][:, ::-1], array[1]), tmp_path / 'array', resume=True)
 
 
@@ -243,7 +243,7 @@ def test_a_protocol_of_ones_own(trained, hard, capsys):
         power: int = 2
 
         def run(self, task):
-            features = self.features_of(task)(task.test)
+            features = self.feature_extractor(task)(task.test)
             return dict(length=features.norm(self.power, 1).mean())
 
     result = selfsup.evaluate(

@@ -12,7 +12,6 @@ from helpers import QUICK, ROOT, assert_same_weights, free_port, quick_train
 
 from selfsup import UserError
 from selfsup.config import load_config
-from selfsup.distributed import process_group
 from selfsup.distributed.launchers import LAUNCHER, adopt_launcher
 from selfsup.errors import LoaderFailed, is_transient
 
@@ -123,7 +122,9 @@ def test_tasks_with_different_arguments_do_not_join(arguments, tmp_path):
 def test_dockers_shared_memory_is_named_before_nccl_starts(simulated, monkeypatch):
     size = SimpleNamespace(total=64 * 2**20)
     monkeypatch.setattr(shutil, 'disk_usage', lambda path: size)
-    monkeypatch.setattr(process_group, '_meet', None)  # It must not get that far.
+    monkeypatch.setattr(
+        torch.distributed, 'rendezvous', None
+    )  # It must not get that far.
     with pytest.raises(Exception, match='--shm-size'):
         simulated.run(lambda: None, ranks=2)
 

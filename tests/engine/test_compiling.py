@@ -43,7 +43,7 @@ def graphs(monkeypatch):
 
     torch.compiler.reset()
     monkeypatch.setattr(torch.nn.Module, 'compile', compile_strictly)
-    monkeypatch.setattr(train_setup, 'why_compiling_fails', lambda device: None)
+    monkeypatch.setattr(train_setup, 'probe_compile_error', lambda device: None)
     return made
 
 

@@ -64,7 +64,7 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(images, trained, tm
     for path in fewer.rglob('*.png'):
         shutil.copy(images / 'red/0.png', path)
     shutil.copy(images / 'red/0.png', fewer / 'red')
-    with pytest.raises(UserError, match='same names and other pictures'):
+    with pytest.raises(UserError, match='different contents'):
         quick_train(fewer, work_dir, epochs=4, resume=True)
     assert {path: path.stat().st_mtime_ns for path in work_dir.rglob('*')} == before
 

@@ -124,3 +124,18 @@ def test_running_out_of_memory_names_the_option_to_lower(train_with):
 
     with pytest.raises(UserError, match='micro_batch=4, and keep the batch'):
         train_with(before_train_iter=exhaust)
+
+
+def test_a_bad_batch_does_not_lower_fp16s_loss_scale(images, tmp_path, monkeypatch):
+    def poison(self, runner, batch_idx, data_batch):
+        if runner.iter % 2:
+            data_batch['views']['anchor'].images.fill_(torch.nan)
+
+    # The loss is scaled, but the products stay fp32, so nothing overflows.
+    monkeypatch.setattr(
+        'selfsup.models.branch.autocast',
+        lambda *_: torch.autocast('cpu', enabled=False),
+    )
+    quick_train(images, tmp_path, with_hook(before_train_iter=poison), precision='fp16')
+    saved = last_checkpoint(tmp_path)
+    assert (saved['updates'], saved['optimizer']['loss_scale'][0]) == (3, 2**16)

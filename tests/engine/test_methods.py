@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import assert_same_weights, last_checkpoint, on_ranks, train_small
+from helpers import METHODS, assert_same_weights, last_checkpoint, on_ranks, train_small
 
 from selfsup.models.layers import Teacher
 
@@ -16,8 +16,7 @@ SMALL_TABLE = {
 SMALL_CROPS = {
     'views.small': dict(transforms=[dict(type='RandomResizedCrop', size=16)], count=2)
 }
-CASES = {
-    'msn': ('msn/tiny', {}),
+CASES = {method: (f'{method}/tiny', {}) for method in METHODS} | {
     'byol': ('byol/resnet18_cifar', {}),
     'byol-negatives': (
         'byol/tiny',
@@ -38,12 +37,10 @@ CASES = {
     'pic': ('pic/tiny', SMALL_TABLE | SMALL_CROPS),
     'simclr': ('simclr/resnet18_cifar', {}),
     'moco': ('moco/tiny', {'model.queue_size': 20}),
-    'dino': ('dino/tiny', {}),
-    'mae': ('mae/tiny', {}),
 }
 
 
-@pytest.mark.parametrize('accumulate', [1, 2])
+@pytest.mark.parametrize('accumulate', [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize('case', CASES)
 def test_one_and_two_ranks_give_the_same_state(
     case, accumulate, images, tmp_path, float64

@@ -179,7 +179,7 @@ def test_a_frozen_encoder_gets_its_own_normalisation_and_size(size):
     own = Preprocess(size, size, mean=(0.2, 0.5, 0.7), std=(0.1, 0.3, 0.5))
     backbone = scrambled(build_backbone(CONVNETS['plain']))
     frozen = FrozenEncoder(Encoder(backbone, CONVNETS['plain'], own, 'mine', 'given'))
-    frozen.expect_inputs(runs := Preprocess(16, 16))
+    frozen.set_preprocess(runs := Preprocess(16, 16))
     pixels = torch.randint(256, (4, 16, 16, 3), dtype=torch.uint8)
     unit = F.interpolate(pixels.movedim(3, 1) / 255, size, mode='bilinear')
     mean, std = torch.tensor([own.mean, own.std])[..., None, None]

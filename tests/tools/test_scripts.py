@@ -10,6 +10,7 @@ from selfsup.config import load_config
 DIST_TRAIN = ('bash', ROOT / 'tools/dist_train.sh')
 
 
+@pytest.mark.slow
 def test_dist_train_matches_one_process(images, tmp_path):
     load_config('msn/tiny', QUICK).dump(tmp_path / 'small.py')
     options = ['--batch-size', 8, '--epochs', 1, '--precision', 'fp32']
@@ -41,6 +42,7 @@ def test_a_mistake_is_told_once(tmp_path, options, message):
         ('red', 'not measured.*rank.*->'),
     ],
 )
+@pytest.mark.slow
 def test_the_quickstart_takes_folders_with_and_without_labels(
     images, tmp_path, folder, expected
 ):

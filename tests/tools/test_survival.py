@@ -1,6 +1,8 @@
-"""Real processes and real signals. The slow ones take about ten minutes."""
+"""Real processes and real signals."""
 
 import json
+import math
+import multiprocessing
 import os
 import random
 import re
@@ -8,6 +10,8 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from itertools import product
 
 import numpy as np
 import psutil
@@ -17,9 +21,12 @@ from helpers import (
     ROOT,
     assert_same_weights,
     free_port,
+    import_before_forking,
     last_checkpoint,
     log_of,
+    on_ranks,
     quick_train,
+    train_small,
     with_hook,
 )
 
@@ -77,15 +84,9 @@ def finish(job, status=0):
 
 @pytest.mark.parametrize(
     ('ranks', 'number'),
-    [
-        (2, signal.SIGTERM),
-        *(
-            pytest.param(ranks, number, marks=pytest.mark.slow)
-            for ranks in (0, 2)
-            for number in (signal.SIGINT, signal.SIGUSR1)
-        ),
-    ],
+    [(2, signal.SIGTERM), *product((0, 2), (signal.SIGINT, signal.SIGUSR1))],
 )
+@pytest.mark.slow
 def test_a_signal_to_the_group_saves_and_leaves(ranks, number, start, tmp_path):
     job = start(
         'run',
@@ -133,20 +134,75 @@ def test_a_dead_or_frozen_rank_restarts_the_job(number, start, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('ranks', [0, 2])
-@pytest.mark.parametrize('method', ['byol', 'simsiam', 'pic', 'msn'])
-def test_ten_kills_change_no_bit(method, ranks, start, tmp_path):
+@pytest.mark.parametrize('ranks', [1, 2])
+@pytest.mark.parametrize('method', ['byol', 'simsiam', 'pic', 'msn', 'mae'])
+def test_ten_kills_change_no_bit(method, ranks, hard, tmp_path):
+    """The jobs are forked, since starting Python takes longer than their steps."""
+
+    waiting = tmp_path / 'waiting'
+
+    def job(name, last_step=math.inf, in_a_save=False):
+        def wait_for_the_kill(*_):
+            waiting.touch()
+            time.sleep(600)
+
+        def arm(self, runner):
+            if runner.iter == last_step and in_a_save:
+                os.fsync = wait_for_the_kill  # The next file is then not yet renamed.
+            elif runner.iter == last_step + 4:
+                wait_for_the_kill()
+
+        def train():
+            options = with_hook(between_steps=arm) | {'default_hooks.monitor': None}
+            how = dict(batch_size=8, epochs=11, resume=True)
+            train_small(f'{method}/tiny', hard['data'], tmp_path / name, options, **how)
+
+        os.setsid()
+        on_ranks(ranks, tmp_path, train)
+
+    import_before_forking()
+    fork, rng = multiprocessing.get_context('fork'), random.Random(method)
+    for epoch in range(1, 11):
+        in_a_save, checkpoint = epoch % 2, tmp_path / f'broken/step_{5 * epoch}.pth'
+        arguments = ('broken', 5 * epoch, in_a_save)
+        (process := fork.Process(target=job, args=arguments)).start()
+        while not (waiting if in_a_save else checkpoint).exists():
+            assert process.is_alive()
+            time.sleep(0.005)
+        time.sleep(rng.uniform(0, 0.03))
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+        while any(map(is_running, family)):
+            time.sleep(0.01)
+        waiting.unlink(missing_ok=True)
+        assert any(tmp_path.glob('broken/.*.partial')) == in_a_save
+    for name in ('broken', 'unbroken'):
+        (process := fork.Process(target=job, args=(name,))).start()
+        process.join()
+        assert process.exitcode == 0
+    assert log_of(tmp_path / 'broken').count('Resumed at step') == 10
+    assert_same_weights(tmp_path / 'unbroken', tmp_path / 'broken', atol=0)
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.slow
+def test_killing_the_launcher_changes_no_bit(start, tmp_path):
     def run(name):
         clock = (
             'default_hooks.checkpoint.interval=None',
             'default_hooks.checkpoint.minutes=0.002',
         )
-        options = ('--epochs', 100, '--resume', '--cfg-options', *clock)
-        return start(name, ranks, *options, config=f'{method}/tiny')
+        options = ('--epochs', 60, '--resume', '--cfg-options', *clock)
+        return start(name, 2, *options, config='msn/tiny')
 
-    finish(run('whole'))
-    rng, in_saves = random.Random(method), 0
-    for number in range(10):
+    finish(run('unbroken'))
+    rng = random.Random(0)
+    for number in range(2):
         reach(job := run('broken'), r'step \d+/')
         while not any(tmp_path.glob('broken/step_*.pth')):
             assert job.poll() is None
@@ -160,10 +216,9 @@ def test_ten_kills_change_no_bit(method, ranks, start, tmp_path):
         if not family:
             os.killpg(job.pid, signal.SIGKILL)
         finish(job, -signal.SIGKILL)
-        in_saves += any(tmp_path.glob('broken/.*.partial'))
     finish(run('broken'))
-    assert in_saves and log_of(tmp_path / 'broken').count('Resumed at step') > 5
-    assert_same_weights(tmp_path / 'whole', tmp_path / 'broken', atol=0)
+    assert log_of(tmp_path / 'broken').count('Resumed at step') == 2
+    assert_same_weights(tmp_path / 'unbroken', tmp_path / 'broken', atol=0)
 
 
 @pytest.mark.slow

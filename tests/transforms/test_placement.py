@@ -73,7 +73,7 @@ def test_a_views_box_and_flip_reproduce_it_also_from_a_reduced_photograph(tmp_pa
         save(tmp_path / f'{number}.jpg', large)
     view = batch_of(tmp_path, dict(type='RandomFlip'))['views']['a']
     assert view.flip[..., 0].any() and not view.transposed.any()
-    shown = Preprocess().displayed(view.images.flatten(0, 1))
+    shown = Preprocess().to_display(view.images.flatten(0, 1))
     for crop, box, flip in zip(
         shown, view.box.flatten(0, 1), view.flip.flatten(0, 1), strict=True
     ):
@@ -96,7 +96,7 @@ def test_any_key_reaches_the_view_and_its_parts(images, monkeypatch):
     view = batch_of(images, brightness, num_workers=2)['views']['a']
     first, second = view.crops()
     for each in (view, view.part(slice(1, 4)), second, second.join(first)):
-        means = Preprocess().displayed(each.images).mean((2, 3, 4))
+        means = Preprocess().to_display(each.images).mean((2, 3, 4))
         np.testing.assert_allclose(each.extra('brightness'), means, atol=1e-3)
     assert torch.equal(second.join(first).box, view.box.flip(0))
     with pytest.raises(UserError, match="'note'"):

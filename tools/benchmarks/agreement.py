@@ -62,7 +62,7 @@ def main() -> None:
         )
 
     def embed(folder: str) -> tuple[Labelled, np.ndarray]:
-        features, paths, _ = selfsup.embed(weights, folder, precision='fp32').values()
+        features, paths, *_ = selfsup.embed(weights, folder, precision='fp32').values()
         theirs = normalize(timm_features(args.name, paths))
         cosines = (normalize(features) * theirs).sum(1)
         rows.append(

@@ -34,6 +34,7 @@ RUNS = {
     'simclr': [],
     'moco': [],
     'dino': [],
+    'mae': [],
 }
 
 

@@ -28,8 +28,8 @@ from selfsup.checkpoints.formats.state_dict import (
     Renaming,
     State,
     load_strict,
+    strip_prefix,
     vit_blocks,
-    with_prefix,
 )
 from selfsup.checkpoints.formats.trust import check_backbone_config
 from selfsup.environment import prepare_mmpretrain
@@ -185,9 +185,9 @@ def write(library: str, encoder: Encoder, path: Path) -> Export:
     state, for_mmpretrain = state_of(encoder.backbone), library == 'mmpretrain'
     expected, output = last_feature_map(encoder.backbone), ''
     if for_mmpretrain and encoder.library == 'mmpretrain':
-        config = dict(encoder.config_with(None))
+        config = dict(encoder.config_with_drop_path(None))
         config['type'] = config['type'].removeprefix('mmpretrain.')
-        state = with_prefix(state, 'network.')
+        state = strip_prefix(state, 'network.')
         expected = partial(_last_output, encoder.backbone)
     elif isinstance(backbone := standard_backbone(encoder, library), ResNet):
         config = _resnet_config(backbone, library)

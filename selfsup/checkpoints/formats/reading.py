@@ -18,7 +18,7 @@ from selfsup.checkpoints.formats import (
 )
 from selfsup.checkpoints.formats.builtin_backbones import build_builtin
 from selfsup.checkpoints.formats.safe_load import safe_load
-from selfsup.checkpoints.formats.state_dict import State, with_prefix, without
+from selfsup.checkpoints.formats.state_dict import State, strip_prefix, without
 from selfsup.distributed.console import print_notes
 from selfsup.errors import UserError, check_choice, one_line
 from selfsup.models.encoder import Encoder
@@ -155,7 +155,7 @@ def _find_branches(state: State, has_config: bool) -> dict[str, State]:
     branches = {}
     for branch, prefixes in _PREFIXES.items():
         for prefix in prefixes:
-            backbone_state = with_prefix(state, prefix)
+            backbone_state = strip_prefix(state, prefix)
             if (
                 backbone_state
                 if has_config

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from selfsup.checkpoints.formats.state_dict import load_strict, with_prefix
+from selfsup.checkpoints.formats.state_dict import load_strict, strip_prefix
 from selfsup.checkpoints.formats.trust import check_backbone_config
 from selfsup.config import storable
 from selfsup.errors import Diverged, UserError, check_choice, construct
@@ -121,7 +121,7 @@ def load_run_weights(
         averaged: Load the weights of the run's `EMAHook`, if it had one.
     """
     state = copy.copy(checkpoint['state_dict'])  # This keeps its `_metadata`.
-    averages = with_prefix(state, EMA_PREFIX)
+    averages = strip_prefix(state, EMA_PREFIX)
     for name in averages:
         del state[EMA_PREFIX + name]
     state.update(averages if averaged else {})
@@ -159,7 +159,7 @@ def restore_encoder(
         backbone = build_backbone(module)
         config = backbone.to_config()
     prefix = stored['branches'][branch]
-    load_strict(backbone, with_prefix(checkpoint['state_dict'], prefix), source)
+    load_strict(backbone, strip_prefix(checkpoint['state_dict'], prefix), source)
     preprocessing = construct(Preprocess, stored['preprocess'], 'preprocess')
     provenance = (str(source), branch, stored['imports'], checkpoint.get('picked_on'))
     encoder = Encoder(backbone, config, preprocessing, *provenance)

@@ -51,7 +51,7 @@ def _renamed(state: Mapping[str, Tensor], pairs: Iterable[tuple[str, ...]]) -> S
     return {rename(name): value for name, value in state.items()}
 
 
-def with_prefix(state: Mapping[str, Tensor], prefix: str) -> State:
+def strip_prefix(state: Mapping[str, Tensor], prefix: str) -> State:
     """Keep the entries whose keys start with `prefix`, and remove the prefix."""
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 

@@ -28,8 +28,8 @@ from selfsup.checkpoints.formats.state_dict import (
     Renaming,
     State,
     load_strict,
+    strip_prefix,
     vit_blocks,
-    with_prefix,
 )
 from selfsup.checkpoints.formats.trust import check_backbone_config, check_timm_name
 from selfsup.errors import UserError, check_choice, construct, one_line
@@ -210,8 +210,10 @@ def write(encoder: Encoder, path: Path) -> Export:
     state = state_of(encoder.backbone)
     library, _, name = str(encoder.config['type']).partition('.')
     if library == 'timm':
-        options = {k: v for k, v in encoder.config_with(None).items() if k != 'type'}
-        state = with_prefix(state, 'network.')
+        options = {
+            k: v for k, v in encoder.config_with_drop_path(None).items() if k != 'type'
+        }
+        state = strip_prefix(state, 'network.')
     elif isinstance(backbone := standard_backbone(encoder, 'timm'), MaskedViT):
         name, options, changes = _vit_spec(backbone)
         state = VIT.theirs(state)

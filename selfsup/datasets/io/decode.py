@@ -29,11 +29,11 @@ IMAGE_SUFFIXES = tuple(
     for suffix in 'avif bmp gif jfif jpe jpeg jpg npy pbm pgm png ppm tif tiff webp'.split()  # noqa: E501, SIM905
 )
 # Image formats from phones, cameras and scanners that selfsup cannot decode.
-UNREAD_SUFFIXES = tuple(
+UNSUPPORTED_SUFFIXES = tuple(
     f'.{suffix}'
     for suffix in 'arw cr2 cr3 dcm dng exr heic heif jp2 jxl nef orf raf rw2'.split()  # noqa: SIM905
 )
-ALL_IMAGE_SUFFIXES = IMAGE_SUFFIXES + UNREAD_SUFFIXES
+ALL_IMAGE_SUFFIXES = IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES
 MAX_FILE_BYTES = 2 * 10**9
 # Maps an image's height and width to the largest factor it may be downscaled by.
 MaxDownscale = Callable[[int, int], float]
@@ -130,7 +130,7 @@ def decode(
     except (ImportError, MemoryError):
         raise
     except Exception as error:  # A corrupt file can cause any exception type.
-        if str(name).lower().endswith(UNREAD_SUFFIXES):
+        if str(name).lower().endswith(UNSUPPORTED_SUFFIXES):
             raise Unreadable(f'{name} has an unsupported file format.') from error
         raise Unreadable(f'{name} is empty, truncated or not an image.') from error
 
@@ -237,7 +237,7 @@ def turned(image: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(image[::rows, ::columns])
 
 
-def as_stored(image: np.ndarray, orientation: int) -> np.ndarray:
+def undo_orientation(image: np.ndarray, orientation: int) -> np.ndarray:
     """Undo `turned`. Every orientation is its own inverse except for 6 and 8."""
     return turned(image, {6: 8, 8: 6}.get(orientation, orientation))
 
@@ -266,7 +266,7 @@ def _header_size(file: str | Path | io.BytesIO) -> tuple[int, int]:
         return image.size if 5 <= _orientation(image) <= 8 else image.size[::-1]
 
 
-def shown_size(path: str | Path) -> tuple[int, ...]:
+def decoded_size(path: str | Path) -> tuple[int, ...]:
     """Return the height and width of `read_image(path)`, using the header if it can."""
     try:
         return _header_size(path)

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from selfsup.datasets.loader.workers import map_in_workers
 from selfsup.distributed.limits import memory_limit
-from selfsup.distributed.ranks import local_ranks
+from selfsup.distributed.ranks import local_world_size
 
 Job = TypeVar('Job')
 Result = TypeVar('Result')
@@ -50,7 +50,7 @@ class LoaderPlan:
         waiting = self.workers * self.prefetch + self.pieces + 2
         in_progress = 2 * max(1, self.workers)  # as separate crops, and stacked
         pinned = 4  # two buffers, whose sizes torch rounds up to a power of two
-        return local_ranks() * (waiting + in_progress + pinned) * self.piece_bytes
+        return local_world_size() * (waiting + in_progress + pinned) * self.piece_bytes
 
     def slices(self, images: int) -> list[slice]:
         """Return the slice of each piece, for a batch of `images` images."""
@@ -81,7 +81,7 @@ def plan_loader(
         workers: The requested number of workers, which is reduced if memory is short.
         divisible: Whether a batch can be split into pieces.
     """
-    limit, ranks = memory_limit(), local_ranks()
+    limit, ranks = memory_limit(), local_world_size()
     loading_budget = min(_PIECES_BYTES, _PIECES_FRACTION * limit) / ranks
     queue_budget = min(_AHEAD_BYTES, _AHEAD_FRACTION * limit) / ranks
     size = batch_size

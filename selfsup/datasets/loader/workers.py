@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from selfsup.distributed.limits import cores_per_rank
 from selfsup.distributed.ranks import STOP_SIGNALS, timeout
 from selfsup.distributed.shared_memory import (
-    Outline,
+    PickledValue,
     memory_file,
     read_arrays,
     write_arrays,
@@ -37,7 +37,7 @@ def resolve_workers(num_workers: int | str) -> int:
     """Return the worker count. 'auto' means this rank's cores, up to 16."""
     if num_workers == 'auto':
         return min(cores_per_rank(), _MAX_DEFAULT_WORKERS)
-    check_count('num_workers', num_workers, least=0)
+    check_count('num_workers', num_workers, minimum=0)
     return int(num_workers)
 
 
@@ -59,7 +59,7 @@ class _ResultFiles:
         """
         return self._free.pop() if self._free else None
 
-    def read(self, file: int | None, outline: Outline) -> Any:
+    def read(self, file: int | None, outline: PickledValue) -> Any:
         """Rebuild a result without copying its arrays out of `file`."""
         if file is None:
             return pickle.loads(outline.pickled)
@@ -75,7 +75,7 @@ class _JobDataset(Dataset, Generic[Job]):
 
     def __getitem__(
         self, request: tuple[Job, int | None]
-    ) -> tuple[int | None, Outline]:
+    ) -> tuple[int | None, PickledValue]:
         job, file = request
         try:
             result = self.function(job)

@@ -9,7 +9,11 @@ from selfsup.datasets.io.decode import ALL_IMAGE_SUFFIXES
 IMAGE_FOLDERS = frozenset(
     ['image', 'images', 'img', 'imgs', 'jpegimages', 'leftimg8bit']
 )
-_SPLIT_WORD = r'(train(ing)?|val(id(ation)?)?|test(ing)?)[_-]?(set|\d*)'
+# The names of splits, with the usual one first.
+TRAIN_NAMES = ('train', 'training')
+VAL_NAMES = ('val', 'valid', 'validation')
+TEST_NAMES = ('test', 'testing')
+_SPLIT_WORD = rf'({"|".join(TRAIN_NAMES + VAL_NAMES + TEST_NAMES)})[_-]?(set|\d*)'
 _SPLIT = re.compile(_SPLIT_WORD, re.IGNORECASE)
 _WITH_SPLIT = re.compile(rf'(.*[ _-])?{_SPLIT_WORD}([ _-].*)?', re.IGNORECASE)
 # Matches a missing label, several numbers, a number with extra fields, or a file name.

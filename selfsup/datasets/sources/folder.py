@@ -11,7 +11,7 @@ import numpy as np
 from selfsup.datasets.io.decode import (
     ALL_IMAGE_SUFFIXES,
     IMAGE_SUFFIXES,
-    UNREAD_SUFFIXES,
+    UNSUPPORTED_SUFFIXES,
     looks_like_image,
 )
 from selfsup.datasets.sources.class_names import IMAGE_FOLDERS, splits_among
@@ -164,7 +164,7 @@ class _Walk:
         if not lower.endswith(_NON_IMAGE_SUFFIXES) and looks_like_image(entry.path):
             return name
         self.skipped_files[Path(lower).suffix or 'suffixless'] += 1
-        return f'{name}\0' if lower.endswith(UNREAD_SUFFIXES) else None
+        return f'{name}\0' if lower.endswith(UNSUPPORTED_SUFFIXES) else None
 
     def _without_unsupported(self, names: list[str]) -> list[str]:
         """Remove and count the unsupported images, which `_name` has marked."""

@@ -77,12 +77,12 @@ def gather_read_errors(own: ReadErrors) -> ReadErrors:
     return dict(sorted(pair for each in gather_objects(own) for pair in each.items()))
 
 
-def print_skipped(faults: ReadErrors) -> None:
+def print_skipped(errors: ReadErrors) -> None:
     """Print a note for each image that was skipped."""
-    print_notes(*(f'Left out: {error}' for error in faults.values()))
+    print_notes(*(f'Left out: {error}' for error in errors.values()))
 
 
-def allowed_faults(count: Any, fraction: float, spare: int = _SPARE_FILES) -> Any:
+def max_read_errors(count: Any, fraction: float, spare: int = _SPARE_FILES) -> Any:
     """Return how many of `count` images may be unusable. All commands use this limit.
 
     The limit is `fraction` of the images plus `spare`, capped at half of the images or
@@ -96,34 +96,34 @@ def allowed_faults(count: Any, fraction: float, spare: int = _SPARE_FILES) -> An
 
 def check_usable(
     images: ImageSource,
-    faults: ReadErrors,
+    errors: ReadErrors,
     fraction: float,
     read: np.ndarray | None = None,
 ) -> None:
     """Raise `UserError` if too many images are unusable, overall or in any class.
 
     Args:
-        faults: The errors of the unusable images.
+        errors: The errors of the unusable images.
         fraction: The value of `max_unreadable`. A single class may lose twice this.
         read: The indices of the images that were read, if not all were.
     """
     labels = images.labels if read is None else images.labels[read]
-    if not faults:
+    if not errors:
         return
-    if len(faults) == len(labels):
-        raise UserError(f'No image can be used. {faults[min(faults)]}')
-    if len(faults) > allowed_faults(len(labels), fraction):
+    if len(errors) == len(labels):
+        raise UserError(f'No image can be used. {errors[min(errors)]}')
+    if len(errors) > max_read_errors(len(labels), fraction):
         _raise_too_many(
-            f'{len(faults):,} of {len(labels):,} images', faults[min(faults)]
+            f'{len(errors):,} of {len(labels):,} images', errors[min(errors)]
         )
     if images.classes and labels.ndim == 1:
         sizes = np.bincount(labels, minlength=len(images.classes))
-        unusable = np.bincount(images.labels[list(faults)], minlength=len(sizes))
-        limits = allowed_faults(sizes, min(1, 2 * fraction), _SPARE_FILES_PER_CLASS)
+        unusable = np.bincount(images.labels[list(errors)], minlength=len(sizes))
+        limits = max_read_errors(sizes, min(1, 2 * fraction), _SPARE_FILES_PER_CLASS)
         over_limit = np.flatnonzero(unusable > limits)
         if len(over_limit):
             label = over_limit[0]
-            example = next(v for k, v in faults.items() if images.labels[k] == label)
+            example = next(v for k, v in errors.items() if images.labels[k] == label)
             name = images.classes[label]
             _raise_too_many(
                 f'{unusable[label]:,} of the {sizes[label]:,} images of {name!r}',
@@ -148,7 +148,7 @@ def check_listing(images: ImageSource, fraction: float) -> list[str]:
     kinds = [f'{count:,} {kind}' for kind, count in images.skipped_files.items()]
     listed = ', '.join(kinds[:8]) + (', ...' if len(kinds) > 8 else '')
     total = len(images) + images.unsupported_images
-    if images.unsupported_images > allowed_faults(total, fraction):
+    if images.unsupported_images > max_read_errors(total, fraction):
         _raise_too_many(
             f'{images.unsupported_images:,} of the {total:,} images',
             'Convert them to JPEG, PNG or TIFF, or set max_unreadable to 1. The files '
@@ -162,30 +162,30 @@ class UnreadableLimit:
 
     Args:
         size: The number of images in the dataset.
-        share: The allowed fraction of unusable images among those sampled so far.
+        fraction: The allowed fraction of unusable images among those sampled so far.
     """
 
-    def __init__(self, size: int, share: float) -> None:
-        self.size, self.share = size, share
-        self._max_unusable = allowed_faults(size, share)
+    def __init__(self, size: int, fraction: float) -> None:
+        self.size, self.fraction = size, fraction
+        self._max_unusable = max_read_errors(size, fraction)
         self.known: set[int] = set()
 
     def allowed(self, drawn: int) -> float:
         """Return how many images may be unusable after `drawn` have been sampled."""
-        return min(self._max_unusable, self.share * drawn + _SPARE_FILES)
+        return min(self._max_unusable, self.fraction * drawn + _SPARE_FILES)
 
-    def note(self, faults: Mapping[int, str], drawn: int) -> list[str]:
+    def note(self, errors: Mapping[int, str], drawn: int) -> list[str]:
         """Record read errors, and return the messages of those not seen before.
 
         Raises:
             UserError: If there are too many for the `drawn` images sampled so far.
         """
-        new = [error for index, error in faults.items() if index not in self.known]
-        self.known.update(faults)
+        new = [error for index, error in errors.items() if index not in self.known]
+        self.known.update(errors)
         if len(self.known) > self.allowed(drawn):
             raise UserError(
                 f'{len(self.known):,} images could not be used, which is more than '
-                f'train_dataloader.max_unreadable ({self.share:.0%}) allows, so the '
+                f'train_dataloader.max_unreadable ({self.fraction:.0%}) allows, so the '
                 f'run has stopped. The last error: {new[-1]}'
             )
         return new

@@ -71,7 +71,8 @@ class CheckpointHook(Hook):
     def after_load_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
         self._kept_up_to = checkpoint.get('kept_up_to', 0)
         hook = checkpoint['config']['default_hooks'].get('checkpoint') or {}
-        before, now = hook.get('max_keep_ckpts', _DEFAULT_MAX_KEEP), self.max_keep_ckpts
+        before = (hook | checkpoint).get('max_keep_ckpts', _DEFAULT_MAX_KEEP)
+        now = self.max_keep_ckpts
         old_limit = math.inf if before in (None, -1) else before
         if runner.mode == 'train' and old_limit > (now or math.inf):
             self._kept_up_to = checkpoint['step']
@@ -82,6 +83,7 @@ class CheckpointHook(Hook):
 
     def before_save_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
         checkpoint['kept_up_to'] = self._kept_up_to
+        checkpoint['max_keep_ckpts'] = self.max_keep_ckpts
 
     def before_train(self, runner: SelfSupRunner) -> None:
         self._saved_step, self._saved_at = runner.iter, 0.0

@@ -41,7 +41,7 @@ class CollapseHook(Hook):
     priority = 'LOW'
 
     def __init__(self, interval: int = 50) -> None:
-        check_count('interval', interval, least=_MEASUREMENTS_PER_WINDOW)
+        check_count('interval', interval, minimum=_MEASUREMENTS_PER_WINDOW)
         self.interval = interval
         self._window: dict[str, list[float]] = defaultdict(list)
         self._pending: tuple[Tensor, int, dict[str, float]] | None = None
@@ -51,7 +51,7 @@ class CollapseHook(Hook):
     def before_train(self, runner: SelfSupRunner) -> None:
         runner.algorithm.start_watching()
         start = runner.setup.plan.progress(0)
-        warmup = start.opening(
+        warmup = start.initial_steps(
             runner.setup.optim_wrapper.schedules.warmup_epochs(start)
         )
         self._grace_steps = min(

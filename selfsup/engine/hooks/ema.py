@@ -71,8 +71,8 @@ class EMAHook(Hook):
         strict_load: bool = False,
         **options: Any,
     ) -> None:
-        check_count('begin_iter', begin_iter, least=0)
-        check_count('begin_epoch', begin_epoch, least=0)
+        check_count('begin_iter', begin_iter, minimum=0)
+        check_count('begin_epoch', begin_epoch, minimum=0)
         self.begin_iter, self.begin_epoch = begin_iter, begin_epoch
         self.strict_load = strict_load
         self._cfg = dict(options, type=ema_type)

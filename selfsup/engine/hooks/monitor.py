@@ -43,7 +43,7 @@ class MonitorHook(Hook):
     ) -> None:
         if interval != 'auto':
             check_count("interval, unless it is 'auto',", interval)
-        check_count('begin', begin, least=0)
+        check_count('begin', begin, minimum=0)
         self.interval, self.by_epoch, self.begin = interval, by_epoch, begin
         self.options = construct(ValOptions, options, 'options')
         self._validated_step = 0
@@ -70,7 +70,7 @@ class MonitorHook(Hook):
             # The first point of the curve. It calls no hooks, so it does not count for
             # the best checkpoint or for early stopping.
             self._loop.measure()
-        elif self._best and runner.iter != self._validated_step:
+        elif runner.iter != self._validated_step:
             self.between_steps(runner)
 
     def after_train_iter(

@@ -8,9 +8,9 @@ from mmengine.hooks import Hook
 from selfsup.engine.runner import SelfSupRunner
 from selfsup.registry import HOOKS
 from selfsup.structures import Batch
-from selfsup.visualization.pictures import encode, hide_patches, sheet
+from selfsup.visualization.pictures import encode, hide_patches, image_grid
 
-SHEET = 'views.jpg'
+VIEWS_FILE = 'views.jpg'
 _IMAGES, _CROPS = 6, 4
 
 
@@ -27,17 +27,17 @@ class SampleViewsHook(Hook):
         if self._saved or runner.rank != 0:
             return
         self._saved = True
-        Path(runner.log_dir, SHEET).write_bytes(view_sheet(runner, data_batch))
+        Path(runner.log_dir, VIEWS_FILE).write_bytes(render_views(runner, data_batch))
 
 
-def view_sheet(runner: SelfSupRunner, batch: Batch) -> bytes:
+def render_views(runner: SelfSupRunner, batch: Batch) -> bytes:
     """Draw the views and masks of a batch's first images, and return JPEG bytes."""
     columns = []
     for name, view in batch['views'].items():
-        crops = runner.preprocess.displayed(view.images[:_CROPS, :_IMAGES])
+        crops = runner.preprocess.to_display(view.images[:_CROPS, :_IMAGES])
         if generator := runner.algorithm.mask_generators.get(name):
             grid = runner.algorithm.online.backbone.patch_grid(*crops.shape[2:4])
             hidden = generator(view.seeds[:_CROPS, :_IMAGES], grid).hidden
             crops = hide_patches(crops, hidden.unflatten(-1, grid).cpu().numpy())
         columns += [(name, crop) for crop in crops]
-    return encode(sheet(columns))
+    return encode(image_grid(columns))

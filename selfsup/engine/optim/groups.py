@@ -95,7 +95,7 @@ def param_groups(
     for name, values in paramwise_settings(model, paramwise_cfg or {}).items():
         settings[name].update(construct(ParamRule, values, 'paramwise_cfg').settings())
     if layer_decay != 1:
-        for name, count in model.layers_above().items():
+        for name, count in model.layer_decay_depths().items():
             if name in settings:
                 settings[name]['lr_mult'] *= layer_decay**count
     groups: dict[tuple, dict[str, Any]] = {}

@@ -48,7 +48,7 @@ class LossScale:
             return
         self.good_steps = self.good_steps + 1 if finite else 0
         if not finite:
-            self.value /= 2
+            self.value = max(1.0, self.value / 2)
         elif self.good_steps % 2000 == 0:
             self.value *= 2
 
@@ -126,7 +126,7 @@ class ScheduledOptimWrapper(OptimWrapper):
                 group[key] = values[key] * group[multiplier]
             if group['fixed_lr']:
                 group['lr'] = self.base['lr'] * group['lr_mult']
-            group['frozen'] = progress.updates < progress.opening(
+            group['frozen'] = progress.updates < progress.initial_steps(
                 group['frozen_epochs']
             )
         if 'betas' in values:

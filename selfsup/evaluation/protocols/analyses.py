@@ -25,7 +25,7 @@ from selfsup.fileio import read_result, write_atomic
 from selfsup.metrics.saliency import overlap
 from selfsup.models.encoder import Encoder
 from selfsup.registry import PROTOCOLS
-from selfsup.visualization.pictures import encode, sheet, with_heat
+from selfsup.visualization.pictures import encode, image_grid, overlay_heatmap
 
 _NUM_PICTURES = 8
 
@@ -46,7 +46,7 @@ class Saliency(NearestNeighbours):
     max_images: int = 10_000
 
     def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
-        check_count('max_images', self.max_images, least=2)
+        check_count('max_images', self.max_images, minimum=2)
         return draw(train, self.max_images, task.seed)
 
     def run(self, task: Task) -> Result:
@@ -54,7 +54,7 @@ class Saliency(NearestNeighbours):
             _check_picture_paths(task.out)
         train = Subset(task.train, self.images_needed(task, task.train))
         test = sample(task.test, self.max_images, task.seed)
-        if task.one_set:
+        if task.same_images:
             test = Subset(task.test, train.indices)
         task = replace(task, train=train, test=test)
         reference = read_weights(self.compare)
@@ -63,7 +63,7 @@ class Saliency(NearestNeighbours):
         points = []
         for step, encoder in self._checkpoints(task):
             checkpoint_task = replace(task, encoder=encoder)
-            maps = self.features_of(checkpoint_task).saliency(task.test)
+            maps = self.feature_extractor(checkpoint_task).saliency(task.test)
             measured = on_rank0(lambda: _overlaps(maps, reference_maps))  # noqa: B023
             points.append(dict(super().run(checkpoint_task), **measured, step=step))
         if task.out:
@@ -111,8 +111,8 @@ class Saliency(NearestNeighbours):
         columns = [('image', photographs)]
         for name, heat in zip(['WEIGHTS', 'compared'], maps, strict=True):
             pairs = zip(photographs, heat[shown].numpy(), strict=True)
-            columns.append((name, [with_heat(*pair) for pair in pairs]))
-        write_atomic(task.out.with_suffix('.jpg'), encode(sheet(columns)))
+            columns.append((name, [overlay_heatmap(*pair) for pair in pairs]))
+        write_atomic(task.out.with_suffix('.jpg'), encode(image_grid(columns)))
 
     def summary(self, result: Result) -> str:
         lines = [f'overlap with {result["compared_with"]}']
@@ -171,7 +171,7 @@ class Masking(Protocol):
     before_norm: bool = False
 
     def images_needed(self, task: Task, train: ImageSource) -> np.ndarray:
-        check_count('max_images', self.max_images, least=2)
+        check_count('max_images', self.max_images, minimum=2)
         return draw(train, self.max_images, task.seed)
 
     def run(self, task: Task) -> Result:
@@ -179,7 +179,7 @@ class Masking(Protocol):
         ratios = sweep_values('mask_ratios', self.mask_ratios)
         for ratio in ratios:
             check_range('mask_ratios', ratio, 0, 0.99)
-        extract = self.features_of(task)
+        extract = self.feature_extractor(task)
         extract.check_mask(ratios[-1])
         unmasked = extract(images, self.before_norm)
         rows = [self._compare(extract, images, unmasked, r, task.seed) for r in ratios]

@@ -2,22 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from selfsup.datasets import ImageSource
+from selfsup.distributed.host_group import on_rank0_with_all_cores
 from selfsup.engine.features import ExtractionOptions, FeatureExtractor
 from selfsup.errors import UserError, check_range
 from selfsup.metrics.classification import MULTI_LABEL_METRICS, SINGLE_LABEL_METRICS
 from selfsup.models.encoder import Encoder
 
 Result = dict[str, Any]
+T = TypeVar('T')
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Task:
         test: The images to score. Their labels use the class indices of `train`.
         tuning: The indices in `train` of the dataset's own validation split, if any.
         metric: The metric that selects hyperparameters.
-        one_set: Whether `train` and `test` hold the same images in the same order.
+        same_images: Whether `train` and `test` hold the same images in the same order.
         weights: The WEIGHTS argument as given, or '' if it was a module.
         out: The result file. Pictures are saved next to it.
         work_dir: The folder for checkpoints and logs, for protocols that train.
@@ -44,7 +46,7 @@ class Task:
     seed: int = 0
     tuning: np.ndarray | None = None
     metric: str = 'top1'
-    one_set: bool = False
+    same_images: bool = False
     weights: str = ''
     out: Path | None = None
     work_dir: Path | None = None
@@ -86,7 +88,11 @@ class Protocol(ExtractionOptions, ABC):
             )
         return text
 
-    def features_of(self, task: Task) -> FeatureExtractor:
+    def on_rank0(self, function: Callable[[], T]) -> T:
+        """Call `function` on the rank that has the features, and share its result."""
+        return on_rank0_with_all_cores(function)
+
+    def feature_extractor(self, task: Task) -> FeatureExtractor:
         """Return an extractor from images to (N, D) features. Only rank 0 gets them."""
         return self.extractor(task.encoder, task.device, task.precision)
 

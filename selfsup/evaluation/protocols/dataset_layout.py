@@ -35,7 +35,7 @@ class DatasetLayout:
         """Open and check the image sets, and return them as `Task` arguments."""
         if not protocol.needs_labels and (root := val_data or data):
             images = _open(self.test, root)
-            return dict(train=images, test=images, one_set=True)
+            return dict(train=images, test=images, same_images=True)
         if not (data and (val_data or self.test)):
             raise UserError(
                 'Pass --data with training images, and --val-data with different '
@@ -53,11 +53,15 @@ class DatasetLayout:
             )
         known = MULTI_LABEL_METRICS if multi_label else SINGLE_LABEL_METRICS
         check_choice('metric', self.metric, known)
-        one_set = train.identity() == test.identity()
+        same_images = train.identity() == test.identity()
         test = match_classes(test, train, data)
         tuning = self.tuning and _subset_indices(_open(self.tuning, data), train)
         return dict(
-            train=train, test=test, tuning=tuning, metric=self.metric, one_set=one_set
+            train=train,
+            test=test,
+            tuning=tuning,
+            metric=self.metric,
+            same_images=same_images,
         )
 
 

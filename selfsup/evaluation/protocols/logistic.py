@@ -10,7 +10,6 @@ from torch import Tensor
 
 from selfsup.datasets.sources.subset import Subset
 from selfsup.distributed.console import progress_bar
-from selfsup.distributed.host_group import on_rank0_with_all_cores
 from selfsup.errors import UserError, check_count, check_positive
 from selfsup.evaluation.protocols.base import Result, Task, labels_of, sweep_values
 from selfsup.evaluation.protocols.supervised import Supervised, choose
@@ -93,7 +92,7 @@ class Logistic(Regression, Supervised):
                 f'A regression on {len(needed):,} images of {classes:,} classes would '
                 'take days on the CPU. Use linear, or --cfg-options labels=10%.'
             )
-        extract = self.features_of(task)
+        extract = self.feature_extractor(task)
         train_features, test_features = (
             self.prepared(extract(images, self.before_norm))
             for images in (needed, task.test)
@@ -113,7 +112,7 @@ class Logistic(Regression, Supervised):
                 converged=fit.converged,
             )
 
-        return on_rank0_with_all_cores(solve)
+        return self.on_rank0(solve)
 
     def summary(self, result: Result) -> str:
         suffix = '' if result['converged'] else '; the fit stopped at max_iter'

@@ -12,7 +12,6 @@ from torch import Tensor
 from selfsup.datasets import ImageSource
 from selfsup.datasets.sources.subset import Subset
 from selfsup.datasets.splits import Amount, SplitFiles, count_of, draw, draw_labelled
-from selfsup.distributed.host_group import on_rank0_with_all_cores
 from selfsup.errors import UserError, check_count, check_range
 from selfsup.evaluation.protocols.base import Protocol, Result, Task, as_list, labels_of
 from selfsup.evaluation.protocols.logistic import Labelled, Regression
@@ -97,7 +96,7 @@ class LowShot(Regression, Protocol):
                 held_out = Subset(task.train, np.setdiff1d(pool, indices))
                 check_can_choose(held_out, self.max_holdout)
         needed = Subset(task.train, _union(pool, splits))
-        extract = self.features_of(task)
+        extract = self.feature_extractor(task)
         unmasked = train_features = self.prepared(extract(needed, self.before_norm))
         if self.mask_ratio:
             masked = extract.masked(
@@ -124,7 +123,7 @@ class LowShot(Regression, Protocol):
                 converged=fit.converged,
             )
 
-        shots = on_rank0_with_all_cores(
+        shots = self.on_rank0(
             lambda: {
                 name: _average_splits(list(map(score, draws)))
                 for name, draws in splits.items()

@@ -59,7 +59,7 @@ def run_protocol(protocol: Protocol, task: Task, data: Any, val_data: Any) -> Re
         preprocess=asdict(protocol.test_view(encoder)),
         precision=task.precision,
         seed=task.seed,
-        images_in_both_sets=len(test if task.one_set else test.copies),
+        images_in_both_sets=len(test if task.same_images else test.copies),
         picked_on_val_data=encoder.was_picked_on(test.source),
         pretrained_on_val_data=encoder.was_trained_on(val_data or data),
         data=_describe_set(train, data or val_data),
@@ -71,7 +71,7 @@ def _describe_set(images: Screened, path: Any) -> dict[str, Any]:
     return dict(
         path=str(path),
         images=len(images),
-        unreadable=images.paths([*images.faults]),
+        unreadable=images.paths([*images.errors]),
         repeats=len(images.repeats),
         conflicting_labels=images.paths(images.conflicts),
         copies=images.paths(images.copies),

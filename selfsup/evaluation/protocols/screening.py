@@ -23,21 +23,21 @@ def screen_task(protocol: Protocol, task: Task) -> tuple[Task, Screened, Screene
 
     Call it on all ranks.
     """
-    if task.one_set and protocol.needs_labels and not protocol.leaves_one_out:
+    if task.same_images and protocol.needs_labels and not protocol.leaves_one_out:
         raise UserError(
             '--data and --val-data hold the same images, so the score would only '
             f'measure memorisation. {_ADVICE}'
         )
-    for images in [task.train] if task.one_set else [task.train, task.test]:
+    for images in [task.train] if task.same_images else [task.train, task.test]:
         print_notes(*check_listing(images, protocol.max_unreadable))
     needed = partial(protocol.images_needed, task)
     train = protocol.screened(task.train, task.encoder, needed)
     print_notes(*train.remarks())
-    if task.one_set and task.train.path(0) != task.test.path(0):
+    if task.same_images and task.train.path(0) != task.test.path(0):
         # Two folders may have equal file names but different images: compare pixels.
         ids = protocol.screened(task.test, task.encoder, needed).ids
-        task = replace(task, one_set=np.array_equal(ids, train.ids))
-    if task.one_set:
+        task = replace(task, same_images=np.array_equal(ids, train.ids))
+    if task.same_images:
         test = copy.copy(train)
         test.labels = task.test.labels[train.indices]  # may differ from train.labels
     else:

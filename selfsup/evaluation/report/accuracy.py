@@ -12,15 +12,15 @@ from torch import Tensor
 
 from selfsup.datasets import ImageSource
 from selfsup.datasets.labels import (
-    as_bank_for,
     check_labelled,
+    knn_bank_for,
     match_classes,
     present_classes,
 )
 from selfsup.datasets.screening import Screened, format_examples
 from selfsup.datasets.sources.class_names import normalize_name
 from selfsup.datasets.sources.subset import Subset
-from selfsup.datasets.splits import at_most, hold_out, sample
+from selfsup.datasets.splits import hold_out, sample, sample_per_class
 from selfsup.errors import UserError
 from selfsup.evaluation.protocols.base import Result, Task
 from selfsup.evaluation.protocols.lowshot import LowShot
@@ -87,14 +87,14 @@ class _PerImageLowShot(LowShot):
     """A `LowShot` that allows small classes and records each image's correctness."""
 
     def draw(self, train: ImageSource, amount: Any, seed: object) -> np.ndarray:
-        return at_most(train, amount, seed)
+        return sample_per_class(train, amount, seed)
 
     def score_fit(self, fit: Fit, features: Tensor, labels: Tensor) -> Result:
         ranked = fit.predict(features)
         return dict(score(ranked, labels), hits=(ranked[:, 0] == labels).numpy())
 
 
-def lead(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
+def accuracy_gain(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
     """Return the accuracy gain of `ours` over `theirs`, and two standard errors.
 
     Both inputs are (splits, images) bool arrays, and both outputs are in percentage
@@ -140,8 +140,10 @@ def make_low_shot_split(
     notes += test.remarks()
     bank = None
     if train:
-        candidates = screen(Subset(train, at_most(train, SPLITS * _SHOTS[-1], seed)))
-        bank = as_bank_for(candidates, test)
+        candidates = screen(
+            Subset(train, sample_per_class(train, SPLITS * _SHOTS[-1], seed))
+        )
+        bank = knn_bank_for(candidates, test)
     if bank:
         notes += bank.remarks(copied='scored')
         train, test = bank, match_classes(test, bank, '--data')

@@ -15,7 +15,7 @@ from selfsup.engine.untrained_statistics import (
     has_unfitted_statistics,
     statistics_of,
 )
-from selfsup.evaluation.report.accuracy import LowShotSplit, lead
+from selfsup.evaluation.report.accuracy import LowShotSplit, accuracy_gain
 from selfsup.evaluation.report.page import colour, draw_curves, render
 from selfsup.evaluation.report.run import Run
 from selfsup.evaluation.report.structure import Structure
@@ -132,7 +132,7 @@ class ReportBuilder:
             )
             return finding
         finding.hits = hits, baseline_hits
-        gain, error = lead(hits[-1], baseline_hits[-1])
+        gain, error = accuracy_gain(hits[-1], baseline_hits[-1])
         # Check whether batch norm statistics alone explain the difference. A drop
         # below trained initial weights needs no check: it is real whatever its cause.
         needs_check = gain > error or (gain < -error and baseline is not start)
@@ -142,7 +142,7 @@ class ReportBuilder:
                 self._score(largest_shots, self._with_fitted_statistics(e))
                 for e in (run.encoder, start)
             )
-            finding.with_equal_statistics = lead(after[-1], before[-1])
+            finding.with_equal_statistics = accuracy_gain(after[-1], before[-1])
         return finding
 
     def _score(self, split: LowShotSplit, encoder: Encoder) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 from selfsup.checkpoints.formats.selfsup import read_checkpoint, restore_encoder
 from selfsup.checkpoints.weights import read_weights, untrained
 from selfsup.checkpoints.work_dir import BEST, START, newest_checkpoint
-from selfsup.engine.hooks.sample_views import SHEET
+from selfsup.engine.hooks.sample_views import VIEWS_FILE
 from selfsup.engine.initial_weights import initial_weights_of
 from selfsup.errors import UserError
 from selfsup.models.encoder import Encoder
@@ -47,7 +47,7 @@ class Run:
         self.images = checkpoint['data']['images']
         self.encoder = restore_encoder(checkpoint, branch, last)
         self.curves = _read_curves(self.folder)
-        sheets = sorted(self.folder.glob(f'*/{SHEET}'))
+        sheets = sorted(self.folder.glob(f'*/{VIEWS_FILE}'))
         self.views = sheets[-1].read_bytes() if sheets else None
         self.best = None
         if (self.folder / BEST).is_file():

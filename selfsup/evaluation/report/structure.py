@@ -15,7 +15,7 @@ from selfsup.errors import UserError
 from selfsup.metrics.knn import nearest
 from selfsup.metrics.rank import effective_rank
 from selfsup.visualization import charts
-from selfsup.visualization.pictures import encode, with_heat
+from selfsup.visualization.pictures import encode, overlay_heatmap
 
 _QUERIES, _NEIGHBOURS = 6, 5
 
@@ -92,7 +92,8 @@ class Structure:
             return []
         pairs = zip(map(self._thumbnail, self.queries), maps, strict=True)
         return [
-            (encode(image), encode(with_heat(image, heat))) for image, heat in pairs
+            (encode(image), encode(overlay_heatmap(image, heat)))
+            for image, heat in pairs
         ]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from selfsup.evaluation.report.accuracy import LowShotSplit, lead
+from selfsup.evaluation.report.accuracy import LowShotSplit, accuracy_gain
 
 _OUTCOMES = {
     1: ('good', 'helped'),
@@ -59,7 +59,7 @@ class Finding:
                 f'({self.baseline_rank:.0f} for {self.baseline}), and a collapse gives '
                 'about 1.'
             )
-        gain, error = lead(*(hits[-1] for hits in self.hits))
+        gain, error = accuracy_gain(*(hits[-1] for hits in self.hits))
         sign, caveat = _clear_sign(gain, error), ''
         if (refit := self.with_equal_statistics) and _clear_sign(*refit) != sign:
             sign = 0

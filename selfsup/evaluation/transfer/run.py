@@ -116,7 +116,7 @@ def run_transfer(
             val_data=dict(
                 path=str(val_data or data),
                 split=test.split,
-                images=len(scored) - len(scores['unreadable']) + len(scored.faults),
+                images=len(scored) - len(scores['unreadable']) + len(scored.errors),
                 copies=scored.paths(scored.copies),
             ),
             images_in_both_sets=len(scored if score_train else scored.copies),
@@ -187,7 +187,7 @@ def _complete_config(cfg: Config, encoder: Encoder, train: Annotated) -> None:
             'The backbone comes from WEIGHTS. In model.backbone, set only '
             'drop_path_rate.'
         )
-    cfg.model.backbone = encoder.config_with(changes.get('drop_path_rate'))
+    cfg.model.backbone = encoder.config_with_drop_path(changes.get('drop_path_rate'))
     if train.classes:
         cfg.model.num_classes = len(train.classes)
     cfg.preprocess = asdict(encoder.preprocessing.changed(cfg.get('preprocess', {})))

@@ -97,7 +97,7 @@ def score(
                 )
             records[index] = images.record(index, prediction, window)
             if shown is not None:
-                shown = preprocess.displayed(preprocess.normalize(torch.tensor(shown)))
+                shown = preprocess.to_display(preprocess.normalize(torch.tensor(shown)))
                 picture = _draw(shown, prediction, images, index, window)
                 name = f'{index}_{Path(images.path(index)).stem[:100]}.jpg'
                 write_atomic(folder / name, encode(picture))
@@ -107,8 +107,8 @@ def score(
     print_skipped(errors)
     if not records:
         raise UserError(f'None of the images of {images.split} is usable.')
-    errors = scored.faults | errors
-    check_usable(images, errors, runner.setup.stream.unreadable_limit.share)
+    errors = scored.errors | errors
+    check_usable(images, errors, runner.setup.stream.unreadable_limit.fraction)
     scores = on_rank0_with_all_cores(
         lambda: images.score(dict(sorted(records.items())))
     )

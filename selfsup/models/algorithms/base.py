@@ -57,7 +57,7 @@ class Algorithm(nn.Module, ABC):
         norm_groups: The number of BN groups, if the method splits the global batch into
             separate forward passes itself. If None, the engine synchronises BN over the
             ranks.
-        takes_micro_batch: Whether the backbone may run in chunks.
+        supports_micro_batch: Whether the backbone may run in chunks.
         needs_augmentation: Whether the method learns from differences between views.
         frozen: Whether `freeze_backbone` was called.
         against_collapse: Advice to print when a collapse is detected, as full
@@ -75,7 +75,7 @@ class Algorithm(nn.Module, ABC):
     optional_views: tuple[str, ...] = ()
     mask_generators: Mapping[str, MaskGenerator] = {}
     norm_groups: int | None = None
-    takes_micro_batch = True
+    supports_micro_batch = True
     needs_augmentation = True
     frozen = False
     against_collapse = ''
@@ -131,7 +131,7 @@ class Algorithm(nn.Module, ABC):
                 backbone.norm_eval = True
                 backbone.train(backbone.training)
         for branch in self.branches():
-            branch.expect_inputs(preprocess)
+            branch.set_preprocess(preprocess)
         backbone = self.online.backbone
         backbone.check_channels(len(preprocess.mean))
         # Check the test size too, or the trained encoder could fail to embed images.
@@ -212,9 +212,9 @@ class Algorithm(nn.Module, ABC):
         """Return every `Teacher`, by its submodule name."""
         return {n: m for n, m in self.named_modules() if isinstance(m, Teacher)}
 
-    def layers_above(self) -> dict[str, int]:
+    def layer_decay_depths(self) -> dict[str, int]:
         """Return each backbone parameter's distance from the head, for layer decay."""
-        counts = self.online.backbone.layers_above()
+        counts = self.online.backbone.layer_decay_depths()
         return {f'online.backbone.{name}': count for name, count in counts.items()}
 
     def backbones(self) -> dict[str, Backbone]:

@@ -50,7 +50,7 @@ class MoCo(Algorithm):
         super().__init__(backbone, neck)
         check_positive('temperature', temperature)
         check_count('queue_size', queue_size)
-        check_count('norm_groups', norm_groups, least=2)
+        check_count('norm_groups', norm_groups, minimum=2)
         self.temperature, self.queue_size = temperature, queue_size
         self.norm_groups = norm_groups if batch_norms(self) else None
         self.teacher = Teacher(self.online, momentum)

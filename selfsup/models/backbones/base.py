@@ -152,7 +152,7 @@ class Backbone(nn.Module, ABC):
         layer = self.get_submodule(self.final_norm)
         return layer.register_forward_hook(lambda _, inputs, output: inputs[0])
 
-    def layers_above(self) -> dict[str, int]:
+    def layer_decay_depths(self) -> dict[str, int]:
         """Return each parameter's distance from the head, for layer-wise lr decay.
 
         Parameters after the last block count as the head, with distance 0. Parameters

@@ -99,7 +99,7 @@ class ResNet(ConvBackbone):
         base = channels = round(64 * width)
         kernel, stride = (3, 1) if cifar_stem else (7, 2)
         self.stem_padding = kernel // 2 if stem_padding is None else stem_padding
-        check_count('stem_padding', self.stem_padding, least=0)
+        check_count('stem_padding', self.stem_padding, minimum=0)
         self.conv1 = nn.Conv2d(
             in_channels, base, kernel, stride, self.stem_padding, bias=False
         )

@@ -225,7 +225,7 @@ class MaskedViT(Backbone):
         check_choice('pool', pool, ['cls', 'mean'])
         check_choice('init', init, ['normal', 'mae'])
         check_count('patch_size', patch_size)
-        check_count('img_size', img_size, least=patch_size)
+        check_count('img_size', img_size, minimum=patch_size)
         check_range('drop_path_rate', drop_path_rate, 0, 0.99)
         width = self.out_channels = shape.embed_dims
         self.in_channels = in_channels

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from selfsup.errors import check_choice, check_positive, check_range
 from selfsup.models.heads.predictor import build_predictor
-from selfsup.models.layers.sync_batch_norm import can_share_pass, shared_pass
-from selfsup.ops.objectives import batch_standardize, best_linear_map, log_partition
+from selfsup.models.layers.sync_batch_norm import can_join_passes, joined_passes
+from selfsup.ops.objectives import batch_standardize, least_squares_map, log_partition
 from selfsup.registry import MODELS
 
 _NORMALIZATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -59,9 +59,9 @@ class BYOLHead(nn.Module):
     def forward(self, z1: Tensor, z2: Tensor, t1: Tensor, t2: Tensor) -> Tensor:
         """Return the loss for the (B, D) projections z and targets t of two views."""
         if self.closed_form:
-            p1, p2 = z1 @ best_linear_map(z1, t2), z2 @ best_linear_map(z2, t1)
-        elif can_share_pass(self.predictor):
-            with shared_pass(self.predictor, 2):
+            p1, p2 = z1 @ least_squares_map(z1, t2), z2 @ least_squares_map(z2, t1)
+        elif can_join_passes(self.predictor):
+            with joined_passes(self.predictor, 2):
                 p1, p2 = self.predictor(torch.cat([z1, z2])).chunk(2)
         else:
             p1, p2 = self.predictor(z1), self.predictor(z2)

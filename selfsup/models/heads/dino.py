@@ -42,7 +42,7 @@ class DINOHead(nn.Module):
         center_momentum: float = 0.9,
     ) -> None:
         super().__init__()
-        check_count('num_prototypes', num_prototypes, least=2)
+        check_count('num_prototypes', num_prototypes, minimum=2)
         check_positive('temperature', temperature)
         check_range('center_momentum', center_momentum, 0, 1)
         self.prototypes = Prototypes(in_channels, num_prototypes, bias=False)

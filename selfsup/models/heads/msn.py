@@ -43,8 +43,8 @@ class MSNHead(nn.Module):
         entropy_weight: float = 0.0,
     ) -> None:
         super().__init__()
-        check_count('num_prototypes', num_prototypes, least=2)
-        check_count('sinkhorn_rounds', sinkhorn_rounds, least=0)
+        check_count('num_prototypes', num_prototypes, minimum=2)
+        check_count('sinkhorn_rounds', sinkhorn_rounds, minimum=0)
         check_positive('temperature', temperature)
         check_range('me_max_weight', me_max_weight, 0, math.inf)
         check_range('entropy_weight', entropy_weight, 0, math.inf)

@@ -159,8 +159,8 @@ def synchronize_batch_norms(model: nn.Module) -> None:
             setattr(parent, name, SyncBatchNorm(layer))
 
 
-def can_share_pass(*networks: nn.Module) -> bool:
-    """Return whether `shared_pass` saves all-reduces and gives the same results.
+def can_join_passes(*networks: nn.Module) -> bool:
+    """Return whether `joined_passes` saves all-reduces and gives the same results.
 
     A network declares that the results are the same by setting `can_join_passes`: only
     its BN layers mix samples, and they get the samples in order along the first axis.
@@ -174,7 +174,7 @@ def can_share_pass(*networks: nn.Module) -> bool:
 
 
 @contextmanager
-def shared_pass(network: nn.Module, passes: int) -> Iterator[None]:
+def joined_passes(network: nn.Module, passes: int) -> Iterator[None]:
     """Make SyncBN treat its input as `passes` concatenated, separate batches.
 
     One forward pass then replaces several, and needs only the all-reduces of one.

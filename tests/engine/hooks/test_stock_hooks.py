@@ -18,6 +18,7 @@ from mmengine import hooks
 import selfsup
 from selfsup import UserError
 from selfsup.checkpoints.formats.selfsup import read_checkpoint
+from selfsup.engine import SelfSupRunner
 from selfsup.engine.hooks.message_hub import HISTORY
 
 KEEP_ALL = {'default_hooks.checkpoint.max_keep_ckpts': -1}
@@ -191,3 +192,49 @@ def test_a_subclass_of_a_hook_that_breaks_resuming_is_refused(images, tmp_path):
 
     with pytest.raises(UserError, match=r'selfsup\.engine\.hooks\.EMAHook'):
         quick_train(images, tmp_path, {'custom_hooks': [dict(type=Mine)]})
+
+
+@pytest.mark.parametrize('kind', ['CheckpointHook', 'MonitorHook'])
+def test_a_second_hook_that_would_fight_the_first_is_refused(kind, images, tmp_path):
+    with pytest.raises(UserError, match=r'default_hooks\.'):
+        quick_train(images, tmp_path, {'custom_hooks': [dict(type=kind)]})
+
+
+def test_checkpoints_that_a_custom_hook_kept_survive_a_resume(images, tmp_path):
+    keep_all = dict(type='CheckpointHook', max_keep_ckpts=-1)
+    options = {'default_hooks.checkpoint': None, 'custom_hooks': [keep_all]}
+    quick_train(images, tmp_path, options, epochs=4)
+    (tmp_path / 'step_12.pth').unlink()
+    quick_train(images, tmp_path, epochs=4, resume=True)
+    assert len(list(tmp_path.glob('step_*.pth'))) == 4
+
+
+def test_early_stopping_without_labels_resumes_exactly(images, tmp_path):
+    hook = dict(type='EarlyStoppingHook', monitor='feature_rank', rule='greater')
+    options = KEEP_ALL | {
+        'custom_hooks': [dict(hook, patience=2, min_delta=100)],
+        'train_cfg.val_interval': 1,
+    }
+
+    def train(work_dir, **how):
+        return quick_train(images, work_dir, options, epochs=6, **how)
+
+    assert last_checkpoint(first := train(tmp_path / 'first'))['step'] == 9
+    assert last_checkpoint(resumed(first, 6, train))['step'] == 9
+
+
+def test_scoring_before_or_during_training_changes_nothing(images, hard, tmp_path):
+    ema = dict(type='EMAHook', momentum=0.1)
+    how = dict(val_data=hard['val_data'], epochs=2)
+    first = quick_train(images, tmp_path / 'first', {'custom_hooks': [ema]}, **how)
+
+    def train(work_dir, resume):
+        cfg = last_checkpoint(first)['config'] | dict(work_dir=work_dir, resume=resume)
+        (hook,) = with_hook(between_steps=lambda _, run: run.val())['custom_hooks']
+        runner = SelfSupRunner.from_cfg(cfg | dict(custom_hooks=[ema, hook]))
+        runner.prepare_training()
+        runner.val()
+        runner.train()
+        return work_dir
+
+    assert_same_weights(first, resumed(first, 3, train), atol=0)

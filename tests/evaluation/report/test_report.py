@@ -13,7 +13,7 @@ from helpers import picture, quick_train, run, save
 import selfsup
 from selfsup import UserError
 from selfsup.cli.main import main
-from selfsup.evaluation.report.accuracy import LowShotSplit, lead
+from selfsup.evaluation.report.accuracy import LowShotSplit, accuracy_gain
 from selfsup.evaluation.report.run import Run
 from selfsup.evaluation.report.verdict import Finding
 from selfsup.metrics.collapse import signs_of_collapse
@@ -159,7 +159,10 @@ def test_the_verdict_needs_a_lead_beyond_the_noise():
     assert mood == 'bad' and 'collapse' in sentence
     # Equal encoders that find the same images hard are seldom told apart.
     trials = (rng.random((2, 5, 100)) < rng.random((2, 1, 100)) for _ in range(400))
-    assert np.mean([abs(a) > b for a, b in (lead(*hits) for hits in trials)]) < 0.06
+    assert (
+        np.mean([abs(a) > b for a, b in (accuracy_gain(*hits) for hits in trials)])
+        < 0.06
+    )
 
 
 def test_curves_join_the_starts_of_a_run(trained, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from selfsup import UserError
-from selfsup.datasets.io.decode import read_image, shown_size
+from selfsup.datasets.io.decode import decoded_size, read_image
 from selfsup.evaluation.transfer.data.base import DataOptions
 from selfsup.evaluation.transfer.data.maps import read_values
 from selfsup.evaluation.transfer.data.masks import LayeredMasks
@@ -99,7 +99,7 @@ def test_the_headers_size_is_that_of_the_decoded_image(suffix, orientation, tmp_
     exif = Image.Exif()
     exif[0x112] = orientation
     Image.fromarray(picture(0)).save(path := tmp_path / f'a{suffix}', exif=exif)
-    assert shown_size(path) == read_image(path).shape[:2]
+    assert decoded_size(path) == read_image(path).shape[:2]
 
 
 @pytest.mark.parametrize(

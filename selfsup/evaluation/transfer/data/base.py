@@ -13,9 +13,9 @@ import numpy as np
 
 from selfsup.datasets.io.decode import (
     MaxDownscale,
-    as_stored,
+    decoded_size,
     orientation_of,
-    shown_size,
+    undo_orientation,
 )
 from selfsup.datasets.sources.files import ImageFiles
 from selfsup.distributed.limits import usable_cores
@@ -108,7 +108,7 @@ class Annotated(ImageFiles):
         self._annotations_digest = ''
 
     def decoded(self, index: int, max_downscale: MaxDownscale | None) -> np.ndarray:
-        return as_stored(
+        return undo_orientation(
             super().decoded(index, max_downscale), self._orientations_to_undo[index]
         )
 
@@ -158,7 +158,7 @@ class Annotated(ImageFiles):
             own_orientation: The EXIF orientation of the annotation, if it is an image.
         """
         try:
-            shown = shown_size(path := self.path(index))
+            shown = decoded_size(path := self.path(index))
         except Unreadable:
             # Raise only if the file is missing. A corrupt one is reported when read.
             Path(path).stat()

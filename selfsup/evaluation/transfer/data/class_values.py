@@ -85,7 +85,12 @@ class ClassValues:
             named = {
                 value: name for value, name in enumerate(names) if value not in void
             }
-        if len(values) < 2 or not 2 <= len(named) <= _MAX_CLASSES:
+        if len(named) > _MAX_CLASSES:
+            raise UserError(
+                f'The training maps in {root} have {len(named):,} distinct values, and '
+                f'at most {_MAX_CLASSES:,} classes are supported. Are they class maps?'
+            )
+        if min(len(values), len(named)) < 2:
             raise UserError(
                 f'The training maps in {root} have {min(len(values), len(named))} '
                 f'class(es), not counting the void values {void}. If a void value is a '

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from selfsup.datasets import ImageFolder
+from selfsup.datasets.sources.class_names import TEST_NAMES, TRAIN_NAMES, VAL_NAMES
 from selfsup.errors import UserError
 from selfsup.evaluation.transfer.data.base import DataOptions
 
 # The default split names. Each tuple is in order of preference.
-TRAIN_SPLIT = 'train'
+TRAIN_SPLIT = TRAIN_NAMES[0]
 TRAINVAL_SPLIT = 'trainval'
-_TEST_SPLIT = 'test'
-_SCORED_SPLITS = ('val', 'valid', 'validation', _TEST_SPLIT)
+_TEST_SPLIT = TEST_NAMES[0]
+_SCORED_SPLITS = (*VAL_NAMES, _TEST_SPLIT)
 _VOC_TRAIN_SPLITS = ('train_aug', 'trainaug', TRAIN_SPLIT)
 
 

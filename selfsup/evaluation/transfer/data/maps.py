@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from selfsup.datasets.io.decode import as_stored, orientation_of
+from selfsup.datasets.io.decode import orientation_of, undo_orientation
 from selfsup.datasets.screening import pixel_id
 from selfsup.errors import UserError, check_positive
 from selfsup.evaluation.transfer.data.base import (
@@ -73,7 +73,7 @@ class _Maps(Annotated):
         """Return the raw (H, W) values, oriented like the decoded image."""
         values = read_values(file := self.file(index))
         if self.options.annotated_on == 'stored':
-            return as_stored(values, orientation_of(file))
+            return undo_orientation(values, orientation_of(file))
         return values
 
     def checked_values(self, index: int) -> np.ndarray:

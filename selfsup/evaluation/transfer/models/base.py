@@ -29,7 +29,7 @@ class DenseTask(Algorithm):
     """
 
     required_views = ('image',)
-    takes_micro_batch = False
+    supports_micro_batch = False
     needs_augmentation = False
     annotations: str
 

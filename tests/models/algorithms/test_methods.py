@@ -1,7 +1,5 @@
 """Each method's loss and gradients, against its formula and against lightly."""
 
-import copy
-
 import lightly.loss as lightly_loss
 import pytest
 import torch
@@ -181,16 +179,19 @@ def test_a_moco_query_and_its_key_share_few_images_batch_statistics():
     moco, _ = make('moco/tiny', {'model.norm_groups': 4})
     view = random_view(1, 16, 16, torch.float64)
 
-    def influences(encode):
-        """[i, j] tells whether image j changes the output for image i."""
-        columns = []
-        for j in range(16):
-            changed = copy.deepcopy(view)
-            changed.images[0, j] += 1
-            columns.append((encode(changed) != encode(view)).any(1))
-        return torch.stack(columns, dim=1)
+    def same_pass(network):
+        """[i, j] is true if images i and j go through `network` together."""
+        together = torch.zeros(16, 16, dtype=torch.bool)
 
-    queries, keys = influences(moco._queries), influences(moco._keys)
+        def note(module, inputs):
+            inside = torch.isin(view.seeds[0], inputs[0].seeds)
+            together[inside[:, None] & inside] = True
+
+        with network.register_forward_pre_hook(note):
+            moco({'views': dict(view1=view, view2=view)})
+        return together
+
+    queries, keys = same_pass(moco.online), same_pass(moco.teacher)
     assert queries.sum(1).tolist() == keys.sum(1).tolist() == [4] * 16
     assert torch.equal(queries & keys, torch.eye(16, dtype=torch.bool))
 
@@ -228,6 +229,7 @@ def test_dino_and_its_centre():
 @pytest.mark.parametrize('cosine', [True, False])
 def test_pic_with_the_full_softmax_and_small_crops(cosine, float64):
     options = {'model.head': dict(negatives=None, cosine=cosine, temperature=0.2)}
+    options['model.head'] |= dict(lr_mult=1, weight_decay=1e-4)
     pic, batch = make('pic/tiny', options, large=1, small=3)
     classes = pic.head.table.shard[:, 0].clone().requires_grad_()
     crops = [crop for view in batch['views'].values() for crop in view.crops()]
@@ -242,6 +244,6 @@ def test_pic_with_the_full_softmax_and_small_crops(cosine, float64):
     pic.before_step(batch['index'])
     assert_loss(pic, batch, formula)
     pic(batch)['loss'].backward()
-    torch.testing.assert_close(
-        pic.head._weights.grad, torch.autograd.grad(formula, classes)[0]
-    )
+    pic.after_update(UPDATE)  # The first step of SGD shows the classes' gradient.
+    step = torch.autograd.grad(formula, classes)[0] + 1e-4 * classes
+    torch.testing.assert_close(pic.head.table.shard[:, 0], classes - UPDATE.lr * step)

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from selfsup.datasets.io.decode import decode, shown_size, shrink
+from selfsup.datasets.io.decode import decode, decoded_size, shrink
 from selfsup.errors import Unreadable
 
 PHOTO = picture(0)
@@ -74,7 +74,7 @@ def test_every_orientation_is_upright(kind, orientation, tmp_path):
     (path := tmp_path / 'a').write_bytes(saved(Image.fromarray(PHOTO), kind, exif=exif))
     theirs = np.asarray(ImageOps.exif_transpose(Image.open(path)), int)
     assert np.abs(decode(path.read_bytes(), path) - theirs).max() <= 2
-    assert shown_size(path) == theirs.shape[:2]
+    assert decoded_size(path) == theirs.shape[:2]
 
 
 @given(st.sampled_from([1, 2, 4, 8, 16]), st.booleans(), st.booleans(), st.booleans())

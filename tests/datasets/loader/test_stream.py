@@ -11,7 +11,6 @@ from mmengine.dist import get_rank
 
 from selfsup import UserError
 from selfsup.datasets import EpochSampler, ImageFolder
-from selfsup.datasets.io import decode
 from selfsup.datasets.loader.cache import DecodedCache
 from selfsup.datasets.loader.workers import map_in_workers
 from selfsup.distributed.host_group import gather_objects
@@ -136,13 +135,13 @@ def test_a_large_photograph_gives_the_views_that_it_would_whole(tmp_path, monkey
 
     reduced = batches()
     assert_equal(batches(cache_gb=0), reduced)
-    original = decode._by_opencv
+    original = cv2.imdecode
 
-    def whole(data, flags):
+    def full_size(data, flags):
         scales.add(len(original(data, flags)))
         return original(data, cv2.IMREAD_COLOR_RGB)
 
-    monkeypatch.setattr(decode, '_by_opencv', whole)
+    monkeypatch.setattr(cv2, 'imdecode', full_size)
     expected = batches()
     assert {375, 750} <= scales and (
         reduced - expected
