@@ -35,7 +35,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if config.option.markexpr != 'gpu':  # `-m slow` must not pick a slow GPU test.
-        items[:] = [item for item in items if not item.get_closest_marker('gpu')]
+        on_gpu = [item for item in items if item.get_closest_marker('gpu')]
+        config.hook.pytest_deselected(items=on_gpu)
+        items[:] = [item for item in items if item not in on_gpu]
 
 
 @pytest.fixture(autouse=True)

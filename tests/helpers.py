@@ -27,6 +27,14 @@ from selfsup.structures import Mask, View, ViewShape
 from selfsup.transforms import MultiView, Preprocess
 
 METHODS = ['byol', 'simsiam', 'pic', 'msn', 'simclr', 'moco', 'dino', 'mae']
+# The protocols that report an accuracy, with options that make them quick.
+PROTOCOLS = dict(
+    knn={},
+    logistic=dict(l2=[0.01, 1]),
+    lowshot=dict(shots=5, l2=[0.01, 1]),
+    linear=dict(epochs=2, lr=[0.1, 1]),
+    finetune=dict(epochs=2, lr=[1e-3, 1e-2]),
+)
 ROOT = Path(__file__).parents[1]
 SMALL_VIT = dict(embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=32)
 # msn/tiny, made smaller still, with the paper's optimizer. Its default eps would turn

@@ -76,7 +76,7 @@ def _named_checkpoint(path: Path, work_dir: Path) -> Path:
     """Check that the run can resume from the checkpoint that the user named."""
     path = find_checkpoint(path.expanduser())
     if not is_intact(path):
-        raise UserError(f'{path} is cut short, damaged or not a checkpoint.')
+        raise UserError(f'{path} is truncated, damaged or not a checkpoint.')
     if 'optimizer' not in read_checkpoint(path):
         raise UserError(
             f'{path} contains only a backbone, so a run cannot resume from it. Pass it '
@@ -99,14 +99,14 @@ def _last_intact(work_dir: Path) -> Path:
     paths = resumable_checkpoints(work_dir)
     if not (last := next(filter(is_intact, paths), None)):
         raise UserError(
-            f'Every checkpoint in {work_dir} is cut short or damaged: '
+            f'Every checkpoint in {work_dir} is truncated or damaged: '
             f'{", ".join(path.name for path in paths)}. Restore one, or start a new '
             'run in another --work-dir.'
         )
     for path in paths[: paths.index(last)]:
         renamed = path.replace(path.with_name(f'{path.name}.damaged'))
         print(
-            f'{path} is cut short or damaged, and was renamed to {renamed.name}. '
+            f'{path} is truncated or damaged, and was renamed to {renamed.name}. '
             f'Resuming from {last.name}.',
             file=sys.stderr,
         )

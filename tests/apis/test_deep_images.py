@@ -176,7 +176,7 @@ def test_marks_and_outliers_do_not_set_the_range(low, high, whole, expected, tmp
 def test_one_image_of_a_wild_range_is_named(tmp_path):
     for number, scale in enumerate([1, 1, 1e6]):
         np.save(tmp_path / f'{number}.npy', np.float32(scale) * picture(number))
-    with pytest.raises(UserError, match=r'2\.npy holds values .* a thousand times'):
+    with pytest.raises(UserError, match=r'2\.npy .* preprocess.value_range'):
         measure_pixels(ImageFolder(tmp_path)).value_range()
 
 

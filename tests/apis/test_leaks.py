@@ -115,7 +115,7 @@ def test_one_image_under_two_labels_is_no_evidence(trained, hard, tmp_path):
     few = write_list(tmp_path / 'few.csv', [*rows, (rows[0][0], 'red')])
     assert len(knn(trained, few, few)['data']['conflicting_labels']) == 2
     many = write_list(tmp_path / 'many.csv', rows + [(file, 'red') for file, _ in rows])
-    with pytest.raises(UserError, match='under another label'):
+    with pytest.raises(UserError, match='60 of 90 images'):
         knn(trained, many, many)
 
 

@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import helpers
 import numpy as np
 import pytest
 import torch
@@ -17,14 +18,7 @@ from selfsup.transforms import Preprocess
 
 NO_WORKERS = dict(num_workers=0)
 NO_LEARNING = {'optim_wrapper.optimizer.lr': 0.0}
-PROTOCOLS = dict(
-    knn={},
-    logistic=dict(l2=[0.01, 1]),
-    lowshot=dict(shots=5, l2=[0.01, 1]),
-    linear=dict(epochs=2, lr=[0.1, 1]),
-    finetune=dict(epochs=2, lr=[1e-3, 1e-2]),
-    saliency=dict(compare='random:byol/tiny'),
-)
+PROTOCOLS = helpers.PROTOCOLS | dict(saliency=dict(compare='random:byol/tiny'))
 
 
 def faint_texture(kind, rng):
@@ -89,6 +83,7 @@ def test_a_run_that_learns_nothing_makes_no_difference(unlearned, capsys):
     assert last - first < 5
 
 
+@pytest.mark.slow
 def test_nor_does_it_from_other_untrained_weights(textures, tmp_path, capsys):
     selfsup.convert(
         'random:simsiam/tiny', 'selfsup', start := tmp_path / 'w.pth', seed=5

@@ -37,7 +37,7 @@ from selfsup.cli.main import main
         ('--cfg-options param_scheduler.lr.warmup=1', 'param_scheduler.lr: Unknown'),
         ('--cfg-options default_hooks.logger.intervall=1', "Did you mean 'interval'"),
         ('--cfg-options visualizer.vis_backends.0.type=Local', "registered as 'Local'"),
-        ('--cfg-options preprocess.std=58,57,57', 'shares of white'),
+        ('--cfg-options preprocess.std=58,57,57', '0.229, not 58.4'),
         (
             '--cfg-options model.backbone.in_channels=1',
             'channel(s), and preprocess.mean',

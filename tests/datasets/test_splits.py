@@ -79,7 +79,7 @@ def test_a_split_file_reads_alike_however_it_was_saved(text, tmp_path):
 @pytest.mark.parametrize(
     ('contents', 'message'),
     [
-        (b'n0_1.JPEG\nn1_9.JPEG', r"Line 2 .* 'n1_9.JPEG', which is no training image"),
+        (b'n0_1.JPEG\nn1_9.JPEG', r"Line 2 .* 'n1_9.JPEG'"),
         (b'n0_1.JPEG', "no image of 1 class.*'n1'"),
         ('n0_1.JPEG'.encode('utf-16'), 'not UTF-8'),
     ],

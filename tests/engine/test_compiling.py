@@ -93,6 +93,7 @@ def test_synchronised_batch_norm_breaks_no_graph(graphs, images, tmp_path):
     on_ranks(2, tmp_path, check)
 
 
+@pytest.mark.slow
 def test_chunks_are_recomputed_by_the_graphs_of_their_first_pass(
     graphs, images, tmp_path, monkeypatch
 ):

@@ -138,6 +138,7 @@ def test_a_full_disk_stops_all_ranks_and_leaves_the_last_checkpoint(images, tmp_
     assert checkpoint_format.is_intact(tmp_path / 'step_3.pth')
 
 
+@pytest.mark.slow
 def test_work_on_one_rank_outlasts_the_timeout_and_a_silent_rank_does_not(
     tmp_path, monkeypatch
 ):

@@ -452,6 +452,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(named, options, images, tmp_
     assert not list(tmp_path.glob('*.pth'))
 
 
+@pytest.mark.slow
 def test_importing_the_registry_finds_every_component():
     code = (
         'from selfsup.registry import MODELS, PROTOCOLS\n'

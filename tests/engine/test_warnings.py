@@ -33,8 +33,10 @@ def test_views_without_a_crop_are_too_easy(transforms, words, images, tmp_path):
     assert re.search(f'WARNING.*The views of an image are {words}', log)
 
 
-def test_no_shipped_recipes_views_are(images):
-    for name in (each for each in shipped_configs() if each.split('/')[0] in METHODS):
+@pytest.mark.slow
+@pytest.mark.parametrize('method', METHODS)
+def test_shipped_views_are_not_too_alike(method, images):
+    for name in (each for each in shipped_configs() if each.startswith(f'{method}/')):
         views = MultiView(load_config(name).views)
         samples = SampleMaker(ImageFolder(images), views, Preprocess())
         assert views_too_alike(samples) is None, name

@@ -37,6 +37,7 @@ def test_torchs_sync_batch_norm_needs_a_gpu(tmp_path):
     on_ranks(2, tmp_path, check)
 
 
+@pytest.mark.slow
 def test_mmpretrain_still_crashes_beside_transformers():
     done = run(sys.executable, '-c', 'import mmpretrain.models')
     assert 'multimodal' in done.stderr and done.returncode

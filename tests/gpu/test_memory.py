@@ -75,6 +75,7 @@ def test_the_prediction_is_close_to_the_real_peak(method, simulated, data, tmp_p
     simulated.run(check)
 
 
+@pytest.mark.slow
 def test_a_vit_gets_the_largest_chunks_that_fit_and_the_same_weights(train_on):
     large, small = (train_on(size, 'msn/vit_b', VIT) for size in (1000, 30))
     assert 'chunks' not in log_of(large) and 1 < chunk_of(small) < 24

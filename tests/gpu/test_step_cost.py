@@ -23,19 +23,20 @@ def counting(counts):
     }
 
 
-@pytest.mark.parametrize('ranks', [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize('ranks', [1, 2])
+@pytest.mark.parametrize('method', METHODS)
 def test_each_method_waits_for_the_gpu_once_in_a_step(
-    ranks, simulated, images, tmp_path
+    method, ranks, simulated, images, tmp_path
 ):
     def check():
-        for method in METHODS:
-            counts = []
-            options = counting(counts) | {'micro_batch': 4 // ranks}
-            train_small(f'{method}/tiny', images, tmp_path / method, options, epochs=1)
-            for waits, _, uploads in counts[2:]:  # DDP reorders its buckets in step 2.
-                assert waits.total() == 1, (method, waits)
-                assert uploads['main'] < 8 * 24 * 24 * 3 // ranks  # less than a view
-            assert counts[0][2]['other'] > 0
+        counts = []
+        options = counting(counts) | {'micro_batch': 4 // ranks}
+        train_small(f'{method}/tiny', images, tmp_path / method, options, epochs=1)
+        for waits, _, uploads in counts[2:]:  # DDP reorders its buckets in step 2.
+            assert waits.total() == 1, (method, waits)
+            assert uploads['main'] < 8 * 24 * 24 * 3 // ranks  # less than a view
+        assert counts[0][2]['other'] > 0
 
     simulated.run(check, ranks)
 

@@ -48,6 +48,7 @@ def test_each_method_matches_the_cpu_with_and_without_chunks(
 
 
 @pytest.mark.parametrize('precision', ['bf16', 'fp16'])
+@pytest.mark.slow
 def test_mixed_precision_trains_compiled_in_chunks_and_embeds(
     precision, gpus, images, tmp_path
 ):
@@ -96,15 +97,15 @@ def test_a_killed_run_resumes_to_the_same_bits_and_opens_on_a_cpu(
 
 
 @pytest.mark.slow
-def test_each_method_repeats_exactly_when_asked(gpus, images, tmp_path):
+@pytest.mark.parametrize('method', METHODS)
+def test_each_method_repeats_exactly_when_asked(method, gpus, images, tmp_path):
     def train():
         options = {'randomness.deterministic': True, 'compile': False}
-        for method in METHODS:
-            runs = (
-                train_small(f'{method}/tiny', images, tmp_path / n, options, epochs=0.7)
-                for n in (method, f'{method}_again')
-            )
-            assert_same_weights(*runs, atol=0)
+        runs = (
+            train_small(f'{method}/tiny', images, tmp_path / n, options, epochs=0.7)
+            for n in (method, f'{method}_again')
+        )
+        assert_same_weights(*runs, atol=0)
 
     gpus.run(train)
 

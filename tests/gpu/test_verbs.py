@@ -4,20 +4,16 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from helpers import quick_train
+from helpers import PROTOCOLS, quick_train
 
 import selfsup
 
-QUICK_PROTOCOLS = dict(
-    knn={},
-    logistic=dict(l2=[0.1, 10]),
-    lowshot=dict(shots=2, mask_ratio=0.5),
-    linear=dict(epochs=1, lr=[0.1, 1], compile=False),
-    finetune=dict(epochs=1, lr=1e-3, compile=False),
-)
-if find_spec(
-    'einops'
-):  # mmpretrain's models need it, and an offline image may lack it.
+QUICK_PROTOCOLS = {name: dict(options) for name, options in PROTOCOLS.items()}
+QUICK_PROTOCOLS['lowshot']['mask_ratio'] = 0.5
+for name in ('linear', 'finetune'):
+    QUICK_PROTOCOLS[name] |= dict(epochs=1, compile=False)
+# mmpretrain's models need einops, and an offline image may lack it.
+if find_spec('einops'):
     QUICK_PROTOCOLS['finetune']['batch_augments'] = [dict(type='Mixup', alpha=1.0)]
 
 

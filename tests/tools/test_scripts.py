@@ -27,6 +27,7 @@ def test_dist_train_matches_one_process(images, tmp_path):
     [([], 'Pass --data'), (['--data', '.', '--batch-size', 2], 'bad.png is empty')],
     ids=['on all ranks', 'on one rank'],
 )
+@pytest.mark.slow
 def test_a_mistake_is_told_once(tmp_path, options, message):
     (tmp_path / 'bad.png').touch()
     done = run(*DIST_TRAIN, 'configs/msn/vit_b.py', 2, *options, cwd=tmp_path)

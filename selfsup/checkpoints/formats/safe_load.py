@@ -93,7 +93,7 @@ def safe_load(path: Path) -> Any:
             raise
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise UserError(
-                f'{path} is cut short, damaged or not a checkpoint.'
+                f'{path} is truncated, damaged or not a checkpoint.'
             ) from error
 
 

@@ -91,7 +91,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except (EOFError, OSError, RuntimeError, ValueError) as error:
         if isinstance(error, PermissionError):
             raise
-        raise UserError(f'{path} is cut short, damaged or not a checkpoint.') from error
+        raise UserError(f'{path} is truncated, damaged or not a checkpoint.') from error
     if not isinstance(contents, dict) or contents.get('format') != FORMAT:
         raise UserError(f'{path} is not a selfsup checkpoint.')
     if contents['version'] > VERSION:

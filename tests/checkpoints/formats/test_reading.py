@@ -210,7 +210,7 @@ def test_byol_against_features_that_haiku_computed(tmp_path, images):
     assert teacher.style == 'haiku'
     assert torch.equal(teacher.conv1.weight, selfsup.load(path).backbone.conv1.weight)
     path.write_bytes(whole[: len(whole) // 2])
-    with pytest.raises(UserError, match='cut short'):
+    with pytest.raises(UserError, match='truncated'):
         selfsup.load(path)
 
 

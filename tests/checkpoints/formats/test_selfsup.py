@@ -38,7 +38,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
 def test_a_cut_file_is_refused(trained, tmp_path, share):
     whole = (trained / 'step_12.pth').read_bytes()
     (tmp_path / 'cut.pth').write_bytes(whole[: int(share * len(whole))])
-    with pytest.raises(UserError, match='cut short'):
+    with pytest.raises(UserError, match='truncated'):
         selfsup.load(tmp_path / 'cut.pth')
 
 

@@ -127,12 +127,12 @@ WHOLE = {
 @pytest.mark.parametrize('kind', WHOLE)
 @given(share=st.floats(0, 0.9))
 def test_a_cut_file_is_named(kind, share):
-    with pytest.raises(Unreadable, match=r'^my\.file is empty, cut short'):
+    with pytest.raises(Unreadable, match=r'^my\.file is empty, truncated'):
         decode(WHOLE[kind][: int(share * len(WHOLE[kind]))], 'my.file')
 
 
 def test_a_jpeg_that_ends_in_zeros_is_cut_too():
-    with pytest.raises(Unreadable, match='cut short'):
+    with pytest.raises(Unreadable, match='truncated'):
         decode(WHOLE['JPEG'][:1000] + bytes(9000), 'a')
     assert decode(WHOLE['JPEG'] + bytes(9000), 'a').shape == PHOTO.shape
 

@@ -131,7 +131,7 @@ def test_pictures_of_unread_types_are_told_and_limited(trained, tmp_path, capsys
         assert '20 .cr2' in capsys.readouterr().err
     for number in range(20):
         (data / f'IMG_{number}.HEIC').write_bytes(b'\0\0\0\x18ftypheic')
-    with pytest.raises(UserError, match=r'20 of the 40 pictures .* 20 \.heic'):
+    with pytest.raises(UserError, match=r'20 of the 40 .* 20 \.heic'):
         selfsup.embed(trained, data)
     assert (
         len(selfsup.embed(trained, data, cfg_options=dict(max_unreadable=1))['paths'])

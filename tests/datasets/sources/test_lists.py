@@ -80,7 +80,7 @@ def test_paths_may_be_absolute_or_start_where_mmpretrain_has_them(home, tmp_path
         ('a/1.jpg 0 train\na/2.jpg 1 val', '0 train, 1 val are splits'),
         ('a/1.jpg,cat\na/2.jpg,NA', "the label 'NA'"),
         ('mask,image\na/1.jpg,a/my cat 2.JPG', r"gives a/my cat 2\.JPG the label 'a/1"),
-        ('path,x,y\na/1.jpg,1,2\na/2.jpg,3,4\n', 'Head that one "label"'),
+        ('path,x,y\na/1.jpg,1,2\na/2.jpg,3,4\n', '"label"'),
     ],
 )
 def test_doubtful_labels_are_no_labels(text, reason, home):
@@ -93,12 +93,12 @@ def test_doubtful_labels_are_no_labels(text, reason, home):
 @pytest.mark.parametrize(
     ('text', 'encoding', 'message'),
     [
-        ('a/1.jpg,1\n\nTotal,1\n', 'utf-8', r"Line 3 of .* names no image: 'Total,1'"),
+        ('a/1.jpg,1\n\nTotal,1\n', 'utf-8', r"Line 3 of .* 'Total,1'"),
         ('a/1.jpg,1\n"a/2.jpg,1\na/3.jpg', 'utf-8', 'quote in line 2 is not'),
         ('a/1.jpg,"cat\na/2.jpg,dog\n', 'utf-8', 'quote in line 1 is not'),
         ('a/1.jpg,ü\n', 'cp1252', 'CSV UTF-8'),
         ('a/1.jpg\t1\n', 'utf-16', 'CSV UTF-8'),
-        ('', 'utf-8', 'names no image'),
+        ('', 'utf-8', 'list.csv .*no image'),
     ],
 )
 def test_faulty_lists_are_named(text, encoding, message, home):

@@ -48,9 +48,9 @@ def test_damage_is_named(images, packed):
     ours = open_dataset(packed)
     last = ours.files[-1]
     last.write_bytes(last.read_bytes()[:-3000])
-    with pytest.raises(Unreadable, match=r'packed/red/7\.png is empty, cut short'):
+    with pytest.raises(Unreadable, match=r'packed/red/7\.png .*truncated'):
         ours.read(23)
-    with pytest.raises(UserError, match=f'{last} is cut short'):
+    with pytest.raises(UserError, match=f'{last} is truncated'):
         open_dataset(packed)
     last.unlink()
     with pytest.raises(UserError, match=rf'has \d of {len(ours.files)} shards'):

@@ -90,6 +90,7 @@ def test_without_other_labelled_images_each_is_left_out(data, hard, tmp_path):
 
 
 @pytest.mark.parametrize('config', ['byol/tiny', 'moco/tiny'])
+@pytest.mark.slow
 def test_two_ranks_score_the_weights_that_they_save(config, hard, tmp_path):
     def train():
         options = WATCH | {'default_hooks.monitor': dict(interval=20, probe=True)}

@@ -144,6 +144,7 @@ SHIPPED = sorted(p.stem for p in (ROOT / 'configs/benchmarks/datasets').glob('*.
 
 
 @pytest.mark.parametrize('name', SHIPPED)
+@pytest.mark.slow
 def test_each_published_layout_is_read(name, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.cifar, 'check_md5', lambda *_: True)
     globals()[name](tmp_path)

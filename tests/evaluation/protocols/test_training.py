@@ -83,6 +83,7 @@ RECIPES = [
 
 
 @pytest.mark.parametrize(('protocol', 'recipe'), RECIPES)
+@pytest.mark.slow
 def test_each_shipped_recipe_trains(protocol, recipe, trained, resnet, hard, tmp_path):
     weights = trained if recipe.startswith('msn') else resnet
     options = dict(lr=[0.01, 0.1]) if recipe.startswith('byol') else {}

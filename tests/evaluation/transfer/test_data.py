@@ -74,7 +74,7 @@ def test_a_devkit_joins_its_years_and_scores_the_first(layout, tmp_path):
     assert (test.split, len(test)) == ('VOC2007/test', 7)
     shutil.rmtree(tmp_path / 'VOC2007')
     assert opened('boxes', tmp_path)[0].split == 'VOC2012/trainval'
-    with pytest.raises(UserError, match=r'no .*VOC2007'):
+    with pytest.raises(UserError, match=r'VOC2007 .*data.years'):
         opened('boxes', tmp_path, years=[2007, 2012])
 
 
@@ -115,7 +115,7 @@ def test_an_annotation_that_ignores_a_turn_is_named(name, kind, image, file, lay
     root, exif = layout(name), Image.Exif()
     exif[0x112] = 6
     Image.open(root / image).copy().save(root / image, exif=exif)
-    with pytest.raises(UserError, match=f'{image} has an EXIF turn, and .*{file}'):
+    with pytest.raises(UserError, match=f'{image} .*EXIF.*{file}'):
         opened(kind, root, metres_per_unit=1)
 
 
@@ -137,10 +137,10 @@ def test_faulty_annotations_are_named(layout):
 
     root = layout('voc')
     edit(root / 'Annotations/12.xml', 'disc', 'cat')
-    with pytest.raises(UserError, match=r"12\.xml has a 'cat'"):
+    with pytest.raises(UserError, match=r"12\.xml .*'cat'"):
         opened('boxes', root)
     edit(root / 'Annotations/2.xml', '</annotation>', '')
-    with pytest.raises(UserError, match=r'2\.xml is not a whole VOC annotation'):
+    with pytest.raises(UserError, match=r'2\.xml .*VOC annotation'):
         opened('boxes', root)
 
     root = layout('coco')
@@ -205,7 +205,7 @@ def test_boxes_masks_and_maps_follow_the_pixels(x, y, side):
 
 
 def test_a_transform_that_moves_only_the_image_is_refused():
-    with pytest.raises(UserError, match='leave the annotation behind'):
+    with pytest.raises(UserError, match=r'RandomFlip .*annotation'):
         Pipeline([dict(type='RandomFlip')], Preprocess(), masks=False)
 
 
@@ -235,7 +235,7 @@ def test_no_format_rescales_a_map(name, contents, tmp_path):
 
 def test_the_unit_of_depth_is_not_guessed(layout):
     root = layout('depth')
-    with pytest.raises(UserError, match='do not tell their unit'):
+    with pytest.raises(UserError, match=r'data.metres_per_unit'):
         opened('depth', root)
     for file in sorted(root.glob('annotations/*/*')):
         if file.name == '12.png':

@@ -128,6 +128,7 @@ def test_each_task_learns(config, kind, steps, options, least, layout, small, tm
         ('small_depth', 'depth'),
     ],
 )
+@pytest.mark.slow
 def test_weights_trained_on_two_ranks_score_the_same_on_one(
     config, kind, layout, small, tmp_path
 ):
@@ -145,6 +146,7 @@ def test_weights_trained_on_two_ranks_score_the_same_on_one(
 @pytest.mark.parametrize(
     ('config', 'kind'), [('voc_fcn', 'maps'), ('small_depth', 'depth')]
 )
+@pytest.mark.slow
 def test_ranks_do_not_change_what_pixels_teach(
     config, kind, layout, small, tmp_path, float64
 ):
@@ -173,6 +175,7 @@ def test_a_frozen_backbone_stays_as_it_is(config, layout, small, tmp_path):
 
 
 @pytest.mark.parametrize('config', ['small_detection', 'small_segmentation'])
+@pytest.mark.slow
 def test_a_run_of_ours_goes_through_the_command(
     config, trained, layout, tmp_path, monkeypatch, capsys
 ):
@@ -200,7 +203,7 @@ def test_mistakes_are_named(layout, small, tmp_path):
         transfer('voc_c4', small['resnet'], *job, {'model.rcnn.box_nms_tresh': 1})
     with pytest.raises(UserError, match=r'no training split.*COCO'):
         transfer('coco_fpn', small['resnet'], *job)
-    with pytest.raises(UserError, match='backbone is that of WEIGHTS'):
+    with pytest.raises(UserError, match=r'WEIGHTS.*drop_path_rate'):
         transfer('voc_fcn', small['resnet'], *job, {'model.backbone.depth': 18})
     assert not (tmp_path / 'run').exists()
 
