@@ -2,39 +2,34 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from selfsup.errors import (
     UserError,
     check_choice,
     check_count,
+    check_flag,
     check_positive,
     check_range,
     construct,
 )
 from selfsup.models.backbones.base import Backbone, outputs_of_patches, replace_hidden
-from selfsup.models.layers import DropPath
-from selfsup.models.layers.conv_stack import conv_stack
 from selfsup.models.layers.init import xavier_linears_
-from selfsup.ops.attention import attention
-from selfsup.ops.positions import resize_positions, sincos_positions
+from selfsup.models.layers.patch_embed import ConvStem, PatchEmbed
+from selfsup.models.layers.transformer import Arch, Block
+from selfsup.ops.positions import (
+    RESIZE_MODES,
+    resize_positions,
+    rotary_angles,
+    rotation_of,
+    sincos_positions,
+)
 from selfsup.registry import MODELS
 from selfsup.structures import Mask
-
-
-class Arch(NamedTuple):
-    """The size of a ViT, with mmpretrain's field names."""
-
-    embed_dims: int
-    num_layers: int
-    num_heads: int
-    feedforward_channels: int
-
 
 # mmpretrain's names. Its 'small' is not the ViT-S of the papers; 'deit-small' is.
 ARCHS = {
@@ -46,146 +41,11 @@ ARCHS = {
 }
 
 
-def _take(tokens: Tensor, keep: Tensor) -> Tensor:
-    """Select the (N, K) indices `keep` from (N, L, ...) tokens, giving (N, K, ...)."""
-    return tokens[torch.arange(len(keep), device=keep.device)[:, None], keep]
-
-
-class PatchEmbed(nn.Module):
-    """Linear patch embedding that computes only the kept patches.
-
-    Pixels beyond the last complete patch are ignored.
-    """
-
-    def __init__(self, in_channels: int, width: int, patch_size: int) -> None:
-        super().__init__()
-        self.size = patch_size
-        self.projection = nn.Conv2d(in_channels, width, patch_size, patch_size)
-        nn.init.kaiming_normal_(self.projection.weight)
-        nn.init.zeros_(self.projection.bias)  # type: ignore[arg-type]
-
-    def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
-        """Map (N, C, H, W) images to (N, K, D) tokens.
-
-        Args:
-            keep: The (N, K) indices of the patches to embed. None embeds all.
-        """
-        size = self.size
-        # (N, rows, columns, size, size, C), still without a copy
-        patches = images.unfold(2, size, size).unfold(3, size, size).movedim(1, -1)
-        if keep is None:
-            patches = patches.flatten(3).flatten(1, 2)
-        else:
-            image = torch.arange(len(keep), device=keep.device)[:, None]
-            columns = patches.shape[2]
-            patches = patches[image, keep // columns, keep % columns].flatten(2)
-        weight = self.projection.weight.movedim(1, -1).flatten(1)
-        return F.linear(patches, weight, self.projection.bias)
-
-
-class ConvStem(nn.Module):
-    """Patch embedding with 3×3 convolutions, which makes a small ViT learn faster.
-
-    The last log2(patch_size) convolutions have stride 2. The convolutions need the full
-    image, so patches are dropped after them.
-
-    Args:
-        channels: The input channels, then the output channels of each convolution.
-        width: The width of the tokens.
-    """
-
-    def __init__(self, channels: Sequence[int], width: int, patch_size: int) -> None:
-        super().__init__()
-        self.size = patch_size
-        strided = patch_size.bit_length() - 1
-        unstrided = len(channels) - 1 - strided
-        if patch_size != 2**strided or unstrided < 0:
-            raise UserError(
-                'With stem_channels, patch_size must be a power of two, and at most '
-                f'{2 ** (len(channels) - 1)} for this many convolutions.'
-            )
-        self.convs = conv_stack(channels, [1] * unstrided + [2] * strided)
-        self.projection = nn.Linear(channels[-1], width)
-
-    def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
-        """Map images to (N, K, D) tokens, as `PatchEmbed.forward` does."""
-        height, width = (side - side % self.size for side in images.shape[-2:])
-        tokens = self.convs(images[..., :height, :width]).flatten(2).mT
-        return self.projection(tokens if keep is None else _take(tokens, keep))
-
-
-class Attention(nn.Module):
-    """Multi-head self-attention."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
-        self.proj = nn.Linear(width, width)
-
-    def forward(self, x: Tensor, cls_only: bool) -> Tensor:
-        """Map (N, L, D) tokens to (N, L, D), or to (N, 1, D) if `cls_only`."""
-        if cls_only:
-            width = x.shape[-1]
-            weights = self.qkv.weight.split([width, 2 * width])
-            biases = self.qkv.bias.split([width, 2 * width])
-            query = F.linear(x[:, :1].contiguous(), weights[0], biases[0])
-            parts = (query, *F.linear(x, weights[1], biases[1]).chunk(2, -1))
-        else:
-            parts = self.qkv(x).chunk(3, -1)
-        heads = [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts]
-        return self.proj(attention(*heads).transpose(1, 2).flatten(2))
-
-
-class FeedForward(nn.Module):
-    """The MLP of a transformer block: linear, GELU, linear."""
-
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__()
-        # The nesting gives the parameters mmpretrain's names.
-        self.layers = nn.Sequential(
-            nn.Sequential(nn.Linear(width, hidden)), nn.Linear(hidden, width)
-        )
-
-    def _gelu_and_project(self, hidden: Tensor) -> Tensor:
-        return self.layers[1](F.gelu(hidden))
-
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = self.layers[0](x)
-        if not hidden.requires_grad:
-            return self._gelu_and_project(hidden)
-        # GELU's output is a fifth of all activations, so it is not stored. Only GELU is
-        # recomputed: the backward pass needs the linear layer's input, not its output.
-        return checkpoint(
-            self._gelu_and_project,
-            hidden,
-            use_reentrant=False,
-            preserve_rng_state=False,
-        )
-
-
-class Block(nn.Module):
-    """A pre-norm transformer block with drop path."""
-
-    def __init__(self, arch: Arch, drop_path_rate: float, norm_eps: float) -> None:
-        super().__init__()
-        self.ln1 = nn.LayerNorm(arch.embed_dims, norm_eps)
-        self.attn = Attention(arch.embed_dims, arch.num_heads)
-        self.ln2 = nn.LayerNorm(arch.embed_dims, norm_eps)
-        self.ffn = FeedForward(arch.embed_dims, arch.feedforward_channels)
-        self.drop_attn = DropPath(drop_path_rate)
-        self.drop_ffn = DropPath(drop_path_rate)
-
-    def forward(self, x: Tensor, cls_only: bool = False) -> Tensor:
-        """Map (N, L, D) tokens to (N, L, D), or to (N, 1, D) if `cls_only`."""
-        attended = self.drop_attn(self.attn(self.ln1(x), cls_only))
-        x = (x[:, :1] if cls_only else x) + attended
-        return x + self.drop_ffn(self.ffn(self.ln2(x)))
-
-
 @MODELS.register_module()
 class MaskedViT(Backbone):
-    """A pre-norm ViT with the same state dict as mmpretrain's `VisionTransformer`.
+    """A pre-norm ViT, with the options that DINOv2 and DINOv3 need.
+
+    By default it has the same state dict as mmpretrain's `VisionTransformer`.
 
     Args:
         arch: A name in `ARCHS`, or a dict with the fields of `Arch`.
@@ -193,16 +53,33 @@ class MaskedViT(Backbone):
             They are interpolated for other sizes.
         drop_path_rate: The rate of the last block. It increases linearly from 0.
         pool: 'cls' uses the CLS token, so the last block computes only that token.
-            'mean' averages all tokens, which learns faster in a short run.
+            'mean' averages CLS and the patches, which learns faster in a short run.
         stem_channels: The widths of a convolutional stem that replaces the linear patch
             embedding. mmpretrain has no equivalent of its weights.
         init: 'normal' samples weights and position embeddings from N(0, 0.02²), as in
-            MSN. 'mae' uses Xavier initialisation and sine-cosine position embeddings.
+            MSN. 'dino' keeps torch's default for the patch embedding. 'mae' uses Xavier
+            initialisation and sine-cosine position embeddings. 'mocov3' is 'mae' with
+            a CLS token near 0, and with queries, keys and values as separate layers.
+        uniform_drop_path: Give every block the full `drop_path_rate`, as DINOv2 does.
+        layer_scale: The initial value of a learned factor on each residual branch.
+        num_registers: The number of extra tokens after CLS. They have no position, and
+            are not part of any output.
+        mask_token: Whether to store a token that replaces masked patches. It is frozen,
+            unless a method that uses it trains it.
+        swiglu: Use a SwiGLU MLP with `feedforward_channels` hidden channels.
+        rope_base: Use DINOv3's rotary positions with this base (it has 100), and no
+            position embeddings.
+        position_resize: How position embeddings are interpolated: 'bicubic',
+            'antialias' as in timm and DINOv2 with registers, or 'offset' as in the
+            official DINO and DINOv2.
     """
 
     maskable = True
     can_join_passes = True
     final_norm = 'ln1'
+
+    pos_embed: nn.Parameter
+    rope_periods: Tensor
 
     def __init__(
         self,
@@ -215,6 +92,13 @@ class MaskedViT(Backbone):
         stem_channels: Sequence[int] = (),
         norm_eps: float = 1e-6,
         init: str = 'normal',
+        uniform_drop_path: bool = False,
+        layer_scale: float | None = None,
+        num_registers: int = 0,
+        mask_token: bool = False,
+        swiglu: bool = False,
+        rope_base: float | None = None,
+        position_resize: str = 'bicubic',
     ) -> None:
         super().__init__()
         if isinstance(arch, str):
@@ -223,7 +107,14 @@ class MaskedViT(Backbone):
         if shape.embed_dims % shape.num_heads:
             raise UserError('arch.num_heads must divide arch.embed_dims.')
         check_choice('pool', pool, ['cls', 'mean'])
-        check_choice('init', init, ['normal', 'mae'])
+        check_choice('init', init, ['normal', 'dino', 'mae', 'mocov3'])
+        check_choice('position_resize', position_resize, RESIZE_MODES)
+        check_count('num_registers', num_registers, minimum=0)
+        check_flag('uniform_drop_path', uniform_drop_path)
+        check_flag('mask_token', mask_token)
+        check_flag('swiglu', swiglu)
+        if layer_scale is not None:
+            check_positive('layer_scale', layer_scale)
         check_count('patch_size', patch_size)
         check_count('img_size', img_size, minimum=patch_size)
         check_range('drop_path_rate', drop_path_rate, 0, 0.99)
@@ -233,7 +124,9 @@ class MaskedViT(Backbone):
         self.pool = pool
         check_positive('norm_eps', norm_eps)
         self.arch, self.img_size, self.norm_eps = shape, img_size, float(norm_eps)
-        self.has_conv_stem = bool(stem_channels)
+        self.has_conv_stem, self.swiglu = bool(stem_channels), swiglu
+        self.layer_scale, self.num_registers = layer_scale, num_registers
+        self.rope_base, self.position_resize = rope_base, position_resize
         self.grid = self.patch_grid(img_size, img_size)
 
         self.patch_embed = (
@@ -242,30 +135,51 @@ class MaskedViT(Backbone):
             else PatchEmbed(in_channels, width, patch_size)
         )
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
-        tokens = 1 + math.prod(self.grid)
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, width))
+        if rope_base is None:
+            tokens = 1 + math.prod(self.grid)
+            self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, width))
+        else:
+            self.rope_periods = nn.Buffer(_rope_periods(shape, rope_base))
+        if num_registers:
+            registers = 1e-6 * torch.randn(1, num_registers, width)
+            self.register_tokens = nn.Parameter(registers)
+        if mask_token:
+            # DDP would wait forever for its gradient in a method that does not use it.
+            self.mask_token = nn.Parameter(torch.zeros(1, width), requires_grad=False)
         rate_step = drop_path_rate / max(1, shape.num_layers - 1)
-        self.layers = nn.ModuleList(
-            Block(shape, rate_step * depth, norm_eps)
+        rates = (
+            drop_path_rate if uniform_drop_path else rate_step * depth
             for depth in range(shape.num_layers)
         )
+        self.layers = nn.ModuleList(
+            Block(shape, rate, norm_eps, swiglu, layer_scale) for rate in rates
+        )
         self.ln1 = nn.LayerNorm(width, norm_eps)
+        self._init_weights(init)
+
+    @torch.no_grad()
+    def _init_weights(self, init: str) -> None:
         for layer in self.layers.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=0.02)
                 nn.init.zeros_(layer.bias)
-        if init == 'mae':
-            self._init_as_mae()
-
-    @torch.no_grad()
-    def _init_as_mae(self) -> None:
-        xavier_linears_(self)
-        nn.init.xavier_uniform_(self.patch_embed.projection.weight.flatten(1))
-        positions = sincos_positions(self.grid, self.out_channels)
-        self.pos_embed.copy_(F.pad(positions, (0, 0, 1, 0)))  # zeros for CLS
+        if init == 'dino':
+            self.patch_embed.projection.reset_parameters()
+        if init in ('mae', 'mocov3'):
+            xavier_linears_(self)
+            nn.init.xavier_uniform_(self.patch_embed.projection.weight.flatten(1))
+            if self.rope_base is None:
+                positions = sincos_positions(self.grid, self.out_channels)
+                self.pos_embed.copy_(F.pad(positions, (0, 0, 1, 0)))  # zeros for CLS
+        if init == 'mocov3':
+            nn.init.normal_(self.cls_token, std=1e-6)
+            for name, weight in self.named_parameters():
+                if name.endswith('qkv.weight'):
+                    for part in weight.chunk(3):
+                        nn.init.xavier_uniform_(part)
 
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
-        if min(height, width) < self.patch_size:
+        if height < self.patch_size or width < self.patch_size:
             raise UserError(
                 f'A {height}×{width} view is smaller than a patch of {self.patch_size} '
                 'px.'
@@ -282,34 +196,53 @@ class MaskedViT(Backbone):
     def resize_to(self, img_size: int) -> None:
         """Replace the position embeddings with ones interpolated for `img_size`."""
         grid = self.patch_grid(img_size, img_size)
-        patches = resize_positions(self.pos_embed[0, 1:], self.grid, grid)
-        self.pos_embed = nn.Parameter(
-            torch.cat([self.pos_embed[:, :1], patches[None]], 1)
-        )
+        if self.rope_base is None:
+            positions = [self.pos_embed[:, :1], self._positions(grid)[None]]
+            self.pos_embed = nn.Parameter(torch.cat(positions, dim=1))
         self.img_size, self.grid = img_size, grid
 
+    def _positions(self, grid: tuple[int, int]) -> Tensor:
+        """Return the (rows·columns, D) position embeddings of the patches."""
+        positions = self.pos_embed[0, 1:]
+        # A size is symbolic in an exported graph, which must then work for every size.
+        if isinstance(grid[0], int) and grid == self.grid:
+            return positions
+        return resize_positions(positions, self.grid, grid, self.position_resize)
+
     def tokens(self, images: Tensor, mask: Mask | None = None) -> Tensor:
-        """Return the first block's (N, 1 + patches, D) input, with CLS first."""
-        positions, keep = self.pos_embed[0, 1:], mask and mask.kept
-        if (grid := self.patch_grid(*images.shape[-2:])) != self.grid:
-            positions = resize_positions(positions, self.grid, grid)
-        if keep is not None:
-            positions = F.embedding(keep, positions)
+        """Return the first block's (N, tokens, D) input: CLS, registers and patches."""
+        grid, keep = self.patch_grid(*images.shape[-2:]), mask and mask.kept
         patches = self.patch_embed(images, keep)
         if mask and mask.token is not None:
             patches = replace_hidden(patches, mask)
-        cls = (self.cls_token + self.pos_embed[:, :1]).expand(len(images), -1, -1)
-        return torch.cat([cls, patches + positions], dim=1)
+        prefix: Tensor = self.cls_token
+        if self.rope_base is None:
+            prefix = prefix + self.pos_embed[:, :1]
+            patches = patches + _kept_rows(self._positions(grid), keep)
+        if self.num_registers:
+            prefix = torch.cat([prefix, self.register_tokens], dim=1)
+        return torch.cat([prefix.expand(images.shape[0], -1, -1), patches], dim=1)
+
+    def _rotation(self, images: Tensor, mask: Mask | None) -> Tensor | None:
+        """Return the tokens' rotary positions. CLS and registers are not rotated."""
+        if self.rope_base is None:
+            return None
+        angles = rotary_angles(self.patch_grid(*images.shape[-2:]), self.rope_periods)
+        angles = _kept_rows(angles, mask and mask.kept)
+        rotation = rotation_of(F.pad(angles, (0, 0, 1 + self.num_registers, 0)))
+        return rotation.expand(images.shape[0], -1, -1, -1)
 
     def extract(
         self, images: Tensor, outputs: Collection[str], mask: Mask | None = None
     ) -> dict[str, Any]:
-        tokens = self.tokens(images, mask)
+        tokens, rotation = self.tokens(images, mask), self._rotation(images, mask)
         only_pooled = set(outputs) == {'pooled'}
         *earlier_blocks, last = self.layers
         for block in earlier_blocks:
-            tokens = block(tokens)
-        tokens = self.ln1(last(tokens, cls_only=only_pooled and self.pool == 'cls'))
+            tokens = block(tokens, rotation=rotation)
+        tokens = self.ln1(last(tokens, only_pooled and self.pool == 'cls', rotation))
+        if self.num_registers:
+            tokens = torch.cat([tokens[:, :1], tokens[:, 1 + self.num_registers :]], 1)
         features = {'pooled': tokens[:, 0] if self.pool == 'cls' else tokens.mean(1)}
         if only_pooled:
             return features
@@ -324,3 +257,18 @@ class MaskedViT(Backbone):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)
+
+
+def _kept_rows(table: Tensor, keep: Tensor | None) -> Tensor:
+    """Return the (N, K) rows `keep` of an (L, D) table, or all if that is None."""
+    return table if keep is None else F.embedding(keep, table)
+
+
+def _rope_periods(arch: Arch, base: float) -> Tensor:
+    check_positive('rope_base', base)
+    head_width = arch.embed_dims // arch.num_heads
+    if head_width % 4:
+        raise UserError(
+            f'Rotary positions need a head width divisible by 4, not {head_width}.'
+        )
+    return base ** (4 * torch.arange(head_width // 4) / head_width)

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfsup.errors import UserError, check_count
-from selfsup.models.backbones.vit import Arch, Block
 from selfsup.models.layers.init import xavier_linears_
+from selfsup.models.layers.transformer import Arch, Block
 from selfsup.ops.positions import sincos_positions
 from selfsup.registry import MODELS
 

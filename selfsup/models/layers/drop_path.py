@@ -1,10 +1,14 @@
 """Stochastic depth that is seeded per sample, independent of ranks and chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from selfsup.ops import seeds as random_seeds
+
+# Below this rate, copying the kept samples costs more than skipping the others saves.
+_MIN_RATE_TO_SKIP = 0.05
 
 
 class DropPath(nn.Module):
@@ -25,6 +29,24 @@ class DropPath(nn.Module):
         if len(x) != len(scale):  # A network may fold its windows into the batch.
             scale = scale.repeat_interleave(len(x) // len(scale))
         return x * scale.view(-1, *[1] * (x.ndim - 1))
+
+    def add_branch(
+        self, x: Tensor, branch: Callable[..., Tensor], *inputs: Tensor
+    ) -> Tensor:
+        """Return `x + self(branch(*inputs))`, for tensors with one row per sample.
+
+        On a CPU, `branch` runs only on the kept samples. Elsewhere it runs on all: a
+        GPU would have to wait for their number, and compile a graph for each number.
+        """
+        if (
+            not (self.training and x.is_cpu and self.rate >= _MIN_RATE_TO_SKIP)
+            or self.scale is None
+            or torch.compiler.is_compiling()
+        ):
+            return x + self(branch(*inputs))
+        kept = self.scale.nonzero()[:, 0]
+        output = branch(*(each.index_select(0, kept) for each in inputs))
+        return x.index_add(0, kept, output.to(x.dtype), alpha=1 / (1 - self.rate))
 
 
 def draw_drop_paths(layers: Sequence[DropPath], seeds: Tensor) -> None:
