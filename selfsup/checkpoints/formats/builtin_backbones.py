@@ -1,6 +1,6 @@
 """Infer and build the built-in ResNet or ViT that matches a state dict."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,26 +70,48 @@ def _vit_config(
     num_heads: int | None = None,
     norm_eps: float = 1e-6,
     pool: str = 'cls',
+    position_resize: str = 'bicubic',
+    rope_base: float | None = None,
     **_: Any,
 ) -> dict[str, Any]:
     """Infer a `MaskedViT` config from the keys and shapes in `state`."""
     width, in_channels, patch = state['patch_embed.projection.weight'].shape[:3]
-    hidden = len(state['layers.0.ffn.layers.0.0.weight'])
+    hidden = state['layers.0.ffn.layers.1.weight'].shape[1]
+    options: dict[str, Any] = {}
+    if (periods := state.get('rope_periods')) is not None:
+        # The periods are base^(j/P) for j < P, and a head is 4·P wide.
+        num_heads = num_heads or width // (4 * len(periods))
+        exponent = len(periods) / max(1, len(periods) - 1)
+        base = float(f'{float(periods[-1]) ** exponent:.2g}')  # They may be in bf16.
+        options['rope_base'] = rope_base or base
+        size = 224 // patch * patch  # Rotary positions fit any size.
+    else:
+        size = patch * round((state['pos_embed'].shape[1] - 1) ** 0.5)
+        if position_resize != 'bicubic':
+            options['position_resize'] = position_resize
     if not num_heads and (hidden != 4 * width or width not in _USUAL_HEADS):
         raise MissingOption(
             f'how many heads this ViT of width {width} has',
             "#num_heads=N (a ViT-S has 6, but MoCo v3's has 12)",
         )
+    if pool != 'cls':
+        options['pool'] = pool
+    if 'layers.0.attn.gamma1.weight' in state:
+        options['layer_scale'] = 1.0  # An untrained baseline is then a plain ViT.
+    if 'register_tokens' in state:
+        options['num_registers'] = state['register_tokens'].shape[1]
+    if 'mask_token' in state:
+        options['mask_token'] = True
+    if len(state['layers.0.ffn.layers.0.0.weight']) == 2 * hidden:
+        options['swiglu'] = True
     arch = dict(
         embed_dims=width,
         num_layers=_count_children(state, 'layers.'),
         num_heads=num_heads or _USUAL_HEADS[width],
         feedforward_channels=hidden,
     )
-    size = patch * round((state['pos_embed'].shape[1] - 1) ** 0.5)
     sizes = dict(img_size=size, patch_size=patch, in_channels=in_channels)
-    config = dict(type='MaskedViT', arch=arch, **sizes, norm_eps=norm_eps)
-    return config if pool == 'cls' else dict(config, pool=pool)
+    return dict(type='MaskedViT', arch=arch, **sizes, norm_eps=norm_eps, **options)
 
 
 def build_builtin(state: State, source: object, **known: Any) -> BuiltinBackbone:
@@ -99,8 +121,10 @@ def build_builtin(state: State, source: object, **known: Any) -> BuiltinBackbone
         state: A state dict with our keys.
         source: The name of the weights, for error messages.
         known: Settings that the tensors do not show: `style`, `stem_padding`,
-            `num_heads`, `norm_eps` and `pool`.
+            `num_heads`, `norm_eps`, `pool`, `position_resize` and `rope_base`.
     """
+    if 'mask_token' in state:  # Some libraries store it as (1, 1, D).
+        state = dict(state, mask_token=state['mask_token'].reshape(1, -1))
     try:
         config = (_vit_config if 'cls_token' in state else _resnet_config)(
             state, **known
@@ -124,7 +148,7 @@ def build_builtin(state: State, source: object, **known: Any) -> BuiltinBackbone
 
 @torch.no_grad()
 def builtin_equivalent(
-    state: State, network: nn.Module, pooled: Callable[[Tensor], Tensor]
+    state: State, network: nn.Module, pooled: Callable[[Tensor], Tensor], **known: Any
 ) -> BuiltinBackbone | None:
     """Return a built-in backbone that computes the same as `network`, or None.
 
@@ -134,16 +158,17 @@ def builtin_equivalent(
     Args:
         state: The weights of `network`, with our keys.
         pooled: Computes the (N, D) pooled features of `network` from images.
+        known: Settings for `build_builtin` that are not read from `network`.
     """
     stem = getattr(network, 'conv1', None)
-    known: Mapping[str, Any] = dict(
+    found: dict[str, Any] = dict(
         num_heads=_first_attribute(network, 'num_heads'),
         norm_eps=_first_attribute(network, 'eps'),
         style=getattr(network, 'style', 'pytorch'),
         stem_padding=stem.padding[0] if isinstance(stem, nn.Conv2d) else None,
     )
     try:
-        backbone, config = build_builtin(state, 'it', **known)
+        backbone, config = build_builtin(state, 'it', **found | known)
     except UserError:
         return None
     size = config.get('img_size', 64)
