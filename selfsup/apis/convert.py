@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from selfsup.apis.load import load
+from selfsup.checkpoints.formats.export import Export, fit_positions
 from selfsup.checkpoints.formats.writing import WRITERS, check, to_builtin
 from selfsup.checkpoints.weights import Weights
 from selfsup.config import apply_options
 from selfsup.errors import UserError, check_choice
 from selfsup.fileio import atomic_new_path
-from selfsup.models.backbones import MaskedViT
 from selfsup.models.encoder import Encoder
 
 
@@ -57,25 +57,20 @@ def convert(
     if to not in ('selfsup', 'onnx', encoder.library):
         encoder = to_builtin(encoder)
     encoder.preprocessing = encoder.preprocessing.changed(options['preprocess'])
-    if to in ('torchvision', 'timm') or 'crop' in options['preprocess']:
-        _fit_positions(encoder)  # torchvision and timm accept only one input size.
+    if 'crop' in options['preprocess'] and to != 'onnx':  # The graph resizes them.
+        fit_positions(encoder)
 
     with atomic_new_path(path) as draft, torch.random.fork_rng(devices=[]):
         export = write(encoder, draft)
         result = check(encoder, export, draft, python)
     lines = '\n'.join([f'path = {str(path)!r}', *export.lines])
-    print(_summary(encoder, path, to, result), '', lines, sep='\n')
+    print(_summary(encoder, path, to, export, result), '', lines, sep='\n')
     return dict(result, path=path, lines=lines)
 
 
-def _fit_positions(encoder: Encoder) -> None:
-    size = encoder.preprocessing.crop
-    if isinstance(vit := encoder.backbone, MaskedViT) and size != vit.img_size:
-        vit.resize_to(size)
-        encoder.config = dict(encoder.config, img_size=size)
-
-
-def _summary(encoder: Encoder, path: Path, to: str, result: Mapping[str, Any]) -> str:
+def _summary(
+    encoder: Encoder, path: Path, to: str, export: Export, result: Mapping[str, Any]
+) -> str:
     if 'skipped' in result:
         checked = (
             f'NOT checked in {to}, which fails to import ({result["skipped"]}). '
@@ -85,6 +80,11 @@ def _summary(encoder: Encoder, path: Path, to: str, result: Mapping[str, Any]) -
         errors = ', '.join(f'{e:.0e} at {s} px' for s, e in result['errors'].items())
         checked = (
             f'Checked in {to}: all weights load, with a relative error of {errors}.'
+        )
+    if size := export.only_size:
+        checked += (
+            f'\nIt gives the same features as selfsup only at {size}×{size} px. For '
+            'another size, pass --cfg-options preprocess.crop=N preprocess.resize=N.'
         )
     preprocess = encoder.preprocessing
     values = (

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfsup.checkpoints.formats.state_dict import State
+from selfsup.checkpoints.formats.state_dict import State, without
 from selfsup.errors import UserError
 from selfsup.models.backbones import Backbone, MaskedViT, ResNet
+from selfsup.models.backbones.vit import rope_periods
 from selfsup.models.encoder import Encoder
 
 METADATA_KEY = '#selfsup'
+# Each layer scale of a block, and the linear layer whose output it multiplies.
+_SCALED_LAYERS = {'attn.gamma1': 'attn.proj', 'ffn.gamma2': 'ffn.layers.1'}
 _ANY_BACKBONE_HINT = 'The onnx and selfsup formats support any backbone.'
 
 
@@ -28,11 +31,14 @@ class Export:
         expected: Computes the same features with our backbone. None means the pooled
             features.
         any_size: Whether the target handles other image sizes the same way as we do.
+        only_size: The side of the only square images for which it does, if it is known
+            to fail or to compute other features at other sizes.
     """
 
     lines: list[str]
     expected: Callable[[Tensor], Tensor] | None = None
     any_size: bool = True
+    only_size: int | None = None
 
 
 def standard_backbone(encoder: Encoder, target: str) -> ResNet | MaskedViT:
@@ -62,6 +68,61 @@ def state_of(backbone: Backbone) -> State:
     return {k: v.contiguous().clone() for k, v in backbone.state_dict().items()}
 
 
+def check_classic_vit(vit: MaskedViT, target: str) -> None:
+    """Raise if `vit` has a part that cannot be folded into the original ViT."""
+    refuse(target, 'ViT with rotary positions', unless=vit.rope_base is None)
+    refuse(target, 'ViT with registers', unless=not vit.num_registers)
+    refuse(target, 'ViT with a SwiGLU MLP', unless=not vit.swiglu)
+
+
+def vit_state(vit: MaskedViT, layer_scale: bool) -> State:
+    """Return the ViT's state dict without its mask token and rotary periods.
+
+    Args:
+        layer_scale: Whether the target has layer scales. If so, missing ones are 1. If
+            not, ours are folded into the linear layers before them.
+    """
+    state = without(state_of(vit), 'mask_token', 'rope_periods')
+    for block in range(vit.arch.num_layers):
+        for scale, linear in _SCALED_LAYERS.items():
+            key = f'layers.{block}.{scale}.weight'
+            factors = state.pop(key, torch.ones(vit.out_channels))
+            if layer_scale:
+                state[key] = factors
+            else:
+                state[f'layers.{block}.{linear}.weight'] *= factors[:, None]
+                state[f'layers.{block}.{linear}.bias'] *= factors
+    return state
+
+
+def has_default_periods(vit: MaskedViT) -> bool:
+    """Return whether a target that computes rotary periods from the base gets ours."""
+    if vit.rope_base is None:
+        return True
+    return torch.allclose(vit.rope_periods, rope_periods(vit.arch, vit.rope_base))
+
+
+def vit_patch_size(backbone: Backbone) -> int | None:
+    """Return the patch size of a ViT that takes any image size, or else None."""
+    if isinstance(backbone, MaskedViT) or getattr(backbone, 'resizes_positions', False):
+        return backbone.patch_stride()
+    return None
+
+
+def fit_positions(encoder: Encoder) -> int:
+    """Resize a ViT's position embeddings for the test view, and return its size."""
+    size = encoder.preprocessing.crop
+    if isinstance(vit := encoder.backbone, MaskedViT) and size != vit.img_size:
+        vit.resize_to(size)
+        encoder.config = dict(encoder.config, img_size=size)
+    return size
+
+
+def resizes_like(vit: MaskedViT, position_resize: str) -> bool:
+    """Return whether `vit` agrees at all sizes with a target that has this resizing."""
+    return vit.rope_base is not None or vit.position_resize == position_resize
+
+
 def save_state_dict(state: State, encoder: Encoder, path: Path) -> None:
     """Save a bare state dict, with the model's settings in its `_metadata`."""
     backbone, metadata = (
@@ -71,7 +132,7 @@ def save_state_dict(state: State, encoder: Encoder, path: Path) -> None:
     options: dict[str, Any] = {}
     if isinstance(backbone, MaskedViT):
         options = dict(num_heads=backbone.arch.num_heads, norm_eps=backbone.norm_eps)
-        options['pool'] = backbone.pool
+        options |= dict(pool=backbone.pool, position_resize=backbone.position_resize)
     elif isinstance(backbone, ResNet):
         options = dict(stem_padding=backbone.stem_padding)
     annotated: Any = OrderedDict(state)
@@ -86,8 +147,12 @@ def last_feature_map(backbone: Backbone) -> Callable[[Tensor], Tensor]:
 
 
 def pooling_code(vit: MaskedViT) -> str:
-    """Return the code that pools (N, tokens, D) to (N, D) the way `vit` does."""
-    return '[:, 0]' if vit.pool == 'cls' else '.mean(1)'
+    """Return the code that pools the (N, L, D) `tokens` to (N, D) as `vit` does."""
+    patches = f'tokens[:, {1 + vit.num_registers}:]'
+    if vit.pool == 'mean' and vit.num_registers:
+        return f'torch.cat([tokens[:, :1], {patches}], 1).mean(1)'
+    code = dict(cls='tokens[:, 0]', mean='tokens.mean(1)', patches=f'{patches}.mean(1)')
+    return code[vit.pool]
 
 
 def format_call(function: str, *first: str, **options: Any) -> str:

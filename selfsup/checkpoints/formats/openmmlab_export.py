@@ -11,14 +11,19 @@ import torch
 
 from selfsup.checkpoints.formats.export import (
     Export,
+    check_classic_vit,
+    fit_positions,
     last_feature_map,
     pooling_code,
     refuse,
+    resizes_like,
     standard_backbone,
     state_of,
+    vit_state,
 )
 from selfsup.checkpoints.formats.state_dict import (
     Renaming,
+    State,
     strip_prefix,
     vit_blocks,
 )
@@ -36,7 +41,11 @@ def write(library: str, encoder: Encoder, path: Path) -> Export:
     """Write a checkpoint for `library`: 'mmpretrain', 'mmdet' or 'mmseg'."""
     prepare_mmpretrain()  # The export check imports mmpretrain.
     state, for_mmpretrain = state_of(encoder.backbone), library == 'mmpretrain'
-    expected, output = last_feature_map(encoder.backbone), ''
+    expected, output = (
+        last_feature_map(encoder.backbone),
+        ['features = model(images)[-1]'],
+    )
+    only_size = None
     if for_mmpretrain and encoder.library == 'mmpretrain':
         config = dict(encoder.config_with_drop_path(None))
         config['type'] = config['type'].removeprefix('mmpretrain.')
@@ -44,15 +53,21 @@ def write(library: str, encoder: Encoder, path: Path) -> Export:
         expected = partial(_last_output, encoder.backbone)
     elif isinstance(backbone := standard_backbone(encoder, library), ResNet):
         config = _resnet_config(backbone, library)
-    elif library == 'mmseg':
-        config, state = _mmseg_vit_config(backbone), _MMSEG_VIT.theirs(state)
-    elif for_mmpretrain:
-        config, expected, output = _vit_config(backbone), backbone, ''
-        if backbone.pool != 'cls':
-            config['out_type'], output = 'raw', pooling_code(backbone)
     else:
-        config = dict(_vit_config(backbone), out_type='featmap')
-        config['type'] = 'mmpretrain.VisionTransformer'
+        if not resizes_like(backbone, 'bicubic'):
+            # Dense tasks have larger images than the test view, so keep the finer grid.
+            if for_mmpretrain:
+                fit_positions(encoder)
+            only_size = _native_size(backbone)
+        config, state = _vit_spec(backbone, library)
+        if for_mmpretrain:
+            expected = backbone
+            if backbone.pool != 'cls':
+                config['out_type'] = 'raw'
+                output = [
+                    'tokens = model(images)[-1]',
+                    f'features = {pooling_code(backbone)}',
+                ]
 
     # mmpretrain's tools expect the keys of a full classifier.
     prefix = 'backbone.' if for_mmpretrain else ''
@@ -81,11 +96,10 @@ def write(library: str, encoder: Encoder, path: Path) -> Export:
         f'model = MODELS.build(dict(backbone, _scope_={library!r}))',
         f'{load_target}.load_state_dict({weights})',
         'model.eval()',
-        f'features = model(images)[-1]{output}',
+        *output,
     ]
-    return Export(
-        lines, expected, any_size=type(encoder.backbone) in (ResNet, MaskedViT)
-    )
+    any_size = type(encoder.backbone) in (ResNet, MaskedViT)
+    return Export(lines, expected, any_size, only_size)
 
 
 def _last_output(adapter: Any, images: torch.Tensor) -> torch.Tensor:
@@ -124,23 +138,31 @@ def _resnet_config(resnet: ResNet, library: str) -> dict[str, Any]:
     )
 
 
-def _common_vit_config(vit: MaskedViT) -> dict[str, Any]:
-    return dict(
+def _native_size(vit: MaskedViT) -> int:
+    """Return `img_size` without a partial patch, which these libraries would pad."""
+    return vit.grid[0] * vit.patch_size
+
+
+def _vit_spec(vit: MaskedViT, library: str) -> tuple[dict[str, Any], State]:
+    """Return the config and the state dict of the library's ViT."""
+    check_classic_vit(vit, f'The export to {library}')
+    config: dict[str, Any] = dict(
         type='VisionTransformer',
-        img_size=vit.img_size,
+        img_size=_native_size(vit),
         patch_size=vit.patch_size,
         in_channels=vit.in_channels,
         norm_cfg=dict(type='LN', eps=vit.norm_eps),
     )
-
-
-def _vit_config(vit: MaskedViT) -> dict[str, Any]:
-    return dict(_common_vit_config(vit), arch=vit.arch._asdict())
-
-
-def _mmseg_vit_config(vit: MaskedViT) -> dict[str, Any]:
-    width, depth, heads, hidden = vit.arch
-    refuse('mmseg', 'ViT with this MLP width', unless=hidden % width == 0)
-    arch = dict(embed_dims=width, num_layers=depth, num_heads=heads)
-    norms = dict(patch_bias=True, final_norm=True)  # Both are off by default in mmseg.
-    return dict(_common_vit_config(vit), **arch, mlp_ratio=hidden // width, **norms)
+    if library == 'mmseg':
+        width, depth, heads, hidden = vit.arch
+        refuse('mmseg', 'ViT with this MLP width', unless=hidden % width == 0)
+        config |= dict(embed_dims=width, num_layers=depth, num_heads=heads)
+        # The last two are off by default in mmseg.
+        config |= dict(mlp_ratio=hidden // width, patch_bias=True, final_norm=True)
+        return config, _MMSEG_VIT.theirs(vit_state(vit, layer_scale=False))
+    config['arch'] = vit.arch._asdict()
+    if vit.layer_scale:
+        config['layer_scale_init_value'] = vit.layer_scale
+    if library == 'mmdet':
+        config |= dict(type='mmpretrain.VisionTransformer', out_type='featmap')
+    return config, vit_state(vit, layer_scale=bool(vit.layer_scale))

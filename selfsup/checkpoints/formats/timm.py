@@ -1,40 +1,28 @@
-"""Read and write timm models: `timm:NAME`, a model folder, or a state dict."""
+"""Read timm models: `timm:NAME`, a model folder, or a run of its train.py."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+import torch.nn.functional as F
 from torch import nn
 
 from selfsup.checkpoints.formats.builtin_backbones import (
     BuiltinBackbone,
     builtin_equivalent,
 )
-from selfsup.checkpoints.formats.export import (
-    Export,
-    format_call,
-    refuse,
-    save_state_dict,
-    standard_backbone,
-    state_of,
-    stem_code,
-)
 from selfsup.checkpoints.formats.state_dict import (
     Renaming,
     State,
     load_strict,
-    strip_prefix,
     vit_blocks,
+    without,
 )
 from selfsup.checkpoints.formats.trust import check_backbone_config, check_timm_name
 from selfsup.errors import UserError, check_choice, construct, one_line
-from selfsup.models.backbones import MaskedViT, ResNet, build_backbone
-from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
+from selfsup.models.backbones import build_backbone
 from selfsup.models.encoder import Encoder
 from selfsup.transforms import Preprocess
 
@@ -42,7 +30,10 @@ from selfsup.transforms import Preprocess
 VIT = Renaming(
     {
         'patch_embed.projection.': 'patch_embed.proj.',
+        'register_tokens': 'reg_token',
         'ln1.': 'norm.',
+        'layers.#.attn.gamma1.weight': 'blocks.#.ls1.gamma',
+        'layers.#.ffn.gamma2.weight': 'blocks.#.ls2.gamma',
         **vit_blocks(
             'blocks.#.',
             ln1='norm1.',
@@ -54,7 +45,13 @@ VIT = Renaming(
         ),
     }
 )
-_VIT_NAMES = {192: 'tiny', 384: 'small', 768: 'base', 1024: 'large'}
+# `Eva`, the class of timm's DINOv3, has other keys for the layer scales.
+EVA_SCALES = Renaming(
+    {
+        'layers.#.attn.gamma1.weight': 'blocks.#.gamma_1',
+        'layers.#.ffn.gamma2.weight': 'blocks.#.gamma_2',
+    }
+)
 
 
 def read_published(name: str) -> Encoder:
@@ -122,6 +119,10 @@ def read_run(
     pretrained_cfg |= {key: options[key] for key in keys if options.get(key)}
     channels, *sides = pretrained_cfg['input_size']
     channels = options.get('in_chans') or channels
+    # The tensor is right even if the checkpoint was saved without the arguments.
+    first = state.get(f'{pretrained_cfg.get("first_conv")}.weight')
+    if first is not None and first.ndim == 4 and first.shape[1] == 1:
+        channels = 1
     if not options.get('input_size') and (size := options.get('img_size')):
         sides = [size, size]
     pretrained_cfg['input_size'] = (channels, *sides)
@@ -132,7 +133,7 @@ def read_run(
         # Average, as timm's loader does for a grey model.
         if len(pretrained_cfg[key]) != channels:
             pretrained_cfg[key] = [float(np.mean(pretrained_cfg[key]))] * channels
-    classes = len(state.get(f'{pretrained_cfg["classifier"]}.weight', ()))
+    classes = len(state.get(f'{_classifiers(pretrained_cfg)[0]}weight', ()))
     model_config: dict[str, Any] = dict(architecture=name, num_classes=classes)
     model_config |= dict(
         pretrained_cfg=pretrained_cfg,
@@ -147,19 +148,67 @@ def read_run(
     return read_folder(model_config, state, source)
 
 
+def _classifiers(pretrained_cfg: Mapping[str, Any]) -> list[str]:
+    """Return the key prefix of each classifier. A distilled model has two."""
+    names = pretrained_cfg.get('classifier')
+    return [
+        f'{name}.' for name in (names if isinstance(names, list | tuple) else [names])
+    ]
+
+
 def as_builtin(model: Any) -> BuiltinBackbone | None:
     """Return the built-in equivalent of a timm model without its classifier, if any."""
-    classifier = model.pretrained_cfg.get('classifier')
-    state = {
-        k: v
-        for k, v in model.state_dict().items()
-        if not k.startswith(f'{classifier}.')
-    }
+    state = without(model.state_dict(), *_classifiers(model.pretrained_cfg))
+    known: dict[str, Any] = {}
+    if 'cls_token' in state and hasattr(model, 'no_embed_class'):
+        state, known = _vit_state(model, state), _vit_settings(model)
 
     def pooled(images: torch.Tensor) -> torch.Tensor:
         return model.forward_head(model.forward_features(images), pre_logits=True)
 
-    return builtin_equivalent(VIT.ours(state), model.eval(), pooled)
+    try:
+        return builtin_equivalent(state, model.eval(), pooled, **known)
+    except AssertionError:  # The model takes one size, and ours implies another.
+        return None
+
+
+def _vit_settings(vit: Any) -> dict[str, Any]:
+    """Return the `build_builtin` settings of a `VisionTransformer` or an `Eva`."""
+    pool = 'mean' if getattr(vit, 'pool_include_prefix', False) else 'patches'
+    return dict(
+        pool=pool if vit.global_pool == 'avg' else 'cls',
+        position_resize='antialias',
+        rope_base=getattr(getattr(vit, 'rope', None), 'temperature', None),
+    )
+
+
+def _vit_state(vit: Any, state: State) -> State:
+    """Convert the state dict of a `VisionTransformer` or an `Eva` to our layout."""
+    for block in range(len(vit.blocks)):
+        _fuse_block(state, f'blocks.{block}.')
+    if (periods := getattr(getattr(vit, 'rope', None), 'periods', None)) is not None:
+        state['rope_periods'] = periods
+    # Our CLS token has a position embedding, and our registers have none.
+    if (positions := state.get('pos_embed')) is not None:
+        if vit.no_embed_class:
+            state['pos_embed'] = F.pad(positions, (0, 0, 1, 0))
+        elif 'reg_token' in state:
+            end = vit.num_prefix_tokens
+            state['reg_token'] = state['reg_token'] + positions[:, 1:end]
+            state['pos_embed'] = torch.cat([positions[:, :1], positions[:, end:]], 1)
+    return VIT.ours(EVA_SCALES.ours(state))
+
+
+def _fuse_block(state: State, block: str) -> None:
+    """Give a block one qkv bias, and one first layer in its MLP, in place."""
+    if (weight := state.get(f'{block}attn.qkv.weight')) is not None:
+        zeros = weight.new_zeros(len(weight) // 3)
+        biases = [state.pop(f'{block}attn.{role}_bias', zeros) for role in 'qkv']
+        state.setdefault(f'{block}attn.qkv.bias', torch.cat(biases))
+    for part in ('weight', 'bias'):
+        names = [f'{block}mlp.fc1_{role}.{part}' for role in 'gx']  # gate, value
+        if all(name in state for name in names):
+            state[f'{block}mlp.fc1.{part}'] = torch.cat([state.pop(n) for n in names])
 
 
 def preprocess_of(pretrained_cfg: Mapping[str, Any], source: str) -> Preprocess:
@@ -202,108 +251,3 @@ def _to_encoder(
         backbone, {k: v for k, v in state.items() if k in backbone_keys}, source
     )
     return Encoder(backbone, config, preprocessing, source, 'published')
-
-
-def write(encoder: Encoder, path: Path) -> Export:
-    """Write a state dict if `path` has a suffix, or else a model folder."""
-    changes: list[str] = []
-    state = state_of(encoder.backbone)
-    library, _, name = str(encoder.config['type']).partition('.')
-    if library == 'timm':
-        options = {
-            k: v for k, v in encoder.config_with_drop_path(None).items() if k != 'type'
-        }
-        state = strip_prefix(state, 'network.')
-    elif isinstance(backbone := standard_backbone(encoder, 'timm'), MaskedViT):
-        name, options, changes = _vit_spec(backbone)
-        state = VIT.theirs(state)
-    else:
-        name, options, changes = _resnet_spec(backbone)
-
-    if path.suffix:
-        save_state_dict(state, encoder, path)
-        model = format_call('timm.create_model', repr(name), num_classes=0, **options)
-        changes.append('model.load_state_dict(torch.load(path, weights_only=True))')
-    else:
-        path.mkdir()
-        save_file(state, path / 'model.safetensors', dict(format='pt'))
-        model_config = _folder_config(encoder, name, options)
-        (path / 'config.json').write_text(json.dumps(model_config, indent=2) + '\n')
-        if changes:
-            raise UserError(
-                "timm's config.json cannot describe this model's stem or norm layers. "
-                'Pass an --out path that ends in .pth to write a state dict instead.'
-            )
-        model = "timm.create_model(f'local-dir:{path}', pretrained=True)"
-    lines = [
-        'import timm, torch',
-        f'model = {model}',
-        *changes,
-        'features = model.eval()(images)',
-    ]
-    return Export(lines, any_size=isinstance(encoder.backbone, ResNet))
-
-
-# A timm model's name, its options, and code that modifies it after it is created.
-_ModelSpec = tuple[str, dict[str, Any], list[str]]
-
-
-def _resnet_spec(resnet: ResNet) -> _ModelSpec:
-    refuse('timm', 'ResNet of this width', unless=resnet.width == 1)
-    refuse(
-        'timm',
-        'ResNet with the stride on the 1×1 convolution',
-        unless=resnet.style == 'pytorch',
-    )
-    name, options = f'resnet{resnet.depth}', dict[str, Any]()
-    if resnet.depth == 10:
-        name, options['layers'] = 'resnet18', BLOCKS_PER_STAGE[10]
-    if resnet.in_channels != 3:
-        options['in_chans'] = resnet.in_channels
-    custom_stem = resnet.stem_padding != 3 or resnet.cifar_stem
-    return name, options, stem_code(resnet) if custom_stem else []
-
-
-def _vit_spec(vit: MaskedViT) -> _ModelSpec:
-    width, depth, heads, hidden = vit.arch
-    options: dict[str, Any] = dict(
-        img_size=vit.img_size,
-        patch_size=vit.patch_size,
-        in_chans=vit.in_channels,
-        embed_dim=width,
-        depth=depth,
-        num_heads=heads,
-        mlp_ratio=hidden / width,
-    )
-    if vit.pool != 'cls':
-        options |= dict(global_pool='avg', fc_norm=False, pool_include_prefix=True)
-    set_eps = [
-        'for layer in model.modules():',
-        f'    if isinstance(layer, torch.nn.LayerNorm): layer.eps = {vit.norm_eps!r}',
-    ]
-    name = f'vit_{_VIT_NAMES.get(width, "base")}_patch16_224'
-    return name, options, set_eps if vit.norm_eps != 1e-6 else []
-
-
-def _folder_config(encoder: Encoder, name: str, options: dict[str, Any]) -> dict:
-    """Return the contents of config.json for a model folder."""
-    preprocess = encoder.preprocessing
-    values = preprocess.for_hubs()
-    pretrained = dict(
-        input_size=[len(preprocess.mean), preprocess.crop, preprocess.crop],
-        # timm rounds the quotient down
-        crop_pct=preprocess.crop / (preprocess.resize + 1e-6),
-        crop_mode='squash' if preprocess.squash else 'center',
-        interpolation=preprocess.interpolation,
-        mean=values.pop('mean'),
-        std=values.pop('std'),
-        num_classes=0,
-    )
-    architecture = name.split('.')[0]
-    return dict(
-        architecture=architecture,
-        num_classes=0,
-        model_args=options,
-        pretrained_cfg=pretrained,
-        **values,
-    )

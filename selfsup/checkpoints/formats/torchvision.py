@@ -7,12 +7,15 @@ from pathlib import Path
 
 from selfsup.checkpoints.formats.export import (
     Export,
+    check_classic_vit,
+    fit_positions,
     format_call,
     refuse,
     save_state_dict,
     standard_backbone,
     state_of,
     stem_code,
+    vit_state,
 )
 from selfsup.checkpoints.formats.state_dict import Renaming, State, vit_blocks
 from selfsup.models.backbones import MaskedViT, ResNet
@@ -50,21 +53,21 @@ def our_names(state: State) -> State:
 def write(encoder: Encoder, path: Path) -> Export:
     """Write a state dict for torchvision's `ResNet` or `VisionTransformer`."""
     backbone = standard_backbone(encoder, 'torchvision')
-    is_vit = isinstance(backbone, MaskedViT)
-    build = (
-        _vit_code(backbone)
-        if isinstance(backbone, MaskedViT)
-        else _resnet_code(backbone)
-    )
-    state = state_of(backbone)
-    save_state_dict(_VIT.theirs(state) if is_vit else state, encoder, path)
+    only_size = None
+    if isinstance(backbone, MaskedViT):
+        only_size = fit_positions(encoder)
+        build = _vit_code(backbone)
+        state = _VIT.theirs(vit_state(backbone, layer_scale=False))
+    else:
+        build, state = _resnet_code(backbone), state_of(backbone)
+    save_state_dict(state, encoder, path)
     lines = [
         'import torch, torchvision',
         *build,
         _LOAD,
         'features = model.eval()(images)',
     ]
-    return Export(lines, any_size=not is_vit)
+    return Export(lines, only_size=only_size)
 
 
 def _resnet_code(resnet: ResNet) -> list[str]:
@@ -85,7 +88,8 @@ def _resnet_code(resnet: ResNet) -> list[str]:
 
 def _vit_code(vit: MaskedViT) -> list[str]:
     """Return the code that builds the matching torchvision ViT."""
-    refuse('torchvision', 'ViT that pools all tokens', unless=vit.pool == 'cls')
+    check_classic_vit(vit, 'torchvision')
+    refuse('torchvision', 'ViT that averages its tokens', unless=vit.pool == 'cls')
     refuse('torchvision', 'ViT for non-RGB images', unless=vit.in_channels == 3)
     norm = f'norm_layer=lambda width: torch.nn.LayerNorm(width, {vit.norm_eps!r})'
     extra_arguments = [norm] if vit.norm_eps != 1e-6 else []

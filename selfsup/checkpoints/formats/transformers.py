@@ -1,30 +1,19 @@
-"""Read and write model folders of Hugging Face transformers.
+"""Read model folders of Hugging Face transformers.
 
 A folder contains config.json, preprocessor_config.json and model.safetensors.
 """
 
-import json
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 
 from selfsup.checkpoints.formats.builtin_backbones import BuiltinBackbone, build_builtin
-from selfsup.checkpoints.formats.export import (
-    Export,
-    pooling_code,
-    refuse,
-    standard_backbone,
-    state_of,
-)
 from selfsup.checkpoints.formats.state_dict import Renaming, State, vit_blocks, without
 from selfsup.errors import UserError, check_choice
-from selfsup.models.backbones import MaskedViT, ResNet
-from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
-from selfsup.models.encoder import Encoder
+from selfsup.models.backbones.vit import rope_periods
+from selfsup.models.layers.transformer import Arch
 from selfsup.transforms import Preprocess
 
 
@@ -43,33 +32,98 @@ def _resnet_names() -> dict[str, str]:
     return pairs
 
 
+# transformers has one layer for each of these roles, where we have one fused layer.
+# While renaming, a role follows the fused layer's key, as in `attn.qkv.query.weight`.
+QKV = ('query', 'key', 'value')
+GATED = ('gate', 'up')
+
+
+def _layer_scale_names(block: str) -> dict[str, str]:
+    return {
+        'layers.#.attn.gamma1.weight': f'{block}layer_scale1.lambda1',
+        'layers.#.ffn.gamma2.weight': f'{block}layer_scale2.lambda1',
+    }
+
+
+def _projection_names(block: str) -> dict[str, str]:
+    """Return the pairs for the `*_proj` layers, which all models have in version 5."""
+    return {
+        **{f'layers.#.attn.qkv.{r}.': f'{block}attention.{r[0]}_proj.' for r in QKV},
+        **{f'layers.#.ffn.layers.0.0.{r}.': f'{block}mlp.{r}_proj.' for r in GATED},
+        **vit_blocks(block, proj='attention.o_proj.', fc2='mlp.down_proj.'),
+    }
+
+
 _BLOCK = 'encoder.layer.#.'
-_RESNET = Renaming(_resnet_names())
-_VIT = Renaming(
+_TOKENS = {
+    name: f'embeddings.{name}'
+    for name in ('cls_token', 'mask_token', 'register_tokens')
+}
+_VIT_AND_DINOV2 = {
+    **_TOKENS,
+    'pos_embed': 'embeddings.position_embeddings',
+    'patch_embed.projection.': 'embeddings.patch_embeddings.projection.',
+    'ln1.': 'layernorm.',
+    **vit_blocks(_BLOCK, qkv='attention.attention.', proj='attention.output.dense.'),
+}
+RESNET = Renaming(_resnet_names())
+VIT = Renaming(
     {
-        'cls_token': 'embeddings.cls_token',
-        'pos_embed': 'embeddings.position_embeddings',
-        'patch_embed.': 'embeddings.patch_embeddings.',
-        'ln1.': 'layernorm.',
+        **_VIT_AND_DINOV2,
         **vit_blocks(
             _BLOCK,
             ln1='layernorm_before.',
-            qkv='attention.attention.',  # followed by query, key or value
-            proj='attention.output.dense.',
             ln2='layernorm_after.',
             fc1='intermediate.dense.',
             fc2='output.dense.',
         ),
     }
 )
-_DINOV2 = Renaming(
-    vit_blocks(_BLOCK, ln1='norm1.', ln2='norm2.', fc1='mlp.fc1.', fc2='mlp.fc2.')
+DINOV2 = Renaming(
+    {
+        **_VIT_AND_DINOV2,
+        **_layer_scale_names(_BLOCK),
+        **vit_blocks(
+            _BLOCK, ln1='norm1.', ln2='norm2.', fc1='mlp.fc1.', fc2='mlp.fc2.'
+        ),
+    }
 )
-_QKV = ('query', 'key', 'value')
-_RESAMPLE = {2: 'bilinear', 3: 'bicubic'}  # PIL's resampling codes
-_MODEL_TYPES = ('resnet', 'vit', 'vit_msn', 'vit_mae', 'dinov2')
-# Settings that change the output but no tensor shape, with their only supported value.
-_FIXED = dict(downsample_in_first_stage=False, use_swiglu_ffn=False, qkv_bias=True)
+DINOV2_SWIGLU = Renaming(
+    vit_blocks(_BLOCK, fc1='mlp.weights_in.', fc2='mlp.weights_out.')
+)
+DINOV3 = Renaming(
+    {
+        **_TOKENS,
+        'patch_embed.projection.': 'embeddings.patch_embeddings.',
+        'ln1.': 'norm.',
+        **_layer_scale_names('layer.#.'),
+        **_projection_names('layer.#.'),
+        **vit_blocks('layer.#.', ln1='norm1.', ln2='norm2.'),
+    }
+)
+# The keys above are the published ones. Version 5 has other keys in memory, and saves
+# them if `save_original_format=False`.
+_VERSION_5_BLOCKS = Renaming({_BLOCK: 'layers.#.', 'layer.#.': 'model.layer.#.'})
+_VERSION_5_LAYERS = Renaming(_projection_names(_BLOCK))
+
+POSITION_RESIZE = dict(dinov2_with_registers='antialias')  # The others are 'bicubic'.
+RESAMPLE = {2: 'bilinear', 3: 'bicubic'}  # PIL's resampling codes
+_MODEL_TYPES = (
+    'resnet',
+    'vit',
+    'vit_msn',
+    'vit_mae',
+    'dinov2',
+    'dinov2_with_registers',
+    'dinov3_vit',
+)
+# The layers that have no bias if the setting is false.
+_OPTIONAL_BIASES = dict(
+    qkv_bias='.attn.qkv.',
+    **{f'{role}_bias': f'.attn.qkv.{role}.' for role in QKV},
+    proj_bias='.attn.proj.',
+    mlp_bias='.ffn.layers.',
+)
 
 
 def read_model(
@@ -83,54 +137,72 @@ def read_model(
     """
     model_type = model_config['model_type']
     check_choice(f'model type, in {source},', model_type, _MODEL_TYPES)
-    fixed = dict(_FIXED, hidden_act='relu' if model_type == 'resnet' else 'gelu')
-    for key, value in fixed.items():
-        if model_config.get(key, value) != value:
-            raise UserError(
-                f'{source} has {key}={model_config[key]!r}, but only {value!r} is '
-                'supported.'
-            )
-    prefix = model_type.split('_')[0] + '.'
-    state = {key.removeprefix(prefix): value for key, value in state.items()}
-    state = without(
-        state, 'classifier.', 'pooler.', 'decoder.', 'embeddings.mask_token'
-    )
+    _check_settings(model_config, source)
+    for prefix in (model_type, model_type.split('_')[0]):  # of a model with a head
+        state = {k.removeprefix(f'{prefix}.'): v for k, v in state.items()}
+    state = without(state, 'classifier.', 'pooler.', 'decoder.')
     if model_type == 'resnet':
         caffe = (
             model_config.get('downsample_in_bottleneck')
             and model_config['layer_type'] != 'basic'
         )
         style = 'caffe' if caffe else 'pytorch'
-        return build_builtin(_RESNET.ours(state), source, style=style)
-    state = _DINOV2.ours(_VIT.ours(state))
-    for layer in range(model_config['num_hidden_layers']):
-        _join_qkv(state, f'layers.{layer}.attn.qkv.')
-        _fold_layer_scales(state, layer)
+        return build_builtin(RESNET.ours(state), source, style=style)
+    state = _vit_state(model_config, state)
     known = dict(
         num_heads=model_config['num_attention_heads'],
         norm_eps=model_config['layer_norm_eps'],
+        position_resize=POSITION_RESIZE.get(model_type, 'bicubic'),
     )
+    if model_type == 'dinov3_vit':
+        sizes = ('hidden_size', 'num_hidden_layers', 'num_attention_heads')
+        arch = Arch(*(model_config[key] for key in (*sizes, 'intermediate_size')))
+        known['rope_base'] = model_config['rope_theta']
+        state['rope_periods'] = rope_periods(arch, known['rope_base'])
     return build_builtin(state, source, **known)
 
 
-def _join_qkv(state: State, prefix: str) -> None:
-    """Concatenate the query, key and value tensors under `prefix`, in place."""
+def _check_settings(model_config: Mapping[str, Any], source: str) -> None:
+    """Reject the unsupported settings that change the output but no tensor shape."""
+    fixed: dict[str, Any] = dict(downsample_in_first_stage=False)
+    if model_config['model_type'] == 'resnet':
+        fixed['hidden_act'] = 'relu'
+    elif not model_config.get('use_swiglu_ffn'):  # DINOv2's SwiGLU ignores hidden_act.
+        fixed['hidden_act'] = 'silu' if model_config.get('use_gated_mlp') else 'gelu'
+    for key, value in fixed.items():
+        if model_config.get(key, value) != value:
+            raise UserError(
+                f'{source} has {key}={model_config[key]!r}, but only {value!r} is '
+                'supported.'
+            )
+
+
+def _vit_state(model_config: Mapping[str, Any], state: State) -> State:
+    """Convert the state dict of any of transformers' ViTs to our layout."""
+    state = _VERSION_5_BLOCKS.ours(state)
+    for names in (VIT, DINOV2, DINOV2_SWIGLU, DINOV3, _VERSION_5_LAYERS):
+        state = names.ours(state)
+    if 'register_tokens' in state and not state['register_tokens'].numel():
+        del state['register_tokens']
+    for setting, layer in _OPTIONAL_BIASES.items():
+        if not model_config.get(setting, True):
+            for name in [n for n in state if layer in n and n.endswith('.weight')]:
+                bias = state[name].new_zeros(len(state[name]))
+                state.setdefault(name.removesuffix('weight') + 'bias', bias)
+    gated = model_config.get('use_gated_mlp') or model_config.get('use_swiglu_ffn')
+    for block in range(model_config['num_hidden_layers']):
+        _join(state, f'layers.{block}.attn.qkv.', QKV)
+        _join(state, f'layers.{block}.ffn.layers.0.0.', GATED if gated else GATED[1:])
+    return state
+
+
+def _join(state: State, layer: str, roles: Sequence[str]) -> None:
+    """Concatenate the tensors of the `roles` into the fused `layer`, in place."""
     for part in ('weight', 'bias'):
-        names = [f'{prefix}{role}.{part}' for role in _QKV]
+        names = [f'{layer}{role}.{part}' for role in roles]
         # Otherwise, strict loading reports the missing keys.
         if all(name in state for name in names):
-            state[prefix + part] = torch.cat([state.pop(name) for name in names])
-
-
-def _fold_layer_scales(state: State, layer: int) -> None:
-    """Fold DINOv2's LayerScale factors into the linear layers before them."""
-    for number, name in enumerate(['attn.proj', 'ffn.layers.1'], 1):
-        scale = f'encoder.layer.{layer}.layer_scale{number}.lambda1'
-        weight, bias = (f'layers.{layer}.{name}.{part}' for part in ('weight', 'bias'))
-        if {scale, weight, bias} <= state.keys():
-            factors = state.pop(scale).float()
-            state[weight] = factors[:, None] * state[weight]
-            state[bias] = factors * state[bias]
+            state[layer + part] = torch.cat([state.pop(name) for name in names])
 
 
 def read_processor(processor: Mapping[str, Any], channels: int) -> Preprocess:
@@ -151,7 +223,7 @@ def read_processor(processor: Mapping[str, Any], channels: int) -> Preprocess:
         crop = side(processor['crop_size']) if cropped else crop
         squash = not cropped if isinstance(size, int) else not size.get('shortest_edge')
     # Early ViT processor configs have no `resample` key.
-    if (resample := processor.get('resample', 2)) not in _RESAMPLE:
+    if (resample := processor.get('resample', 2)) not in RESAMPLE:
         raise UserError(
             "The image processor's interpolation is not supported. It must be "
             'bilinear or bicubic.'
@@ -174,94 +246,8 @@ def read_processor(processor: Mapping[str, Any], channels: int) -> Preprocess:
             for each in (mean, std)
         )
     sizes = dict(
-        resize=resize, crop=crop, interpolation=_RESAMPLE[resample], squash=squash
+        resize=resize, crop=crop, interpolation=RESAMPLE[resample], squash=squash
     )
     return Preprocess.from_hubs(
         processor.get('value_range'), **sizes, mean=mean, std=std
-    )
-
-
-def write(encoder: Encoder, path: Path) -> Export:
-    """Write a folder that `transformers.AutoModel.from_pretrained` can load."""
-    backbone = standard_backbone(encoder, 'transformers')
-    if isinstance(backbone, MaskedViT):
-        config = _vit_config(backbone)
-        state = _VIT.theirs(_split_qkv(state_of(backbone)))
-        options = ', add_pooling_layer=False'
-        output = 'interpolate_pos_encoding=True).last_hidden_state' + pooling_code(
-            backbone
-        )
-    else:
-        config, state = _resnet_config(backbone), _RESNET.theirs(state_of(backbone))
-        options, output = '', 'return_dict=True).pooler_output.flatten(1)'
-    path.mkdir()
-    save_file(state, path / 'model.safetensors', dict(format='pt'))
-    config['num_channels'] = backbone.in_channels
-    files = dict(
-        config=config, preprocessor_config=_processor_config(encoder.preprocessing)
-    )
-    for name, contents in files.items():
-        (path / f'{name}.json').write_text(json.dumps(contents, indent=2) + '\n')
-    return Export(
-        [
-            'from transformers import AutoModel',
-            'model, info = AutoModel.from_pretrained('
-            f'path, output_loading_info=True{options})',
-            'assert not any(info.values()), info',
-            f'features = model(images, {output}',
-        ]
-    )
-
-
-def _split_qkv(state: State) -> State:
-    """Split each fused qkv tensor into query, key and value, in place."""
-    for name in [name for name in state if '.qkv.' in name]:
-        for role, rows in zip(_QKV, state.pop(name).chunk(3), strict=True):
-            state[name.replace('.qkv.', f'.qkv.{role}.')] = rows.clone()
-    return state
-
-
-def _vit_config(vit: MaskedViT) -> dict[str, Any]:
-    return dict(
-        model_type='vit',
-        architectures=['ViTModel'],
-        hidden_size=vit.arch.embed_dims,
-        num_hidden_layers=vit.arch.num_layers,
-        num_attention_heads=vit.arch.num_heads,
-        intermediate_size=vit.arch.feedforward_channels,
-        image_size=vit.img_size,
-        patch_size=vit.patch_size,
-        layer_norm_eps=vit.norm_eps,
-    )
-
-
-def _resnet_config(resnet: ResNet) -> dict[str, Any]:
-    refuse('transformers', 'ResNet with a 3×3 stem', unless=not resnet.cifar_stem)
-    return dict(
-        model_type='resnet',
-        architectures=['ResNetModel'],
-        layer_type='bottleneck' if resnet.depth >= 50 else 'basic',
-        embedding_size=resnet.conv1.out_channels,
-        hidden_sizes=[resnet.out_channels // 2**n for n in (3, 2, 1, 0)],
-        depths=BLOCKS_PER_STAGE[resnet.depth],
-        downsample_in_bottleneck=resnet.style == 'caffe',
-    )
-
-
-def _processor_config(preprocess: Preprocess) -> dict[str, Any]:
-    square, values = (
-        dict(height=preprocess.resize, width=preprocess.resize),
-        preprocess.for_hubs(),
-    )
-    return dict(
-        image_processor_type='BitImageProcessor',  # It can both resize and crop.
-        size=square if preprocess.squash else dict(shortest_edge=preprocess.resize),
-        do_center_crop=True,
-        crop_size=dict(height=preprocess.crop, width=preprocess.crop),
-        resample={name: n for n, name in _RESAMPLE.items()}[preprocess.interpolation],
-        do_convert_rgb=preprocess.is_rgb8,
-        rescale_factor=1 / 255 if preprocess.eight_bit else 1,
-        image_mean=values.pop('mean'),
-        image_std=values.pop('std'),
-        **values,
     )

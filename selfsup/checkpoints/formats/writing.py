@@ -16,11 +16,12 @@ from selfsup.checkpoints.formats import (
     openmmlab_export,
     probe,
     timm,
+    timm_export,
     torchvision,
-    transformers,
+    transformers_export,
 )
 from selfsup.checkpoints.formats.builtin_backbones import TOLERANCE, relative_error
-from selfsup.checkpoints.formats.export import Export
+from selfsup.checkpoints.formats.export import Export, vit_patch_size
 from selfsup.checkpoints.formats.selfsup import write_encoder
 from selfsup.errors import UserError, one_line
 from selfsup.models.encoder import Encoder
@@ -36,8 +37,8 @@ _TORCH_SUFFIXES = ('.pth', '.pt', '.bin')
 # Each format's writer and allowed path suffixes. '' means a folder.
 WRITERS: dict[str, tuple[Callable[[Encoder, Path], Export], tuple[str, ...]]] = {
     'torchvision': (torchvision.write, _TORCH_SUFFIXES),
-    'timm': (timm.write, (*_TORCH_SUFFIXES, '')),
-    'transformers': (transformers.write, ('',)),
+    'timm': (timm_export.write, (*_TORCH_SUFFIXES, '')),
+    'transformers': (transformers_export.write, ('',)),
     'mmpretrain': (partial(openmmlab_export.write, 'mmpretrain'), _TORCH_SUFFIXES),
     'mmdet': (partial(openmmlab_export.write, 'mmdet'), _TORCH_SUFFIXES),
     'mmseg': (partial(openmmlab_export.write, 'mmseg'), _TORCH_SUFFIXES),
@@ -77,15 +78,11 @@ def check(
             the library cannot be imported in this process.
     """
     preprocess, generator = encoder.preprocessing, torch.Generator().manual_seed(0)
-    step = getattr(encoder.backbone, 'patch_size', 16)
-    side = (
-        preprocess.crop
-        if not export.any_size
-        else max(step, preprocess.crop // step * step)
-    )
-    sizes = [(side, side)]
-    if export.any_size:
-        sizes.append((side + step, side + 3 * step))
+    sizes = [(export.only_size or preprocess.crop,) * 2]
+    if export.any_size and not export.only_size:
+        step = vit_patch_size(encoder.backbone) or 16
+        side = max(step, preprocess.crop // step * step)
+        sizes = [(side, side), (side + step, side + 3 * step)]
     inputs = [
         torch.randn(3, len(preprocess.mean), *s, generator=generator) for s in sizes
     ]

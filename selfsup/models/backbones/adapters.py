@@ -20,6 +20,15 @@ from selfsup.models.layers.drop_path import use_seeded_drop_path
 from selfsup.registry import MODELS
 from selfsup.structures import Mask
 
+# timm's source files whose models can resize their positions.
+_TIMM_VITS = [
+    'vision_transformer',
+    'vision_transformer_hybrid',
+    'deit',
+    'eva',
+    'vitamin',
+]
+
 
 class TokenLayers(NamedTuple):
     """The layers of a plain ViT whose output tokens are read or changed by hooks.
@@ -43,15 +52,18 @@ class Adapter(Backbone):
 
     Attributes:
         library: The library's name, which is also the prefix of the config's `type`.
+        resizes_positions: Whether this is a ViT that takes images of any size.
     """
 
     can_join_passes = True
     library: str
+    resizes_positions = False
 
     def __init__(self, network: nn.Module, in_channels: int) -> None:
         super().__init__()
         self.network: Any = network
         self.in_channels: int = in_channels
+        self._grids: dict[tuple[int, int], tuple[int, int]] = {}
         use_seeded_drop_path(network)
 
     def to_config(self) -> dict[str, Any]:
@@ -72,7 +84,7 @@ class Adapter(Backbone):
         except (AssertionError, RuntimeError, ValueError) as error:
             raise UserError(
                 f'{type(self.network).__name__} cannot take a {height}×{width} view: '
-                f"{error}. Set its img_size, or dynamic_img_size=True for timm's ViTs."
+                f'{error}. Set its img_size, or use views of the size that it takes.'
             ) from error
 
     def _find_final_norm(self, *paths: str) -> None:
@@ -132,15 +144,23 @@ class Adapter(Backbone):
 class TimmBackbone(Adapter):
     """A timm model, built from `dict(type='timm.NAME', **options)`.
 
-    The options are passed to `timm.create_model`.
+    The options are passed to `timm.create_model`. ViTs get `dynamic_img_size=True` by
+    default, which changes neither their weights nor their features at `img_size`.
     """
 
     library = 'timm'
 
     def __init__(self, name: str, **options: Any) -> None:
         check_choice('timm model', name.split('.')[0], timm.list_models())
-        network = timm.create_model(name, num_classes=0, **options)
+        if timm.models.is_model_in_modules(name, _TIMM_VITS):
+            options.setdefault('dynamic_img_size', True)
+        network: Any = timm.create_model(name, num_classes=0, **options)
         super().__init__(network, options.get('in_chans', 3))
+        self.resizes_positions = bool(options.get('dynamic_img_size'))
+        if self.resizes_positions:
+            # This turns off timm's check for a multiple of the patch size. The rest of
+            # the image is then ignored, as in `MaskedViT`.
+            network.patch_embed.img_size = None
         self.out_channels = self.network.head_hidden_size
         vit_forward = timm.models.VisionTransformer.forward_features
         self.maskable = type(self.network).forward_features is vit_forward
@@ -150,15 +170,33 @@ class TimmBackbone(Adapter):
         return self.network(images)
 
     def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
+        if self.maskable:
+            return self.extract(images, ['maps'])['maps']
         if not hasattr(self.network, 'forward_intermediates'):
             return super().feature_maps(images)
         maps = self.network.forward_intermediates(
             images, norm=True, intermediates_only=True
         )
+        if self.resizes_positions:  # The image may end with a part of a patch.
+            return {self.patch_stride(): maps[-1]}
         return _by_stride(images, maps)
 
     def patch_grid(self, height: int, width: int) -> tuple[int, int]:
-        return self.network.patch_embed.dynamic_feat_size((height, width))
+        embedding = self.network.patch_embed
+        if not (self.resizes_positions and hasattr(embedding, 'backbone')):
+            return embedding.dynamic_feat_size((height, width))
+        # timm's formula rounds down, but a convolutional stem may round up.
+        if (height, width) not in self._grids:
+            self._grids[height, width] = self._probe(embedding, height, width).shape[
+                1:3
+            ]
+        return self._grids[height, width]
+
+    def patch_stride(self) -> int:
+        embedding = self.network.patch_embed
+        if hasattr(embedding, 'feat_ratio'):  # also right for a ResNet as the stem
+            return embedding.feat_ratio()
+        return super().patch_stride()
 
     def _token_layers(self) -> TokenLayers:
         vit = self.network
@@ -203,10 +241,10 @@ class MMPretrainBackbone(Adapter):
         size = (size, size) if isinstance(size, int) else size
         with torch.no_grad():
             self.out_channels = self._probe(self, *size).shape[1]
+        self.resizes_positions = isinstance(network, VisionTransformer)
         is_plain_vit = type(network).forward is VisionTransformer.forward
         self.maskable = is_plain_vit and network.out_type != 'featmap'
         self._find_final_norm('ln2', 'ln1')
-        self._grids: dict[tuple[int, int], tuple[int, int]] = {}
 
     def _pool(self, output: Any) -> Tensor:
         if not isinstance(output, Tensor):  # networks with two tokens or two paths

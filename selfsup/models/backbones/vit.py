@@ -54,6 +54,7 @@ class MaskedViT(Backbone):
         drop_path_rate: The rate of the last block. It increases linearly from 0.
         pool: 'cls' uses the CLS token, so the last block computes only that token.
             'mean' averages CLS and the patches, which learns faster in a short run.
+            'patches' averages only the patches, as timm's DINOv3 does.
         stem_channels: The widths of a convolutional stem that replaces the linear patch
             embedding. mmpretrain has no equivalent of its weights.
         init: 'normal' samples weights and position embeddings from N(0, 0.02²), as in
@@ -106,7 +107,7 @@ class MaskedViT(Backbone):
         shape = ARCHS[arch] if isinstance(arch, str) else construct(Arch, arch, 'arch')
         if shape.embed_dims % shape.num_heads:
             raise UserError('arch.num_heads must divide arch.embed_dims.')
-        check_choice('pool', pool, ['cls', 'mean'])
+        check_choice('pool', pool, ['cls', 'mean', 'patches'])
         check_choice('init', init, ['normal', 'dino', 'mae', 'mocov3'])
         check_choice('position_resize', position_resize, RESIZE_MODES)
         check_count('num_registers', num_registers, minimum=0)
@@ -139,7 +140,7 @@ class MaskedViT(Backbone):
             tokens = 1 + math.prod(self.grid)
             self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, width))
         else:
-            self.rope_periods = nn.Buffer(_rope_periods(shape, rope_base))
+            self.rope_periods = nn.Buffer(rope_periods(shape, rope_base))
         if num_registers:
             registers = 1e-6 * torch.randn(1, num_registers, width)
             self.register_tokens = nn.Parameter(registers)
@@ -243,11 +244,17 @@ class MaskedViT(Backbone):
         tokens = self.ln1(last(tokens, only_pooled and self.pool == 'cls', rotation))
         if self.num_registers:
             tokens = torch.cat([tokens[:, :1], tokens[:, 1 + self.num_registers :]], 1)
-        features = {'pooled': tokens[:, 0] if self.pool == 'cls' else tokens.mean(1)}
+        features = {'pooled': self._pooled(tokens)}
         if only_pooled:
             return features
         grid = self.patch_grid(*images.shape[-2:])
         return features | outputs_of_patches(tokens[:, 1:], grid, self.patch_size)
+
+    def _pooled(self, tokens: Tensor) -> Tensor:
+        """Pool CLS and the patches, of shape (N, 1 + L, D), to (N, D)."""
+        if self.pool == 'cls':
+            return tokens[:, 0]
+        return (tokens if self.pool == 'mean' else tokens[:, 1:]).mean(1)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.extract(images, ['pooled'])['pooled']
@@ -264,7 +271,8 @@ def _kept_rows(table: Tensor, keep: Tensor | None) -> Tensor:
     return table if keep is None else F.embedding(keep, table)
 
 
-def _rope_periods(arch: Arch, base: float) -> Tensor:
+def rope_periods(arch: Arch, base: float) -> Tensor:
+    """Return the (head width / 4,) periods of DINOv3's rotary positions."""
     check_positive('rope_base', base)
     head_width = arch.embed_dims // arch.num_heads
     if head_width % 4:

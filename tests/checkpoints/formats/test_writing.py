@@ -19,6 +19,9 @@ from selfsup.transforms import Preprocess
 
 VIEW = Preprocess(40, 32, 'bicubic', [0.3, 0.4, 0.5], [0.2, 0.25, 0.3])
 VIT = dict(type='MaskedViT', arch=SMALL_VIT, img_size=32, patch_size=8)
+DINOV2 = dict(VIT, layer_scale=1.0, mask_token=True)
+DINOV3 = dict(DINOV2, rope_base=100, num_registers=4, norm_eps=1e-5)
+SMALL_TIMM = dict(img_size=32, patch_size=8, embed_dim=24, depth=1, num_heads=3)
 BACKBONES = {
     'resnet18': dict(type='ResNet', depth=18),
     'cifar': dict(type='ResNet', depth=10, cifar_stem=True),
@@ -26,6 +29,19 @@ BACKBONES = {
     'vit': VIT,
     'mean': dict(VIT, pool='mean', norm_eps=1e-2),
     'stem': dict(VIT, stem_channels=[4, 8, 8]),
+    'ibot': dict(VIT, mask_token=True),
+    'dinov2': DINOV2,
+    'official': dict(DINOV2, position_resize='offset', img_size=48),
+    'registers': dict(DINOV2, num_registers=2, position_resize='antialias'),
+    'giant': dict(VIT, arch=dict(SMALL_VIT, feedforward_channels=48), swiglu=True),
+    'dinov3': DINOV3,
+    'gated': dict(
+        DINOV3, swiglu=True, pool='patches', layer_scale=None, num_registers=0
+    ),
+    'all_tokens': dict(DINOV2, num_registers=2, pool='mean'),
+    'odd_mlp': dict(VIT, arch=dict(SMALL_VIT, feedforward_channels=20), swiglu=True),
+    'eva': dict(type='timm.eva02_tiny_patch14_224', **SMALL_TIMM),
+    'beit': dict(type='timm.beit_base_patch16_224', **SMALL_TIMM),
     'timm': dict(type='timm.test_vit', img_size=32),
     'other': dict(type='timm.test_efficientnet'),
     'mmpretrain': dict(
@@ -43,8 +59,12 @@ def _needs_a_torch_that_writes_onnx(request):
 
 @pytest.fixture
 def weights(tmp_path):
-    def write(name):
-        backbone = scrambled(build_backbone(BACKBONES[name]))
+    def write(name, period_factor=1):
+        backbone = build_backbone(BACKBONES[name])
+        periods = getattr(backbone, 'rope_periods', torch.ones(1))
+        kept = periods * period_factor
+        scrambled(backbone)
+        periods.copy_(kept)
         write_encoder(
             Encoder(backbone, BACKBONES[name], VIEW, '', 'online'), tmp_path / 'in.pth'
         )
@@ -58,11 +78,11 @@ def weights(tmp_path):
     [
         (to, name)
         for to, names in dict(
-            torchvision='resnet18 cifar vit timm mmpretrain',
+            torchvision='resnet18 cifar vit timm mmpretrain ibot dinov2 official',
             timm='resnet18 cifar vit mean other mmpretrain',
             transformers='resnet18 narrow vit mean timm',
-            mmpretrain='resnet18 narrow vit mean timm mmpretrain',
-            onnx='cifar stem',
+            mmpretrain='resnet18 narrow vit mean timm mmpretrain ibot dinov2 official',
+            onnx='cifar',
             selfsup='stem other',
         ).items()
         for name in names.split()
@@ -109,7 +129,83 @@ def test_an_export_carries_its_preprocessing(to, ending, name, weights, tmp_path
     assert (theirs - inputs).abs().mean() < 0.02
 
 
-@pytest.mark.parametrize('to', ['timm', 'torchvision', 'onnx'])
+@pytest.mark.parametrize(
+    ('to', 'name', 'model', 'any_size'),
+    [
+        ('transformers', 'ibot', 'ViTModel', True),
+        ('transformers', 'timm', 'ViTModel', False),
+        ('transformers', 'dinov2', 'Dinov2Model', True),
+        ('transformers', 'official', 'Dinov2Model', False),
+        ('transformers', 'giant', 'Dinov2Model', True),
+        ('transformers', 'registers', 'Dinov2WithRegistersModel', True),
+        ('transformers', 'all_tokens', 'Dinov2WithRegistersModel', False),
+        ('transformers', 'dinov3', 'DINOv3ViTModel', True),
+        ('transformers', 'gated', 'DINOv3ViTModel', True),
+        ('timm', 'ibot', 'VisionTransformer', False),
+        ('timm', 'dinov2', 'VisionTransformer', False),
+        ('timm', 'official', 'VisionTransformer', False),
+        ('timm', 'giant', 'VisionTransformer', False),
+        ('timm', 'odd_mlp', 'VisionTransformer', False),
+        ('timm', 'registers', 'VisionTransformer', True),
+        ('timm', 'dinov3', 'Eva', True),
+        ('timm', 'gated', 'Eva', True),
+        ('timm', 'eva', 'Eva', True),
+    ],
+)
+@torch.no_grad()
+def test_a_modern_vit_as_a_folder(to, name, model, any_size, weights, tmp_path, capsys):
+    source = selfsup.load(weights(name))
+    result = selfsup.convert(source.source, to, tmp_path / 'out')
+    assert len(result['errors']) == 1 + any_size
+    assert ('only at 32×32 px' in capsys.readouterr().out) != any_size
+    images = torch.randn(2, 3, *((24, 56) if any_size else (32, 32)))
+    exec(result['lines'], names := dict(images=images))
+    assert type(names['model']).__name__ == model
+    assert_same_features(names['features'], source(images))
+    # transformers' config has no setting for the pooling.
+    if to == 'timm' or 'pool' not in BACKBONES[name]:
+        assert_same_features(selfsup.load(result['path'])(images), source(images))
+
+
+@pytest.mark.parametrize('to', ['timm', 'torchvision', 'mmpretrain'])
+@torch.no_grad()
+def test_a_dinov2_is_read_back_from_a_file(to, weights, tmp_path):
+    source, images = weights('dinov2'), torch.randn(2, 3, 32, 32)
+    path = selfsup.convert(source, to, tmp_path / 'out.pth')['path']
+    assert_same_features(selfsup.load(path)(images), selfsup.load(source)(images))
+
+
+def test_stored_rotary_periods_are_exported_or_refused(weights, tmp_path):
+    source = weights('dinov3', period_factor=1.003)
+    assert len(selfsup.convert(source, 'timm', tmp_path / 'out.pth')['errors']) == 2
+    for to in ('timm', 'transformers'):
+        with pytest.raises(UserError, match='rotary periods'):
+            selfsup.convert(source, to, tmp_path / 'out')
+
+
+@pytest.mark.parametrize(
+    'name', ['stem', 'official', 'registers', 'gated', 'timm', 'eva', 'mmpretrain']
+)
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_vit_in_onnx_takes_any_size(name, weights, tmp_path):
+    source = selfsup.load(weights(name))
+    lines = selfsup.convert(source.source, 'onnx', tmp_path / 'out.onnx')['lines']
+    for size in [(32, 32), (48, 48), (16, 24), (50, 71)]:
+        exec(lines, names := dict(images=torch.randn(1, 3, *size)))
+        features = torch.as_tensor(names['features'])
+        assert_same_features(features, source(names['images']))
+
+
+@pytest.mark.slow
+def test_an_onnx_graph_of_one_size_says_so(weights, tmp_path, capsys):
+    selfsup.convert(weights('beit'), 'onnx', tmp_path / 'out.onnx')
+    assert 'only at 32×32 px' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    'to', ['timm', 'torchvision', pytest.param('onnx', marks=pytest.mark.slow)]
+)
 @torch.no_grad()
 def test_a_vit_is_exported_for_another_size(to, weights, tmp_path):
     source, out = weights('vit'), tmp_path / f'out{ENDINGS.get(to, ".pth")}'
@@ -149,14 +245,14 @@ def test_the_export_is_the_branch_that_the_method_evaluates(trained, tmp_path):
 def test_a_wrong_export_is_caught_and_not_kept(
     fault, message, weights, tmp_path, monkeypatch
 ):
-    def faulty(backbone):
+    def faulty(backbone, layer_scale):
         state = backbone.state_dict()
         query, key, value = state.pop(name := 'layers.0.attn.qkv.weight').chunk(3)
         return state | (
             {name: torch.cat([key, query, value])} if fault == 'swap' else {}
         )
 
-    monkeypatch.setattr(torchvision, 'state_of', faulty)
+    monkeypatch.setattr(torchvision, 'vit_state', faulty)
     with pytest.raises(UserError, match=message):
         selfsup.convert(source := weights('vit'), 'torchvision', tmp_path / 'out.pth')
     assert list(tmp_path.iterdir()) == [source]
@@ -174,6 +270,10 @@ def test_mistakes_are_named(weights, tmp_path):
     out = tmp_path / 'out.pth'
     for name, to, message in [
         ('stem', 'timm', 'timm has no ViT with a convolutional stem'),
+        ('registers', 'torchvision', 'has no ViT with registers'),
+        ('giant', 'mmpretrain', 'has no ViT with a SwiGLU MLP'),
+        ('dinov3', 'mmseg', 'has no ViT with rotary positions'),
+        ('all_tokens', 'timm', 'that averages CLS and the patches'),
         ('narrow', 'torchvision', 'ResNet of this width'),
         ('other', 'mmdet', r'mmdet has no timm\.test_efficientnet'),
         ('vit', 'detectron2', r'must be a \.pkl file'),
@@ -181,6 +281,8 @@ def test_mistakes_are_named(weights, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             selfsup.convert(weights(name), to, out)
+    with pytest.raises(UserError, match='SwiGLU and this MLP width'):
+        selfsup.convert(weights('odd_mlp'), 'transformers', tmp_path / 'out')
     with pytest.raises(UserError, match='exists'):
         selfsup.convert(weights('vit'), 'selfsup', tmp_path / 'in.pth')
 

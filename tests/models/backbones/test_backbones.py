@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+import timm
 import torch
 import torchvision
 from helpers import (
@@ -9,6 +10,7 @@ from helpers import (
     on_ranks,
     pooled_from,
     run,
+    scrambled,
     train_small,
 )
 
@@ -22,7 +24,6 @@ TIMM_VIT = dict(
     patch_size=8,
     embed_dim=12,
     depth=2,
-    dynamic_img_size=True,
     drop_path_rate=0.3,
 )
 MMPRETRAIN_VIT = dict(
@@ -118,6 +119,32 @@ def test_a_foreign_vit_sees_only_the_kept_patches(cfg):
             pooled_from(vit, x, torch.tensor([keep])) for x in (images, changed)
         )
         assert torch.equal(*features) == same
+
+
+@pytest.mark.parametrize(
+    'name',
+    [
+        'vit_tiny_patch16_224',
+        'deit_tiny_distilled_patch16_224',
+        'eva02_tiny_patch14_224',
+        'vit_tiny_r_s16_p8_224',
+        'vitamin_small_224',
+    ],
+)
+@torch.no_grad()
+def test_timms_vits_take_any_size_and_keep_their_features(name):
+    options = dict(img_size=64, depth=1, embed_dim=24, num_heads=2)
+    if name.startswith('vitamin'):
+        options = dict(img_size=64, depth=1)  # Its stem fixes the width.
+    ours = scrambled(build_backbone(dict(options, type=f'timm.{name}')))
+    assert ours.to_config() == dict(options, type=f'timm.{name}')
+    for size, more in [((64, 64), {}), ((224, 448), dict(dynamic_img_size=True))]:
+        theirs = timm.create_model(name, num_classes=0, **options, **more).eval()
+        theirs.load_state_dict(ours.network.state_dict())
+        images = torch.randn(1, 3, *size)
+        assert torch.equal(ours(images), theirs(images))
+    features = ours.extract(torch.randn(1, 3, 70, 45), ['pooled', 'maps'])
+    assert list(features['maps']) == [ours.patch_stride()]
 
 
 @pytest.mark.parametrize(
