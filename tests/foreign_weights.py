@@ -2,6 +2,7 @@
 
 import timm
 import torch
+import torch.nn.functional as F
 import torchvision
 from helpers import assert_same_features, scrambled
 from mmengine.config import Config
@@ -10,6 +11,8 @@ from mmengine.logging import HistoryBuffer
 import selfsup
 
 IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+
+OTHER_IMAGES = torch.randn(2, 3, 96, 48, generator=torch.Generator().manual_seed(1))
 
 
 def resnet():
@@ -35,6 +38,34 @@ def check(path, network, branch=None, images=IMAGES):
     encoder = selfsup.load(path, branch=branch)
     assert_same_features(encoder(images), network(images))
     return encoder
+
+
+def check_sizes(path, network, branch=None, other=OTHER_IMAGES):
+    """Compare the features at the network's own image size, and at another."""
+    encoder = check(path, network, branch)
+    with torch.no_grad():
+        assert_same_features(encoder(other), network(other))
+    return encoder
+
+
+def resizing(network, offset=0.0, antialias=False):
+    """Run a timm ViT at any size, with positions that `F.interpolate` resizes."""
+
+    def features(images):
+        patches = network.patch_embed.proj(images)
+        first, table = network.pos_embed[:, :1], network.pos_embed[:, 1:]
+        old, new = network.patch_embed.grid_size, patches.shape[2:]
+        table = table.mT.unflatten(2, old)
+        if new != old:
+            factors = [(n + offset) / o for n, o in zip(new, old, strict=True)]
+            size = dict(scale_factor=factors) if offset else dict(size=new)
+            table = F.interpolate(table, **size, mode='bicubic', antialias=antialias)
+        prefix = [network.cls_token + first, *getattr(network, 'registers', ())]
+        prefix = torch.cat(prefix, 1).expand(len(images), -1, -1)
+        tokens = torch.cat([prefix, (patches + table).flatten(2).mT], 1)
+        return network.norm(network.blocks(tokens))[:, 0]
+
+    return features
 
 
 def openmmlab(state, backbone, **normalisation):

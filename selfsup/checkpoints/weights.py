@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from selfsup.checkpoints.formats import reading, timm
+from selfsup.checkpoints.formats import folders, reading, timm
 from selfsup.checkpoints.formats.declared import split_options
 from selfsup.checkpoints.formats.safe_load import safe_load
 from selfsup.checkpoints.formats.selfsup import (
@@ -76,20 +76,22 @@ def read_weights(
         if scheme == 'timm' and name:
             return timm.read_published(name)
         if scheme == 'hf' and name:
-            return reading.read_hub(name)
+            return folders.read_hub(name)
         path, file_options = split_options(source)
+        if path.is_dir() and not newest_checkpoint(path):
+            if (path / 'config.json').is_file() and not file_options:
+                return folders.read_folder(path, source)
+            path = folders.weight_file(path) or path
         if file_options and not path.is_file():
             raise UserError(
                 f'Options after # apply only to a file, and {path} is not a file.'
             )
-        if (path / 'config.json').is_file() and not newest_checkpoint(path):
-            return reading.read_folder(path, source)
         if (
             not file_options
-            and path.name in reading.WEIGHT_FILES
+            and path.name in folders.WEIGHT_FILES
             and path.with_name('config.json').is_file()
         ):
-            return reading.read_folder(path.parent, source)
+            return folders.read_folder(path.parent, source)
         contents = safe_load(path := find_checkpoint(path))
         if isinstance(contents, dict) and contents.get('format') == FORMAT:
             if file_options:

@@ -129,7 +129,7 @@ def build_builtin(state: State, source: object, **known: Any) -> BuiltinBackbone
         config = (_vit_config if 'cls_token' in state else _resnet_config)(
             state, **known
         )
-    except (KeyError, IndexError, ValueError) as error:
+    except (KeyError, IndexError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f'The weights in {source} do not fit: {error} is missing or has the wrong '
             'shape.'

@@ -8,26 +8,56 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from selfsup.checkpoints.formats.builtin_backbones import (
     BuiltinBackbone,
     builtin_equivalent,
 )
+from selfsup.checkpoints.formats.checkpoint import Checkpoint
+from selfsup.checkpoints.formats.standard import to_encoder
 from selfsup.checkpoints.formats.state_dict import (
     State,
+    has_prefix,
     load_strict,
+    without,
 )
 from selfsup.checkpoints.formats.trust import check_backbone_config
 from selfsup.errors import UserError
 from selfsup.models.backbones import build_backbone
+from selfsup.models.encoder import Encoder
 from selfsup.transforms import Preprocess
 from selfsup.transforms.geometry import INTERPOLATIONS
 
+# The possible prefixes of each branch's backbone, in the order that they are tried.
+_PREFIXES = dict(
+    online=('encoder.', 'backbone.', ''),
+    # BYOL; MoCo and DenseCL; MoCo v3; CAE
+    teacher=('target_net.0.', 'encoder_k.0.', 'momentum_encoder.0.', 'teacher.'),
+)
 _NOT_GEOMETRIC = ('Load', 'Pack', 'Normalize', 'Collect', 'ImageToTensor', 'ToTensor')
 # Options that describe how a run used the backbone, not what the backbone computes.
 _RUN_OPTIONS = ('out_indices', 'frozen_stages', 'norm_eval', 'with_cp', '_scope_')
 
 
-def stored_config(contents: Mapping[str, Any]) -> dict[str, Any]:
+def read(checkpoint: Checkpoint) -> Encoder | None:
+    """Read a checkpoint whose stored config describes a backbone."""
+    config = _stored_config(checkpoint.contents)
+    if not isinstance(config.get('model'), dict) or 'backbone' not in config['model']:
+        return None
+    prefixes = {
+        branch: [p for p in options if has_prefix(checkpoint.state, p)][:1]
+        for branch, options in _PREFIXES.items()
+    }
+    network = checkpoint.select(prefixes)
+    backbone = _read_backbone(config, network.state, checkpoint.path)
+    view = _read_statistics(config)
+    if 'crop' not in checkpoint.options:
+        view |= _read_test_view(config, checkpoint.path)
+    return to_encoder(checkpoint, network, backbone, view, assumed='mean' not in view)
+
+
+def _stored_config(contents: Mapping[str, Any]) -> dict[str, Any]:
     """Return the literal values in a checkpoint's config, without executing it."""
     meta = contents.get('meta')
     text = meta.get('cfg') or meta.get('config') if isinstance(meta, dict) else None
@@ -54,12 +84,12 @@ def as_builtin(adapter: Any) -> BuiltinBackbone | None:
 
     The built-in backbones use mmpretrain's keys, so no renaming is needed.
     """
-    return builtin_equivalent(
-        adapter.network.state_dict(), adapter.network, adapter.eval()
-    )
+    network = adapter.network
+    pool = 'mean' if getattr(network, 'out_type', None) == 'raw' else 'cls'
+    return builtin_equivalent(network.state_dict(), network, adapter.eval(), pool=pool)
 
 
-def read_backbone(
+def _read_backbone(
     config: Mapping[str, Any], state: State, source: object
 ) -> BuiltinBackbone:
     """Build the mmpretrain backbone in the stored config, and load `state`.
@@ -70,7 +100,9 @@ def read_backbone(
     options = {
         k: v for k, v in config['model']['backbone'].items() if k not in _RUN_OPTIONS
     }
-    options['type'] = 'mmpretrain.' + options['type'].rpartition('.')[2]
+    options['type'] = str(options.get('type')).rpartition('.')[2]
+    options, state = _for_evaluation(options, state)
+    options['type'] = f'mmpretrain.{options["type"]}'
     if 'SyncBN' in options.get('norm_cfg', {}).get('type', ''):
         options['norm_cfg'] = dict(options['norm_cfg'], type='BN')
     options = check_backbone_config(options, [])
@@ -80,6 +112,30 @@ def read_backbone(
         first = next(p for p in adapter.parameters() if p.ndim == 4 and p.shape[1] == 3)
         first.data = first.data.flip(1)
     return as_builtin(adapter) or (adapter, options)
+
+
+def _for_evaluation(
+    options: dict[str, Any], state: State
+) -> tuple[dict[str, Any], State]:
+    """Change a pretraining backbone to the one that mmpretrain's benchmarks use."""
+    name = options['type']
+    if name in ('MAEViT', 'MILANViT', 'MFFViT'):
+        # They output all tokens for a decoder. MFF's `proj_` layers also serve only it.
+        options = dict(options, type='MAEViT', out_type='cls_token')
+        return options, without(state, 'proj_')
+    if name in ('SparseResNet', 'SparseConvNeXt'):
+        # SparK's layers cannot run without a mask. With nothing masked, they are dense.
+        options = dict(options, type=name.removeprefix('Sparse'))
+        options.pop('gap_before_output', None)
+        if norm := options.get('norm_cfg'):
+            kind = 'BN' if name == 'SparseResNet' else 'LN2d'
+            options['norm_cfg'] = dict(norm, type=kind)
+    bias = state.get('stages.3.0.depthwise_conv.bias')
+    if name == 'SparseConvNeXt' and bias is not None:
+        # It lacks ConvNeXt's final norm, which gets its initial values.
+        state = state | {'norm3.weight': torch.ones_like(bias)}
+        state['norm3.bias'] = torch.zeros_like(bias)
+    return options, state
 
 
 def _data_preprocessor(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -98,7 +154,7 @@ def _takes_bgr(config: Mapping[str, Any]) -> bool:
     return len(preprocessor.get('mean') or ()) == 3 and bool(converts) == cifar
 
 
-def read_statistics(config: Mapping[str, Any]) -> dict[str, Any]:
+def _read_statistics(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the `Preprocess` fields for the stored normalisation, if there is one."""
     preprocessor = _data_preprocessor(config)
     if not preprocessor.get('mean'):
@@ -113,7 +169,7 @@ def read_statistics(config: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-def read_test_view(config: Mapping[str, Any], source: object) -> dict[str, Any]:
+def _read_test_view(config: Mapping[str, Any], source: object) -> dict[str, Any]:
     """Return the `Preprocess` fields for the stored test pipeline, if there is one."""
     loader = config.get('val_dataloader') or config.get('test_dataloader') or {}
     pipeline = loader.get('dataset', {}).get('pipeline', [])

@@ -5,7 +5,9 @@ Published checkpoints contain option objects, logs and named tuples, so
 rebuild tensors, is replaced by a stub that only records its arguments.
 """
 
+import json
 import pickle
+import re
 import tarfile
 import zipfile
 from collections import OrderedDict
@@ -18,6 +20,8 @@ import torch
 from safetensors.torch import load_file
 
 from selfsup.errors import UserError
+
+INDEX_SUFFIX = '.index.json'  # the file that lists the shards of a state dict
 
 
 class PickleStub(type):
@@ -85,7 +89,41 @@ _PICKLE = SimpleNamespace(__name__='stub_pickle', Unpickler=_Unpickler, load=_un
 
 
 def safe_load(path: Path) -> Any:
-    """Return the contents of a safetensors file, a `torch.save` file or a pickle."""
+    """Return the contents of a safetensors file, a `torch.save` file or a pickle.
+
+    For the index of a sharded state dict, return the tensors of all shards.
+    """
+    if not path.name.endswith(INDEX_SUFFIX):
+        return _load_file(path)
+    state = {}
+    for name, keys in read_index(path).items():
+        if not (shard := path.with_name(name)).is_file():
+            raise UserError(f'{path} lists {name}, which is not in the same folder.')
+        tensors = _load_file(shard)
+        for key in keys:
+            if not isinstance(tensors, dict) or key not in tensors:
+                raise UserError(f'{shard} lacks {key}, which {path.name} lists.')
+            state[key] = tensors[key]
+    return state
+
+
+def read_index(path: Path) -> dict[str, list[str]]:
+    """Return the keys in each shard of a state dict, by the shard's file name."""
+    shards: dict[str, list[str]] = {}
+    try:
+        for key, name in json.loads(path.read_bytes())['weight_map'].items():
+            # Any other name could reach outside the folder, or match many Hub files.
+            if not re.fullmatch(r'\w[\w.-]*', name):
+                raise UserError(
+                    f'{path} lists {name!r}, which is not a plain file name.'
+                )
+            shards.setdefault(name, []).append(key)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f'{path} is damaged, or is not an index of shards.') from error
+    return shards
+
+
+def _load_file(path: Path) -> Any:
     with path.open('rb') as file:
         try:
             return _read(path, file)

@@ -1,7 +1,7 @@
 """Rename, filter and load state dicts."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -59,6 +59,20 @@ def strip_prefix(state: Mapping[str, Tensor], prefix: str) -> State:
 def without(state: Mapping[str, Tensor], *prefixes: str) -> State:
     """Drop the entries whose keys start with any of `prefixes`."""
     return {k: v for k, v in state.items() if not k.startswith(prefixes)}
+
+
+def has_prefix(state: Mapping[str, Tensor], *prefixes: str) -> bool:
+    """Return whether any key starts with any of `prefixes`."""
+    return any(key.startswith(prefixes) for key in state)
+
+
+def sample_keys(keys: Collection[Any], count: int = 6) -> str:
+    """Return evenly spaced examples of `keys`, for an error message."""
+    names = [one_line(key)[:80] for key in keys]
+    if len(names) <= count:
+        return ', '.join(names)
+    examples = (names[i * (len(names) - 1) // (count - 1)] for i in range(count))
+    return f'{", ".join(examples)} and {len(names) - count} more'
 
 
 def vit_blocks(block: str, **parts: str) -> dict[str, str]:

@@ -83,7 +83,11 @@ def check_timm_name(name: str) -> None:
 
 
 def _mmpretrain_parts(package: str) -> dict[str, Any]:
-    """Return the registered classes in `mmpretrain.models.<package>`, by name."""
+    """Return the registered classes in `mmpretrain.models.<package>`, by name.
+
+    Their registered subclasses are included, such as the backbones of the
+    self-supervised methods.
+    """
     prepare_mmpretrain()
     from mmpretrain.registry import MODELS as MMPRETRAIN_MODELS
 
@@ -92,7 +96,9 @@ def _mmpretrain_parts(package: str) -> dict[str, Any]:
     return {
         n: c
         for n, c in MMPRETRAIN_MODELS.module_dict.items()
-        if c.__module__.startswith(prefix)
+        if any(
+            base.__module__.startswith(prefix) for base in getattr(c, '__mro__', [c])
+        )
     }
 
 

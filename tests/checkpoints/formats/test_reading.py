@@ -280,6 +280,8 @@ def test_a_vit_that_the_file_does_not_pin_down_is_refused(saved):
         selfsup.load(saved(vit(mlp_ratio=3).state_dict()))
     with pytest.raises(UserError, match=r'Unexpected key.*fc_norm'):
         selfsup.load(f'{saved(vit(global_pool="avg").state_dict())}#num_heads=3')
+    with pytest.raises(UserError, match='size mismatch for pos_embed'):  # 3·5 + 1 = 4²
+        selfsup.load(f'{saved(vit(img_size=(48, 80)).state_dict())}#num_heads=3')
     state = {k: v for k, v in vit().state_dict().items() if 'blocks.0' not in k}
     with pytest.raises(UserError, match='do not fit'):
         selfsup.load(f'{saved(state)}#num_heads=3')

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from selfsup.checkpoints.formats.checkpoint import Checkpoint, Network
 from selfsup.checkpoints.formats.safe_load import PickleStub, as_tensor
+from selfsup.checkpoints.formats.standard import read_standard
 from selfsup.checkpoints.formats.state_dict import State
 from selfsup.errors import UserError
+from selfsup.models.encoder import Encoder
 
 _TENSORS = {
     'w': 'weight',
@@ -27,7 +30,17 @@ _PATH = re.compile(r'[^/]+/(?:block_group_(\d)/block_(\d+)/)?(\w+)/(.+)')
 _HEADS = re.compile(r'(projector|predictor|classifier|[^/]+/logits)/')
 
 
-def read_branches(experiment: Any, source: object) -> dict[str, State]:
+def read(checkpoint: Checkpoint) -> Encoder | None:
+    """Read a checkpoint of BYOL's official code."""
+    if 'experiment_state' not in checkpoint.contents:
+        return None
+    states = _read_branches(checkpoint.contents['experiment_state'], checkpoint.path)
+    branch = checkpoint.choose_branch(states)
+    network, view = Network(branch, states[branch]), dict(interpolation='bicubic')
+    return read_standard(checkpoint, network, view, style='haiku')
+
+
+def _read_branches(experiment: Any, source: object) -> dict[str, State]:
     """Return the state dicts of the 'online' and 'teacher' backbones, with our keys.
 
     Args:

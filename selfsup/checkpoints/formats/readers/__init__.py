@@ -1,0 +1,1 @@
+"""Readers of checkpoint files, one for each format. `reading.READERS` lists them."""
