@@ -14,6 +14,7 @@ from torch import Tensor
 from selfsup.errors import UserError
 
 PLACEMENT = 'placement'  # key in `View.extras` for `box`, `flip` and `transposed`
+HOST_SEEDS = 'host_seeds'  # key in `View.extras` for `host_seeds`
 
 
 class View(NamedTuple):
@@ -30,6 +31,11 @@ class View(NamedTuple):
     images: Tensor
     seeds: Tensor
     extras: Mapping[str, Tensor] = {}
+
+    @property
+    def host_seeds(self) -> Tensor:
+        """`seeds` on the CPU, to draw what sets a shape without waiting for a GPU."""
+        return self.extras.get(HOST_SEEDS, self.seeds).cpu()
 
     @property
     def box(self) -> Tensor:

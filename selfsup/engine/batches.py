@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from selfsup.datasets.loader.stream import RawBatch
 from selfsup.errors import UserError
-from selfsup.structures import Batch, View
+from selfsup.structures import HOST_SEEDS, Batch, View
 from selfsup.transforms import Preprocess
 
 
@@ -22,7 +22,8 @@ def make_batch(raw: RawBatch, preprocess: Preprocess, device: torch.device) -> B
     views = {}
     for name, images in raw.images.items():
         view = View(images, raw.seeds[name], raw.extras.get(name, {})).map(move)
-        views[name] = view._replace(images=preprocess.normalize(view.images))
+        extras = {**view.extras, HOST_SEEDS: raw.seeds[name]}
+        views[name] = View(preprocess.normalize(view.images), view.seeds, extras)
     batch = Batch(views=views, index=move(raw.index), label=move(raw.label))
     if raw.targets:
         batch['targets'] = tree_map_only(

@@ -40,6 +40,8 @@ _IGNORED_KEYS = frozenset(
         'log_level',
         'log_processor',
         'micro_batch',  # Its effect on BN is compared as `norm_group`.
+        'model.backbone.init',  # The checkpoint replaces the initial weights.
+        'model.backbone.zero_init_residual',
         'precision',
         'randomness.deterministic',
         'resume',

@@ -191,6 +191,7 @@ class SelfSupRunner(Runner):
         algorithm.prepare_networks(
             self.preprocess, self.samples.views, self.cfg.get('norm_eval', False)
         )
+        algorithm.prepare_labels(self.samples.dataset)
         algorithm.prepare(self.samples.views, len(self.samples.dataset))
         if self.initial_encoder and self.cfg.get('load_from'):
             load_all_weights(algorithm, self.initial_encoder)

@@ -94,10 +94,10 @@ def _describe_schedules(setup: TrainSetup) -> Iterator[str]:
         names = [type(each).__name__ for each in optimizer.schedules.schedulers]
         yield f'{line}, scheduled by {", ".join(names) or "nothing"}'
     else:
-        epochs = optimizer.schedules.warmup_epochs(start)
-        line += f', {start.initial_steps(epochs):,} of them warm-up'
-        capped = start.initial_steps(epochs) < round(epochs * plan.steps_per_epoch)
-        yield f'{line} (capped at a tenth of the run)' if capped else line
+        lr = optimizer.schedules.lr
+        line += f', {lr.warmup_steps(start):,} of them warm-up'
+        capped = lr.warmup_steps(start) < round(lr.warmup(start) * start.per_epoch)
+        yield f'{line} (capped at {lr.warmup_limit:.0%} of the run)' if capped else line
     yield (
         f'Learning rate: {optimizer.base["lr"]:.3g} before its schedule, from '
         f'{optimizer.defaults["lr"]:g} at batch {plan.lr_scaling.base_batch_size} by '

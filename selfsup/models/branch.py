@@ -105,6 +105,17 @@ class Branch(nn.Module):
         with joined_passes(self, len(views)):
             return list(self(reduce(View.join, views), mask_ratio).chunk(len(views)))
 
+    def together(self, views: Sequence[View]) -> Tensor:
+        """Return the (V, B, D) embeddings of the V crops of all `views`.
+
+        The backbone runs once per view. The neck runs once, so its BN sees all crops.
+        """
+        pooled = [self._extract(view, ('pooled',), None)['pooled'] for view in views]
+        embeddings = self.project(torch.cat(pooled))
+        if self.watched is not None:
+            self.watched.append(Watched.of(views[0], pooled[0], embeddings))
+        return embeddings.unflatten(0, (-1, views[0].seeds.shape[1]))
+
     def extract(self, view: View, *outputs: str, mask: Mask | None = None) -> Features:
         """Compute and return only the requested outputs of the backbone.
 
@@ -121,10 +132,14 @@ class Branch(nn.Module):
             )
         return Features(**features)
 
-    def project(self, features: Tensor) -> Tensor:
-        """Apply the neck to (M, D) features, such as some of the patch tokens."""
+    def project(self, features: Tensor, neck: nn.Module | None = None) -> Tensor:
+        """Apply the neck to (M, D) features, such as some of the patch tokens.
+
+        Args:
+            neck: Another neck to apply instead, in the same precision.
+        """
         with autocast(features.device, self.precision):
-            return at_least_fp32(self.neck(features))
+            return at_least_fp32((self.neck if neck is None else neck)(features))
 
     def run_in_chunks(self, module: nn.Module, view: View, *inputs: Tensor) -> Tensor:
         """Run a large module, such as a decoder, in chunks like the backbone.

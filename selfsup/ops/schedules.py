@@ -63,14 +63,12 @@ class Progress:
     total: int
     per_epoch: float
 
-    def initial_steps(self, epochs: float) -> int:
+    def initial_steps(self, epochs: float, limit: float = MAX_FRACTION_OF_RUN) -> int:
         """Return the optimizer steps in an initial phase, such as warm-up.
 
-        The phase lasts `epochs`, but at most 10% of the run.
+        The phase lasts `epochs`, but at most the fraction `limit` of the run.
         """
-        return min(
-            round(epochs * self.per_epoch), int(self.total * MAX_FRACTION_OF_RUN)
-        )
+        return min(round(epochs * self.per_epoch), int(self.total * limit))
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,8 @@ class Schedule:
         curve: 'cosine' or 'linear'.
         warmup_epochs: The length of warm-up in epochs.
         warmup_share: The length of warm-up as a fraction of the run. It is added to
-            `warmup_epochs`, and the sum is capped at 10% of the run.
+            `warmup_epochs`.
+        warmup_limit: The largest fraction of the run that warm-up may take.
         warmup_start: The value at the beginning of warm-up.
         stretch: The curve reaches `end` after this multiple of the run's length.
         by_epoch: After warm-up, follow the curve once per epoch and not every step.
@@ -95,6 +94,7 @@ class Schedule:
     curve: str = 'cosine'
     warmup_epochs: float = 0.0
     warmup_share: float = 0.0
+    warmup_limit: float = MAX_FRACTION_OF_RUN
     warmup_start: float = 0.0
     stretch: float = 1.0
     by_epoch: bool = False
@@ -102,6 +102,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         check_choice('curve', self.curve, _DECAY_CURVES)
+        check_range('warmup_limit', self.warmup_limit, 0, 0.99)
         check_range('stretch', self.stretch, 1, math.inf)
         for name in ('start', 'warmup_epochs', 'warmup_share', 'warmup_start'):
             check_range(name, getattr(self, name), 0, math.inf)
@@ -119,10 +120,14 @@ class Schedule:
         epochs = progress.total / progress.per_epoch
         return self.warmup_epochs + self.warmup_share * epochs
 
+    def warmup_steps(self, progress: Progress) -> int:
+        """Return the length of warm-up in optimizer steps, after the cap."""
+        return progress.initial_steps(self.warmup(progress), self.warmup_limit)
+
     def __call__(self, progress: Progress) -> float:
         """Return the value for the next optimizer step, after `progress.updates`."""
         step: float = progress.updates
-        warmup = progress.initial_steps(self.warmup(progress))
+        warmup = self.warmup_steps(progress)
         if step < warmup:
             return self.warmup_start + (self.start - self.warmup_start) * step / warmup
         if self.by_epoch:

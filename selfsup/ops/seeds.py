@@ -8,7 +8,7 @@ _STEP = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 # The values of `purpose`. Each one selects an independent random sequence of a seed.
-SAMPLE, VIEW, MASK, DROP_PATH, STEP = range(5)
+SAMPLE, VIEW, MASK, DROP_PATH, STEP, DIRECTIONS = range(6)
 
 
 def _xor_shift(bits: Tensor, shift: int) -> Tensor:
@@ -38,3 +38,9 @@ def random_bits(seeds: Tensor, purpose: int, count: int) -> Tensor:
 def uniform(seeds: Tensor, purpose: int, count: int) -> Tensor:
     """Return (..., count) float32 in [0, 1) for seeds of shape (...)."""
     return (random_bits(seeds, purpose, count) & (2**24 - 1)) / 2**24
+
+
+def normal(seeds: Tensor, purpose: int, count: int) -> Tensor:
+    """Return (..., count) standard normal float32 for seeds of shape (...)."""
+    # The offset keeps the argument strictly between −1 and 1.
+    return 2**0.5 * torch.erfinv(2 * uniform(seeds, purpose, count) - 1 + 2**-24)

@@ -96,12 +96,14 @@ class BlockMask(MaskGenerator):
         self.prob, self.min_patches, self.max_aspect = prob, min_patches, max_aspect
 
     def __call__(self, seeds: Tensor, grid: Grid) -> Mask:
-        count = 2 + _MAX_BLOCKS * 4 * _TRIES
+        # Each block masks at least one patch.
+        num_blocks = min(_MAX_BLOCKS, math.ceil(self.high * math.prod(grid)))
+        count = 2 + num_blocks * 4 * _TRIES
         noise = random_seeds.uniform(seeds.flatten(), random_seeds.MASK, count)
         ratio = self.low + (self.high - self.low) * noise[:, 0]
         budget = (ratio * math.prod(grid)).floor() * (noise[:, 1] < self.prob)
         hidden = seeds.new_zeros(len(noise), *grid, dtype=torch.bool)
-        for draws in noise[:, 2:].T.reshape(_MAX_BLOCKS, 4, _TRIES, -1):
+        for draws in noise[:, 2:].T.reshape(num_blocks, 4, _TRIES, len(noise)):
             blocks = self._draw_blocks(draws, budget, grid)
             added = (blocks & ~hidden).sum((2, 3))
             fits = (added > 0) & (added <= budget)

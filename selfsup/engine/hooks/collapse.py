@@ -51,9 +51,7 @@ class CollapseHook(Hook):
     def before_train(self, runner: SelfSupRunner) -> None:
         runner.algorithm.start_watching()
         start = runner.setup.plan.progress(0)
-        warmup = start.initial_steps(
-            runner.setup.optim_wrapper.schedules.warmup_epochs(start)
-        )
+        warmup = runner.setup.optim_wrapper.schedules.lr.warmup_steps(start)
         self._grace_steps = min(
             max(warmup, _MIN_GRACE_STEPS), _MAX_GRACE_FRACTION * start.total
         )
@@ -80,6 +78,8 @@ class CollapseHook(Hook):
                 runner.visualizer.add_scalar(
                     'embedding_rank', means['embedding_rank'], step
                 )
+                if runner.algorithm.expects_low_rank:
+                    del means['embedding_rank']
             if step >= self._grace_steps:
                 self._update_signs(runner, signs_of_collapse(means), step)
 

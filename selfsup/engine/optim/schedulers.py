@@ -14,7 +14,7 @@ import torch
 from mmengine.optim import ReduceOnPlateauParamScheduler
 
 from selfsup.errors import UserError, check_choice
-from selfsup.ops.schedules import Progress, ScheduleLike, as_schedule
+from selfsup.ops.schedules import Progress, Schedule, ScheduleLike, as_schedule
 from selfsup.registry import PARAM_SCHEDULERS, find_component
 
 _SCHEDULED = ('lr', 'weight_decay')
@@ -47,9 +47,10 @@ class FactorSchedules:
         """Return the settings for the next update."""
         return {k: self.base[k] * self.schedules[k](progress) for k in _SCHEDULED}
 
-    def warmup_epochs(self, progress: Progress) -> float:
-        """Return the configured warm-up in epochs, before it is capped."""
-        return self.schedules['lr'].warmup(progress)
+    @property
+    def lr(self) -> Schedule:
+        """The learning rate's schedule, which holds the warm-up."""
+        return self.schedules['lr']
 
 
 class _Settings(torch.optim.Optimizer):
@@ -121,9 +122,10 @@ class MMEngineSchedulers:
             if scheduler.by_epoch == by_epoch:
                 scheduler.step()
 
-    def warmup_epochs(self, progress: Progress) -> float:
-        """Return 0, because a scheduler list does not say which part is the warm-up."""
-        return 0.0
+    @property
+    def lr(self) -> Schedule:
+        """A schedule with no warm-up, since a list does not say which part that is."""
+        return Schedule()
 
 
 def is_scheduler_list(cfg: Any) -> bool:

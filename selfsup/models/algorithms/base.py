@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfsup.datasets import ImageSource
 from selfsup.errors import UserError, check_choice, check_flag, check_instance
 from selfsup.models.backbones import Backbone, build_backbone
 from selfsup.models.branch import Branch, Watched
@@ -59,6 +60,8 @@ class Algorithm(nn.Module, ABC):
             ranks.
         supports_micro_batch: Whether the backbone may run in chunks.
         needs_augmentation: Whether the method learns from differences between views.
+        expects_low_rank: Whether healthy embeddings may vary in only one direction, so
+            that this is no sign of a collapse.
         frozen: Whether `freeze_backbone` was called.
         against_collapse: Advice to print when a collapse is detected, as full
             sentences.
@@ -77,6 +80,7 @@ class Algorithm(nn.Module, ABC):
     norm_groups: int | None = None
     supports_micro_batch = True
     needs_augmentation = True
+    expects_low_rank = False
     frozen = False
     against_collapse = ''
 
@@ -137,6 +141,9 @@ class Algorithm(nn.Module, ABC):
         # Check the test size too, or the trained encoder could fail to embed images.
         backbone.check_size(preprocess.crop, preprocess.crop)
         backbone.prepare({view[1:] for view in views.values()})
+
+    def prepare_labels(self, dataset: ImageSource) -> None:
+        """Check the training set's labels, and size any classifier for its classes."""
 
     def describe(self) -> Iterator[str]:
         """Yield log lines that describe derived settings, such as a queue size."""

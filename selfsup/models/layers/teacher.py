@@ -77,9 +77,9 @@ class Teacher(nn.Module):
         return self.branch.extract(*inputs, **options)
 
     @torch.no_grad()
-    def project(self, features: Tensor) -> Tensor:
+    def project(self, features: Tensor, neck: nn.Module | None = None) -> Tensor:
         """Apply the neck, as `Branch.project` does."""
-        return self.branch.project(features)
+        return self.branch.project(features, neck)
 
     @torch.no_grad()
     def update(self, progress: Progress) -> None:
