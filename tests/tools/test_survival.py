@@ -147,7 +147,7 @@ def test_ten_kills_change_no_bit(method, ranks, hard, tmp_path):
             time.sleep(600)
 
         def arm(self, runner):
-            if runner.iter == last_step and in_a_save:
+            if runner.iter == last_step - 1 and in_a_save:
                 os.fsync = wait_for_the_kill  # The next file is then not yet renamed.
             elif runner.iter == last_step + 4:
                 wait_for_the_kill()
@@ -163,7 +163,7 @@ def test_ten_kills_change_no_bit(method, ranks, hard, tmp_path):
     import_before_forking()
     fork, rng = multiprocessing.get_context('fork'), random.Random(method)
     for epoch in range(1, 11):
-        in_a_save, checkpoint = epoch % 2, tmp_path / f'broken/step_{5 * epoch}.pth'
+        in_a_save, checkpoint = not epoch % 2, tmp_path / f'broken/step_{5 * epoch}.pth'
         arguments = ('broken', 5 * epoch, in_a_save)
         (process := fork.Process(target=job, args=arguments)).start()
         while not (waiting if in_a_save else checkpoint).exists():
