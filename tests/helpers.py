@@ -26,7 +26,10 @@ from selfsup.registry import HOOKS
 from selfsup.structures import Mask, View, ViewShape
 from selfsup.transforms import MultiView, Preprocess
 
-METHODS = ['byol', 'simsiam', 'pic', 'msn', 'simclr', 'moco', 'dino', 'mae']
+METHODS = [
+    *('byol', 'simsiam', 'pic', 'msn', 'simclr', 'moco', 'dino', 'mae', 'swav', 'ibot'),
+    *('mocov3', 'dinov2', 'vicreg', 'barlow_twins', 'lejepa', 'supervised'),
+]
 # The protocols that report an accuracy, with options that make them quick.
 PROTOCOLS = dict(
     knn={},
@@ -58,6 +61,14 @@ def small_options(config):
     }
     if 'neck' in model:
         options |= {'model.neck.hidden_channels': [16], 'model.neck.out_channels': 6}
+    if 'patch_neck' in model:
+        options['model.patch_neck'] = dict(hidden_channels=[8], out_channels=4)
+    if 'predictor' in model:
+        options['model.predictor.hidden_channels'] = [8]
+    if model.type == 'SwAV':
+        options['model.num_prototypes'] = 10
+    if model.type == 'LeJEPA':
+        options['model.num_directions'] = 8
     if model.type == 'MAE':
         options['model.head'] = dict(embed_dims=8, num_layers=1, num_heads=2)
     if 'predictor' in model.get('head', {}):

@@ -1,10 +1,14 @@
 # DINO with ViT-S/16 on ImageNet, with facebookresearch/dino's 8-GPU defaults.
-_base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
+_base_ = ['../_base_/imagenet.py', '../_base_/dino_views.py', '../_base_/runtime.py']
 
 model = dict(
     type='DINO',
     backbone=dict(
-        type='MaskedViT', arch='deit-small', patch_size=16, drop_path_rate=0.1
+        type='MaskedViT',
+        arch='deit-small',
+        patch_size=16,
+        drop_path_rate=0.1,
+        init='dino',
     ),
     neck=dict(
         type='MLPNeck',
@@ -18,29 +22,6 @@ model = dict(
     momentum=dict(start=0.996, end=1.0),
 )
 
-_crop = dict(type='RandomResizedCrop', interpolation='bicubic')
-_colour = [
-    dict(type='RandomFlip', prob=0.5),
-    dict(
-        type='ColorJitter',
-        brightness=0.4,
-        contrast=0.4,
-        saturation=0.2,
-        hue=0.1,
-        prob=0.8,
-    ),
-    dict(type='RandomGrayscale', prob=0.2),
-]
-_global = [dict(_crop, size=224, scale=(0.4, 1.0)), *_colour]
-_local = [dict(_crop, size=96, scale=(0.05, 0.4)), *_colour]
-_blur = dict(type='GaussianBlur', sigma=(0.1, 2.0))
-views = dict(
-    view1=dict(transforms=[*_global, dict(_blur, prob=1.0)]),
-    view2=dict(
-        transforms=[*_global, dict(_blur, prob=0.1), dict(type='Solarize', prob=0.2)]
-    ),
-    local=dict(transforms=[*_local, dict(_blur, prob=0.5)], count=8),
-)
 preprocess = dict(interpolation='bicubic')
 
 train_dataloader = dict(batch_size=512)

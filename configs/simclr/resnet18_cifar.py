@@ -1,4 +1,5 @@
-# SimCLR on CIFAR-10, following google-research/simclr's command, with SimSiam's views.
+# SimCLR v1 on CIFAR-10, following google-research/simclr's command. It has SimSiam's
+# views, and normalises the images, which that code does not.
 _base_ = [
     '../_base_/small_images.py',
     '../_base_/cifar_views.py',

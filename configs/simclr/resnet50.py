@@ -1,4 +1,4 @@
-# SimCLR with ResNet-50 on ImageNet, with the defaults of google-research/simclr.
+# SimCLR v1 with ResNet-50 on ImageNet, with the defaults of google-research/simclr.
 _base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
 model = dict(

@@ -28,7 +28,7 @@ def sinkhorn(log_p: Tensor, rounds: int) -> Tensor:
     It works in log space because a sharpened column can underflow to zero.
 
     Args:
-        log_p: (N, K) log-probabilities on this rank.
+        log_p: (N, K) logits or log-probabilities on this rank.
         rounds: The number of iterations.
 
     Returns:
@@ -48,6 +48,30 @@ def soft_cross_entropy(log_p: Tensor, target: Tensor) -> Tensor:
         target: (..., K) target probabilities, broadcast against `log_p`.
     """
     return -(target * log_p).sum(-1).mean()
+
+
+def cross_view_cross_entropy(log_p: Tensor, target: Tensor) -> Tensor:
+    """Return the mean cross-entropy over all pairs of different crops of an image.
+
+    Args:
+        log_p: (V, B, K) predicted log-probabilities of all V crops.
+        target: (G, B, K) target probabilities of the first G of those crops.
+    """
+    # Sum over all pairs, minus those in which a crop predicts its own target.
+    all_pairs = (target.sum(0) * log_p.sum(0)).sum()
+    same_crop = (target * log_p[: len(target)]).sum()
+    num_pairs = len(target) * (len(log_p) - 1) * log_p.shape[1]
+    return (same_crop - all_pairs) / num_pairs
+
+
+def info_nce(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
+    """Return the mean loss of finding each query's key among the global batch's keys.
+
+    `queries` and `keys` are this rank's (N, D) rows, and are compared by cosine.
+    """
+    logits = cosine_logits(queries, gather_batch(keys), temperature)
+    own_keys = own_rows(torch.arange(logits.shape[1], device=logits.device))
+    return -logits.log_softmax(1).gather(1, own_keys[:, None]).mean()
 
 
 def me_max(p: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import tifffile
 import timm
 import torch
 from helpers import (
+    METHODS,
     SMALL_VIT,
     assert_same_features,
     assert_same_weights,
@@ -57,7 +58,8 @@ def twelve_bit(images, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize('method', ['byol', 'simsiam', 'pic', 'msn', 'moco', 'dino'])
+@pytest.mark.parametrize('method', [m for m in METHODS if m != 'mae'])
+@pytest.mark.slow
 def test_thirteen_bands_train_and_their_last_four_count(method, bands, tmp_path):
     run = train_small(f'{method}/tiny', bands['data'], tmp_path)
     encoder = selfsup.load(run)

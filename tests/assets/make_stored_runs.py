@@ -59,7 +59,7 @@ def write_images(folder):
     return folder
 
 
-def train(method, images, work_dir, resume=False):
+def train(method, images, work_dir, resume=False, changes=None):
     """Train a paper's recipe with small networks, and return each step's loss."""
     sizes = _VIEW_SIZES.get(method, dict(view1=24, view2=24))
     options = {
@@ -74,6 +74,7 @@ def train(method, images, work_dir, resume=False):
         'default_hooks.monitor': None,
         'visualizer.vis_backends': [dict(type='LocalVisBackend')],
         **_OPTIONS.get(method, {}),
+        **(changes or {}),
     }
     selfsup.train(
         RECIPES[method],

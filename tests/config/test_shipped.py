@@ -196,3 +196,43 @@ def test_a_dict_option_merges_unless_it_names_another_type():
 def test_an_option_changes_one_view_of_those_that_share_a_list():
     views = load_config('msn/vit_b', {'views.anchor.transforms.1.prob': 0}).views
     assert [view.transforms[1].prob for view in views.values()] == [0.5, 0, 0.5]
+
+
+@pytest.mark.parametrize(
+    ('name', 'epochs', 'rates'),
+    [
+        ('swav/resnet50', 800, {0: 0.3, 10: 4.8, 800: 0.0048}),
+        ('swav/resnet50_b256', 200, {0: 0.6, 200: 0.0006}),
+        ('vicreg/resnet50', 1000, {0: 0, 10: 1.6, 1000: 0.0016}),
+        ('barlow_twins/resnet50', 1000, {0: 0, 10: 1.6, 1000: 0.0016}),
+        ('mocov3/resnet50', 100, {5: 4.8, 10: 9.6, 100: 0}),
+        ('mocov3/vit_b', 300, {20: 1.2e-3, 40: 2.4e-3, 300: 0}),
+        ('ibot/vit_s', 800, {10: 2e-3, 800: 1e-6}),
+        ('dinov2/vit_l', 200, {20: 4e-3 * 2**0.5, 200: 1e-6}),
+        ('dinov2/vit_l14_long', 100, {16: 2e-4 * 3**0.5, 100: 1e-6}),
+        ('supervised/resnet50', 90, {29: 0.1, 30: 0.01, 60: 0.001}),
+    ],
+)
+def test_a_recipes_learning_rates_are_its_sources(name, epochs, rates):
+    _, wrapper = recipe(name)
+    found = {
+        epoch: wrapper.set_progress(Progress(100 * epoch, 100 * epochs, 100))['lr']
+        for epoch in rates
+    }
+    assert found == pytest.approx(rates, rel=0.04)
+
+
+def test_dinov2s_layer_decay_and_teacher_temperature():
+    method, wrapper = recipe('dinov2/vit_l')
+    vit = method.online.backbone  # with two blocks
+    probes = [vit.patch_embed.projection.weight, vit.mask_token, vit.ln1.weight]
+    probes += [block.attn.gamma1.weight for block in vit.layers]
+    rates, decays = zip(
+        *(settings_at(wrapper, p, 20, 200) for p in probes), strict=True
+    )
+    expected = [0.2 * 0.9**3, 0.9**3, 1, 0.9**2, 0.9]
+    assert [rate / rates[2] for rate in rates] == pytest.approx(expected)
+    assert [decay > 0 for decay in decays] == [True, True, False, False, False]
+    steps = (Progress(step, 125_000, 625) for step in (0, 18_750, 37_500))
+    temperatures = [*map(method.head.teacher_temperature, steps)]
+    assert temperatures == pytest.approx([0.04, 0.055, 0.07])

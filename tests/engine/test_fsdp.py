@@ -37,6 +37,9 @@ def all_are_sharded(self, runner):
         ),
         ('pic/resnet18_cifar', {}),
         ('simsiam/tiny', RESNET),
+        ('swav/tiny', {'model.queue_size': 11}),
+        ('dinov2/tiny', {}),
+        ('ibot/tiny', {'model.patch_neck': None, 'model.neck.hidden_norm': False}),
     ],
 )
 @pytest.mark.slow

@@ -2,10 +2,21 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
-from helpers import METHODS, assert_same_weights, last_checkpoint, on_ranks, train_small
+from helpers import (
+    METHODS,
+    SMALL_VIT,
+    assert_same_weights,
+    last_checkpoint,
+    log_of,
+    on_ranks,
+    save,
+    train_small,
+)
 
+from selfsup.config import load_config
 from selfsup.models.layers import Teacher
 
 SMALL_TABLE = {
@@ -15,6 +26,14 @@ SMALL_TABLE = {
 }
 SMALL_CROPS = {
     'views.small': dict(transforms=[dict(type='RandomResizedCrop', size=16)], count=2)
+}
+SMALL_VIEWS = {
+    **{f'views.{name}.transforms.0.size': 56 for name in ('view1', 'view2')},
+    'views.local': SMALL_CROPS['views.small'],
+    'model.mask.min_patches': 1,
+    'model.backbone.layer_scale': 0.5,
+    'optim_wrapper.optimizer.eps': 1e-3,
+    'preprocess': dict(resize=56, crop=56),
 }
 CASES = {method: (f'{method}/tiny', {}) for method in METHODS} | {
     'byol': ('byol/resnet18_cifar', {}),
@@ -37,6 +56,12 @@ CASES = {method: (f'{method}/tiny', {}) for method in METHODS} | {
     'pic': ('pic/tiny', SMALL_TABLE | SMALL_CROPS),
     'simclr': ('simclr/resnet18_cifar', {}),
     'moco': ('moco/tiny', {'model.queue_size': 20}),
+    'swav': (
+        'swav/tiny',
+        {'model.queue_size': 11, 'views.local': SMALL_CROPS['views.small']},
+    ),
+    'ibot-shared-head': ('ibot/vit_s', SMALL_VIEWS),
+    'dinov2-long': ('dinov2/vit_l14_long', SMALL_VIEWS | {'model.koleo_group': 4}),
 }
 
 
@@ -50,6 +75,42 @@ def test_one_and_two_ranks_give_the_same_state(
     one = train_small(config, images, tmp_path / 'one', options)
     on_ranks(2, tmp_path, train_small, config, images, tmp_path / 'two', options)
     assert_same_weights(one, tmp_path / 'two', atol=1e-7)
+
+
+@pytest.mark.parametrize('method', METHODS[METHODS.index('swav') :])
+@pytest.mark.slow
+def test_chunks_give_the_same_state(method, images, tmp_path, float64):
+    vit = dict(type='MaskedViT', arch=SMALL_VIT, img_size=24, patch_size=8)
+    options = {'model.backbone': dict(vit, drop_path_rate=0.3, stem_channels=None)}
+    runs = (
+        train_small(
+            f'{method}/tiny', images, tmp_path / str(n), options | {'micro_batch': n}
+        )
+        for n in (None, 3)
+    )
+    assert_same_weights(*runs, atol=1e-7)
+
+
+@pytest.mark.parametrize('method', METHODS)
+@pytest.mark.slow
+def test_identical_images_raise_the_collapse_alarm(method, tmp_path):
+    for number in range(16):
+        save(
+            tmp_path / f'data/{number % 2}/{number}.png',
+            np.full((32, 32, 3), 90, np.uint8),
+        )
+    options = {'default_hooks.collapse.interval': 5, 'default_hooks.monitor': None}
+    for name, view in load_config(f'{method}/tiny').views.items():
+        options[f'views.{name}.transforms'] = view.transforms[:1]  # only the crop
+    run = train_small(
+        f'{method}/tiny',
+        tmp_path / 'data',
+        tmp_path / 'run',
+        options,
+        batch_size=16,
+        epochs=10,
+    )
+    assert 'COLLAPSE' in log_of(run)
 
 
 @pytest.mark.parametrize('case', CASES)

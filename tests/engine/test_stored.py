@@ -15,10 +15,15 @@ import selfsup
 ASSETS = ROOT / 'tests/assets'
 CURVES = json.loads((ASSETS / 'loss_curves.json').read_text())
 RELEASED = json.loads((ASSETS / 'runs_0.1.1/losses.json').read_text())
+# The curves were stored before DINO's recipe got its own initialisation.
+OLD_INIT = {'dino': {'model.backbone.init': 'normal'}}
 
 
 def loss_curve(config, images, work_dir):
-    train_small(config, images, work_dir, {'default_hooks.logger.interval': 1})
+    options = OLD_INIT.get(config.split('/')[0], {}) if 'vit' in config else {}
+    train_small(
+        config, images, work_dir, options | {'default_hooks.logger.interval': 1}
+    )
     (log,) = work_dir.glob('*/vis_data/scalars.json')
     rows = map(json.loads, log.read_text().splitlines())
     return [row['loss'] for row in rows if 'loss' in row]
@@ -57,7 +62,9 @@ def test_a_paper_recipe_gives_the_losses_of_the_release(
     method, float_images, tmp_path, monkeypatch
 ):
     monkeypatch.setattr('torch.nn.init.trunc_normal_', stored_runs.plain_normal_)
-    losses = stored_runs.train(method, float_images, tmp_path)
+    losses = stored_runs.train(
+        method, float_images, tmp_path, changes=OLD_INIT.get(method)
+    )
     np.testing.assert_allclose(losses, RELEASED[method], atol=5e-4)
 
 

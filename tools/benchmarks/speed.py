@@ -62,6 +62,18 @@ CASES = {
     'train-simsiam': Case('train', 'simsiam/resnet50', 16, 256),
     'train-simsiam-32px': Case('train', 'simsiam/resnet18_cifar', 128, 512),
     'train-msn': Case('train', 'msn/vit_s', 16, 128, peers=('lightly',)),
+    **{
+        f'train-{recipe.split("/")[0]}': Case('train', recipe, 16, batch, ('lightly',))
+        for recipe, batch in {
+            'swav/resnet50': 64,
+            'mocov3/resnet50': 256,
+            'vicreg/resnet50': 256,
+            'barlow_twins/resnet50': 256,
+            'lejepa/vit_s': 128,
+            'ibot/vit_s': 128,
+            'dinov2/vit_s': 128,
+        }.items()
+    },
     'train-pic': Case('train', 'pic/resnet50', 16, 256, peers=()),
     'ceiling-resnet18': Case('ceiling', 'simsiam/resnet18_cifar', 128, 512, peers=()),
     'ceiling-vit-s': Case('ceiling', 'msn/vit_s', 16, 128, peers=()),
@@ -211,6 +223,7 @@ def main() -> None:
     )
     add('--boxes', help='a detection dataset, for the `waits` case')
     add('--cases', nargs='+', choices=[*CASES, 'waits'], default=[*CASES, 'waits'])
+    add('--only-bf16', action='store_true', help='do not time the peers in fp32')
     add('--rounds', type=int, default=3)
     add('--seconds', type=float, default=10, help='how long a training trial is timed')
     add('--batch-size', type=int, help='by default it depends on the case')
@@ -264,6 +277,8 @@ def main() -> None:
             report_ceiling(name, ours)
             continue
         trials = make_trials(case, ours)
+        if args.only_bf16:
+            trials = {k: v for k, v in trials.items() if f'{k}, bf16' not in trials}
         rounds: dict[str, list[dict[str, float]]] = {label: [] for label in trials}
         for _ in range(args.rounds):
             for label, trial in trials.items():

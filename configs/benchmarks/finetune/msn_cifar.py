@@ -6,3 +6,4 @@ auto_scale_lr = dict(base_batch_size=768)
 batch_size = 768
 epochs = 1000
 drop_path_rate = 0.1
+layer_decay = 1.0  # The paper gives a layer decay only for ImageNet.

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfsup.models.algorithms.base import Algorithm, Update
+from selfsup.models.algorithms.base import Update
+from selfsup.models.algorithms.multi_crop import MultiCrop
 from selfsup.models.layers import Teacher
 from selfsup.ops.objectives import prototypes_used, spread
 from selfsup.ops.schedules import ScheduleLike
@@ -14,7 +15,7 @@ from selfsup.structures import Batch
 
 
 @MODELS.register_module()
-class DINO(Algorithm):
+class DINO(MultiCrop):
     """Train every crop to match the teacher's scores for the other global views.
 
     The global views are 'view1' and 'view2'. Only the student gets the 'local' crops.
@@ -27,8 +28,6 @@ class DINO(Algorithm):
     against_collapse = (
         "DINO needs a teacher_temperature below the student's, and centring. "
     )
-    required_views = ('view1', 'view2')
-    optional_views = ('local',)
 
     def __init__(
         self, backbone: Any, neck: Any, head: Any, momentum: ScheduleLike
@@ -38,15 +37,11 @@ class DINO(Algorithm):
         self.teacher_prototypes = Teacher(self.head.prototypes, momentum)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        views, by_crop = batch['views'], (-1, len(batch['index']))
-        both = views['view1'].join(views['view2'])
-        target = self.teacher(both)
+        views, by_crop = self.crops_of(batch), (-1, len(batch['index']))
+        target = self.teacher(views[0])
         scores = self.teacher_prototypes(target)
         self.pending.append(scores.mean(0))
-        student = [self.online(both)]
-        if 'local' in views:
-            student.append(self.online(views['local']))
-        crops = torch.cat(student).unflatten(0, by_crop)
+        crops = torch.cat([self.online(view) for view in views]).unflatten(0, by_crop)
         loss = self.head(crops, scores.unflatten(0, by_crop), self.progress)
         return {
             'loss': loss,

@@ -1,0 +1,8 @@
+# VICReg for 32 px images. It learns in minutes on a CPU.
+_base_ = ['../_base_/small_images.py', '../_base_/tiny.py', '../_base_/runtime.py']
+
+model = dict(
+    type='VICReg',
+    neck=dict(type='MLPNeck', hidden_channels=[512], out_channels=256),
+)
+preprocess = dict(resize=28, crop=28)  # close to the scale of the training crops
