@@ -100,9 +100,10 @@ def test_it_scores_no_better_than_untrained_weights(
     protocol, unlearned, textures, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    options = PROTOCOLS[protocol] | NO_WORKERS
+    # bf16 rounds the faint textures away, so its scores vary by several points.
+    how = dict(cfg_options=PROTOCOLS[protocol] | NO_WORKERS, precision='fp32')
     ours, untrained = (
-        selfsup.evaluate(protocol, weights, **textures, cfg_options=options)['top1']
+        selfsup.evaluate(protocol, weights, **textures, **how)['top1']
         for weights in (unlearned, 'random:simsiam/tiny')
     )
     assert ours - untrained < 5

@@ -68,7 +68,8 @@ class IBOT(DINO):
             self.teacher_patch_prototypes = Teacher(
                 self.patch_head.prototypes, momentum
             )
-        if batch_norms(self.online.neck if patch_neck is None else self.patch_neck):
+        neck = self.online.neck if self.patch_neck is None else self.patch_neck
+        if batch_norms(neck):
             raise UserError(
                 'The neck of the patches cannot have batch norm, because the number of '
                 'masked patches varies. Set its hidden_norm=False.'

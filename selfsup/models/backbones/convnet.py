@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from selfsup.errors import UserError
+from selfsup.errors import UserError, check_flag
 from selfsup.models.backbones.base import ConvBackbone
 from selfsup.models.layers.conv_stack import conv_stack
+from selfsup.models.layers.dct_stem import DCTStem
 from selfsup.registry import MODELS
 
 
@@ -17,17 +18,29 @@ class ConvNet(ConvBackbone):
     Args:
         channels: The output channels of each layer.
         strides: The stride of each layer.
+        dct_stem: Start with a fixed whitening layer of stride 2, which makes a short
+            run learn faster.
     """
 
     can_join_passes = True
 
     def __init__(
-        self, channels: Sequence[int], strides: Sequence[int], in_channels: int = 3
+        self,
+        channels: Sequence[int],
+        strides: Sequence[int],
+        in_channels: int = 3,
+        dct_stem: bool = False,
     ) -> None:
         super().__init__()
         if len(channels) != len(strides) or not channels:
             raise UserError('channels and strides need one value for each layer.')
-        self.layers = conv_stack([in_channels, *channels], strides)
+        check_flag('dct_stem', dct_stem)
+        if dct_stem:
+            stem = DCTStem(in_channels)
+            self.layers = conv_stack([stem.out_channels, *channels], strides)
+            self.layers.insert(0, stem)
+        else:
+            self.layers = conv_stack([in_channels, *channels], strides)
         self.in_channels, self.out_channels = in_channels, channels[-1]
 
     def forward(self, images: Tensor) -> Tensor:
