@@ -5,9 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
-
-T = TypeVar('T')
+from typing import Any
 
 # torch raises RuntimeError for a lost peer, a dead worker or a device failure, but
 # also for a wrong shape. Only the message distinguishes them.
@@ -157,7 +155,7 @@ def check_instance(value: object, base: type, module: str) -> None:
     check_subclass(type(value), base, module)
 
 
-def construct(
+def construct[T](
     factory: Callable[..., T], options: Mapping[str, Any], name: str | None = None
 ) -> T:
     """Return `factory(**options)`, and report invalid options as a `UserError`.

@@ -22,7 +22,9 @@ from selfsup.errors import Stopped, UserError
 PARTIAL_SUFFIX = '.partial'
 WORK_DIR_MARK = '.selfsup_work_dir'
 # torch and safetensors raise their own error types when a write fails.
-_WRITE_FAILED = re.compile(r'file write failed|unexpected pos|\(os error \d+\)')
+_WRITE_FAILED = re.compile(
+    r'file write failed|unexpected pos|iostream error|\(os error \d+\)'
+)
 
 
 def prepare_output(path: str | Path, suffix: str, inputs: Iterable[Any] = ()) -> Path:

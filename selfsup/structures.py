@@ -6,7 +6,7 @@ feature dimension.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -155,11 +155,7 @@ class Features:
         vars(self).update(outputs)
 
 
-class _OptionalKeys(TypedDict, total=False):
-    targets: list[Any]
-
-
-class Batch(_OptionalKeys):
+class Batch(TypedDict):
     """The part of a global batch that is on this rank.
 
     Attributes:
@@ -172,3 +168,4 @@ class Batch(_OptionalKeys):
     views: dict[str, View]
     index: Tensor
     label: Tensor
+    targets: NotRequired[list[Any]]

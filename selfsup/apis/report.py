@@ -148,7 +148,7 @@ def _overlap_note(
     if not len(seen := np.flatnonzero(np.isin(split.test.pixel_ids, ids))):
         return None
     prefix = 'At least ' if len(subset) < len(images) else ''
-    examples = format_examples([*map(split.test.path, seen[:4])])
+    examples = format_examples([*map(split.test.path, seen[:4].tolist())])
     return (
         f'{prefix}{len(seen):,} of the scored images are also in {run.data} '
         f'({examples}). {run.name} has seen them, without their labels. Pass other '

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from mmengine.config import Config
 
@@ -21,7 +21,7 @@ from selfsup.config.type_names import storable, with_type_names
 from selfsup.errors import UserError, check_choice, suggest
 
 # A path, a shipped config's name, or an already loaded config.
-ConfigLike: TypeAlias = str | Path | Config | Mapping[str, Any]
+type ConfigLike = str | Path | Config | Mapping[str, Any]
 Options = Mapping[str, Any] | None
 
 DATA_ROOT = 'train_dataloader.dataset.root'

@@ -2,13 +2,10 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TypeVar
 
 import torch.distributed as dist
 from rich.console import Console
 from rich.progress import track
-
-T = TypeVar('T')
 
 
 def _is_rank0() -> bool:
@@ -27,7 +24,7 @@ def print_notes(*lines: str) -> None:
             print(printable(line), file=sys.stderr)
 
 
-def progress_bar(items: Iterable[T], text: str, total: int) -> Iterable[T]:
+def progress_bar[T](items: Iterable[T], text: str, total: int) -> Iterable[T]:
     """Iterate over `items` with a progress bar, shown on rank 0 in a terminal."""
     console = Console(stderr=True)
     hidden = not (_is_rank0() and console.is_terminal)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,9 +16,6 @@ from torch import Tensor
 from selfsup.distributed.limits import usable_cores
 from selfsup.distributed.ranks import local_world_size, timeout
 from selfsup.errors import UserError
-
-T = TypeVar('T')
-
 
 _HEARTBEATS_PER_TIMEOUT = 20
 
@@ -100,7 +97,7 @@ def collect_rows_(rows: Tensor, bounds: Sequence[int]) -> None:
             dist.recv(rows[part], sender, group)
 
 
-def on_rank0(function: Callable[[], T]) -> T:
+def on_rank0[T](function: Callable[[], T]) -> T:
     """Call `function` on rank 0, with no time limit, and broadcast its result.
 
     Call it on all ranks. A `UserError` or `OSError` is raised on all of them.
@@ -119,7 +116,7 @@ def on_rank0(function: Callable[[], T]) -> T:
     return results[0]
 
 
-def on_rank0_with_all_cores(function: Callable[[], T]) -> T:
+def on_rank0_with_all_cores[T](function: Callable[[], T]) -> T:
     """Like `on_rank0`, but also use the CPU cores of the node's waiting ranks."""
 
     def with_all_cores() -> T:

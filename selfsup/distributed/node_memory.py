@@ -7,15 +7,13 @@ import socket
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from mmengine.dist import get_world_size
 
 from selfsup.distributed.host_group import gather_objects, with_heartbeat
 from selfsup.distributed.ranks import local_rank, local_world_size
 from selfsup.distributed.shared_memory import memory_file, read_arrays, write_arrays
-
-T = TypeVar('T')
 
 
 def _is_node_leader() -> bool:
@@ -66,7 +64,7 @@ class NodeMemory:
             fcntl.lockf(self._file, fcntl.LOCK_UN)
 
 
-def build_once_per_node(build: Callable[[], T]) -> T:
+def build_once_per_node[T](build: Callable[[], T]) -> T:
     """Call `build` on the first rank of each node, and return the result on all.
 
     Call it on all ranks. The ranks of a node share the memory of the result's NumPy

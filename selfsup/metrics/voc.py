@@ -50,7 +50,7 @@ def voc_scores(
     counted = np.concatenate([truth.labels[~truth.values] for truth in truths])
     table = {
         classes[label]: [
-            100 * _average_precision(column, count, eleven_points)
+            100 * _average_precision(column, int(count), eleven_points)
             for column in outcomes[labels == label].T
         ]
         for label, count in zip(*np.unique(counted, return_counts=True), strict=True)

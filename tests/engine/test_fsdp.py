@@ -12,7 +12,6 @@ from helpers import (
 
 from selfsup.distributed.fsdp import is_sharded
 
-pytestmark = pytest.mark.skipif(torch.__version__ < '2.7', reason='FSDP2 on a CPU')
 RESNET = {
     'model.backbone': dict(type='ResNet', depth=10, width=1 / 16, cifar_stem=True)
 }

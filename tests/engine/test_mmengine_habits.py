@@ -267,8 +267,13 @@ def test_a_scheduler_list_follows_mmengines_own_loop_and_resumes(images, tmp_pat
     )
 
 
-def test_paramwise_cfg_gives_mmengines_groups(cfg):
+@pytest.mark.parametrize(
+    'more', [{}, dict(bias_decay_mult=0.5), dict(flat_decay_mult=0.2)]
+)
+def test_paramwise_cfg_gives_mmengines_groups(more, cfg, monkeypatch):
+    monkeypatch.setattr('pkgutil.find_loader', lambda name: None, raising=False)
     paramwise = dict(
+        **more,
         norm_decay_mult=0,
         bias_lr_mult=2,
         custom_keys={

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import on_ranks, run, train_small, with_hook
 from mmengine.logging import MessageHub
-from mmengine.optim import AmpOptimWrapper
+from mmengine.optim import AmpOptimWrapper, build_optim_wrapper
 from mmengine.registry import MODELS
 from torch import nn
 
@@ -23,6 +23,12 @@ def test_mmengines_checkpoints_hold_pickled_objects(tmp_path):
     torch.save(hub.state_dict(), tmp_path / 'hub.pth')
     with pytest.raises(pickle.UnpicklingError):
         torch.load(tmp_path / 'hub.pth', weights_only=True)
+
+
+def test_mmengines_paramwise_cfg_crashes():
+    options = dict(optimizer=dict(type='SGD', lr=1), paramwise_cfg=dict(bias_lr_mult=2))
+    with pytest.raises(AttributeError, match='find_loader'):
+        build_optim_wrapper(nn.Linear(1, 1), options)
 
 
 def test_mmengines_registries_resolve_any_dotted_name():

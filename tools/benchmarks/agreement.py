@@ -37,7 +37,7 @@ def top1(classifier: object, train: Labelled, test: Labelled) -> float:
 def regression(l2: float, intercept: bool) -> LogisticRegression:
     """Return a logistic regression with the L2 penalty `l2` and a tight tolerance."""
     return LogisticRegression(
-        C=1 / l2, fit_intercept=intercept, tol=1e-10, max_iter=10**4
+        alpha=l2, fit_intercept=intercept, tol=1e-10, max_iter=10**4
     )
 
 

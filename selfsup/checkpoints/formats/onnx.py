@@ -21,7 +21,7 @@ _MAX_BYTES = 2**31 - 2**24  # the protobuf size limit, minus room for the graph
 
 def write(encoder: Encoder, path: Path) -> Export:
     """Write one ONNX file, with the preprocessing settings in its metadata."""
-    if not find_spec('onnxscript') or torch.__version__ < '2.7':
+    if not find_spec('onnxscript'):
         raise UserError("Writing ONNX needs `pip install 'selfsup[onnx]'`.")
     backbone, preprocess = encoder.backbone, encoder.preprocessing
     if sum(value.nbytes for value in backbone.state_dict().values()) > _MAX_BYTES:

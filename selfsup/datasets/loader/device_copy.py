@@ -4,13 +4,11 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-T = TypeVar('T')
 Pieces = Mapping[str, Sequence[Tensor]]  # for each view, (..., B, H, W, C) pieces
 Views = dict[str, Tensor]
 _IMAGE_AXIS = -4
@@ -24,7 +22,7 @@ os.register_at_fork(
 )
 
 
-def joined_on_device(
+def joined_on_device[T](
     batches: Iterable[tuple[Pieces, T]], device: torch.device
 ) -> Iterator[tuple[Views, T]]:
     """Concatenate the pieces of each batch on `device`.
@@ -48,7 +46,7 @@ def _join_on_host(views: Pieces) -> Views:
     }
 
 
-def _prefetch_to_device(
+def _prefetch_to_device[T](
     batches: Iterator[tuple[Pieces, T]], device: torch.device
 ) -> Iterator[tuple[Views, T]]:
     """Copy one batch ahead, on a separate thread and CUDA stream.
@@ -69,7 +67,7 @@ def _prefetch_to_device(
             yield ready.pop(0).result()  # type: ignore[union-attr]
 
 
-def _prepare_copy(
+def _prepare_copy[T](
     views: Pieces, rest: T, device: torch.device, stream: torch.cuda.Stream
 ) -> Callable[[], tuple[Views, T]]:
     """Allocate the joined views, and return the function that fills them."""

@@ -8,14 +8,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
 
 from selfsup.datasets.loader.workers import map_in_workers
 from selfsup.distributed.limits import memory_limit
 from selfsup.distributed.ranks import local_world_size
-
-Job = TypeVar('Job')
-Result = TypeVar('Result')
 
 # Memory budgets per node, in bytes and as a fraction of the memory limit: first for the
 # pieces being loaded (one per worker), then for the finished pieces in the queue.
@@ -57,7 +53,7 @@ class LoaderPlan:
         starts = range(0, images, self.piece_size)
         return [slice(start, start + self.piece_size) for start in starts]
 
-    def map(
+    def map[Job, Result](
         self, function: Callable[[Job], Result], jobs: Iterable[Job]
     ) -> Iterator[list[Result]]:
         """Run one job for each piece, and yield the results batch by batch.

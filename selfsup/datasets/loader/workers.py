@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import cv2
 import torch
@@ -26,9 +26,6 @@ from selfsup.distributed.shared_memory import (
     write_arrays,
 )
 from selfsup.errors import LoaderFailed, UserError, check_count
-
-Job = TypeVar('Job')
-Result = TypeVar('Result')
 
 _MAX_DEFAULT_WORKERS = 16
 
@@ -67,7 +64,7 @@ class _ResultFiles:
         return read_arrays(outline, memory)
 
 
-class _JobDataset(Dataset, Generic[Job]):
+class _JobDataset[Job](Dataset):
     """A torch dataset that runs `function` on a job and writes the result to a file."""
 
     def __init__(self, function: Callable[[Job], Any]) -> None:
@@ -114,7 +111,7 @@ def _start_worker(worker: int) -> None:
     gc.freeze()
 
 
-def map_in_workers(
+def map_in_workers[Job, Result](
     function: Callable[[Job], Result],
     jobs: Iterable[Job],
     workers: int,

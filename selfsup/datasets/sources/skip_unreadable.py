@@ -1,7 +1,7 @@
 """Report and skip unusable images, and stop if there are too many."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from selfsup.distributed.host_group import gather_objects
 from selfsup.errors import InvalidPixels, Unreadable, UserError, check_range
 from selfsup.transforms import Preprocess
 
-T = TypeVar('T')
 # Maps an image index to an error message that includes the file's path.
 ReadErrors = dict[int, str]
 
@@ -31,7 +30,7 @@ def as_unreadable(images: ImageSource, index: int, error: Exception) -> Unreadab
     return Unreadable(f'{images.path(index)} {reason}')
 
 
-def read_as(
+def read_as[T](
     images: ImageSource,
     index: int,
     view: Callable[[np.ndarray], T],
@@ -51,7 +50,7 @@ def read_test_view(
     return read_as(images, index, preprocess.test_view, preprocess.max_downscale)
 
 
-def read_samples(
+def read_samples[T](
     images: ImageSource, count: int, read: Callable[[int], T]
 ) -> Iterator[T]:
     """Yield `read(index)` for up to `count` evenly spaced images.

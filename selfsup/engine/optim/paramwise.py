@@ -1,10 +1,13 @@
-"""Converts MMEngine's `paramwise_cfg` to `ParamRule` settings, by MMEngine's rules."""
+"""Converts MMEngine's `paramwise_cfg` to `ParamRule` settings, by MMEngine's rules.
+
+MMEngine's own constructor cannot apply them, because it crashes on Python 3.14.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
-from mmengine.optim import DefaultOptimWrapperConstructor
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from selfsup.errors import UserError, check_choice
 
@@ -24,32 +27,43 @@ def paramwise_settings(
     """Return the `ParamRule` settings of each trainable parameter, by name."""
     if not cfg:
         return {}
-    names = {p: name for name, p in model.named_parameters() if p.requires_grad}
-    _check(cfg, list(names.values()))
-    # With lr and weight decay set to 1, each group's values equal its multipliers.
-    unit = dict(optimizer=dict(type='SGD', lr=1.0, weight_decay=1.0))
-    groups: list[dict[str, Any]] = []
-    DefaultOptimWrapperConstructor(unit, dict(cfg)).add_params(groups, model)
-    return {
-        names[parameter]: _settings_of(group)
-        for group in groups
-        if (parameter := group['params'][0]) in names
-    }
-
-
-def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert an MMEngine parameter group to `ParamRule` settings.
-
-    An implicit multiplier of 1 is left out, so that it does not override `param_rules`.
-    """
-    settings = {
-        multiplier: group[key]
-        for multiplier, key in (('lr_mult', 'lr'), ('decay_mult', 'weight_decay'))
-        if multiplier in group or group.get(key, 1) != 1
-    }
-    if 'lars_exclude' in group:
-        settings['adapt'] = not group['lars_exclude']
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    _check(cfg, list(trained))
+    custom_keys = cfg.get('custom_keys', {})
+    longest_first = sorted(sorted(custom_keys), key=len, reverse=True)
+    settings = {}
+    for name, parameter in trained.items():
+        path, _, leaf = name.rpartition('.')
+        if key := next((k for k in longest_first if k in f'{path}.{leaf}'), None):
+            settings[name] = values = dict(custom_keys[key])
+            if 'lars_exclude' in values:
+                values['adapt'] = not values.pop('lars_exclude')
+        else:
+            settings[name] = _by_kind(cfg, model.get_submodule(path), leaf, parameter)
     return settings
+
+
+def _by_kind(
+    cfg: Mapping[str, Any], layer: nn.Module, name: str, parameter: Tensor
+) -> dict[str, Any]:
+    """Return the multipliers of the parameter `name` of `layer`, by its kind.
+
+    A multiplier of 1 is left out, so that it does not override `param_rules`.
+    """
+    is_norm = isinstance(layer, _NormBase | nn.GroupNorm | nn.LayerNorm)
+    kinds = dict(  # The first one that applies and is set counts.
+        norm_decay_mult=is_norm,
+        bias_decay_mult=name == 'bias',
+        dwconv_decay_mult=isinstance(layer, nn.Conv2d)
+        and layer.in_channels == layer.groups,
+        flat_decay_mult=parameter.ndim == 1,
+    )
+    decays = (cfg.get(key) for key, applies in kinds.items() if applies)
+    multipliers = dict(
+        lr_mult=cfg.get('bias_lr_mult') if name == 'bias' and not is_norm else None,
+        decay_mult=next((decay for decay in decays if decay is not None), None),
+    )
+    return {k: value for k, value in multipliers.items() if value not in (None, 1)}
 
 
 def _check(cfg: Mapping[str, Any], names: list[str]) -> None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from selfsup.metrics.classification import MULTI_LABEL_METRICS, SINGLE_LABEL_MET
 from selfsup.models.encoder import Encoder
 
 Result = dict[str, Any]
-T = TypeVar('T')
 
 
 @dataclass
@@ -88,7 +87,7 @@ class Protocol(ExtractionOptions, ABC):
             )
         return text
 
-    def on_rank0(self, function: Callable[[], T]) -> T:
+    def on_rank0[T](self, function: Callable[[], T]) -> T:
         """Call `function` on the rank that has the features, and share its result."""
         return on_rank0_with_all_cores(function)
 

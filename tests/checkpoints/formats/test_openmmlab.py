@@ -6,6 +6,7 @@ import pytest
 import torch
 from foreign_weights import IMAGES, OTHER_IMAGES, check, check_sizes, openmmlab, under
 from helpers import assert_same_features, scrambled
+from mmengine.registry import DefaultScope
 from mmpretrain import models as mm
 from mmpretrain.models.utils import SparseHelper
 from mmpretrain.registry import MODELS
@@ -20,6 +21,13 @@ VIT = dict(arch=ARCH, img_size=64, patch_size=16)
 HIVIT = dict(arch=dict(embed_dims=32, depths=[1, 1, 7], num_heads=2), img_size=64)
 STAGES = dict(embed_dims=8, depths=[1, 1, 1, 1], num_heads=[1, 1, 2, 2])
 RESNET = dict(type='ResNet', depth=18, stem_channels=8, base_channels=8)
+
+
+@pytest.fixture(autouse=True)
+def mmpretrain_scope():
+    """An earlier run in this process leaves selfsup as the default scope."""
+    with DefaultScope.overwrite_default_scope('mmpretrain'):
+        yield
 
 
 def cls_token(outputs):

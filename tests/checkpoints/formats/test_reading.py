@@ -311,7 +311,8 @@ def test_nothing_in_a_file_is_run(how, saved, tmp_path):
 
 def test_other_files_are_named_for_what_they_are(tmp_path):
     path = tmp_path / 'x.pth'
-    torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.zeros(1)), path)
+    # torch no longer has a public way to write TorchScript.
+    torch.jit._trace.trace(torch.nn.Linear(1, 1), torch.zeros(1))._c.save(str(path))
     with pytest.raises(UserError, match='TorchScript'):
         selfsup.load(path)
     path.write_text('version https://git-lfs.github.com/spec/v1')

@@ -51,12 +51,6 @@ BACKBONES = {
 ENDINGS = dict(transformers='', detectron2='.pkl', onnx='.onnx')
 
 
-@pytest.fixture(autouse=True)
-def _needs_a_torch_that_writes_onnx(request):
-    if 'onnx' in request.node.name and torch.__version__ < '2.7':
-        pytest.skip('ONNX needs torch 2.7')
-
-
 @pytest.fixture
 def weights(tmp_path):
     def write(name, period_factor=1):

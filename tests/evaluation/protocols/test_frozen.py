@@ -28,7 +28,7 @@ def features(weights, folder, before_norm=False):
 
 
 def regression(l2, **options):
-    return LogisticRegression(C=1 / l2, tol=1e-9, max_iter=10_000, **options)
+    return LogisticRegression(alpha=l2, tol=1e-9, max_iter=10_000, **options)
 
 
 def evaluate(protocol, weights, sets, **options):

@@ -74,5 +74,4 @@ def test_a_step_allocates_the_same_whatever_the_number_of_images():
                 head.update(0.1, 1)
         return sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
 
-    noise = 0.05 if torch.__version__ < '2.7' else 0  # Its profiler's sums vary.
-    assert 0 < allocated(1000) == pytest.approx(allocated(500_000), rel=noise, abs=0)
+    assert 0 < allocated(1000) == allocated(500_000)

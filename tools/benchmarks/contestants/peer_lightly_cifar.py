@@ -5,6 +5,7 @@ Usage: python -m contestants.peer_lightly_cifar METHOD DATA SECONDS WORKERS OUT.
 
 import copy
 import math
+import multiprocessing
 import sys
 import time
 from pathlib import Path
@@ -84,5 +85,7 @@ def train(method: str, data: str, seconds: float, workers: int, out: Path) -> fl
 
 
 if __name__ == '__main__':
+    # Like ours, the peers' workers are forked. Python's default is slower to start.
+    multiprocessing.set_start_method('fork')
     method, data, seconds, workers, out = sys.argv[1:]
     print(train(method, data, float(seconds), int(workers), Path(out)))

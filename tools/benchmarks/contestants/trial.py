@@ -1,6 +1,7 @@
 """One timed run of one benchmark job, in its own process."""
 
 import json
+import multiprocessing
 import resource
 import sys
 import time
@@ -111,4 +112,6 @@ def main() -> None:
 
 
 if __name__ == '__main__':
+    # Like ours, the peers' workers are forked. Python's default is slower to start.
+    multiprocessing.set_start_method('fork')
     main()

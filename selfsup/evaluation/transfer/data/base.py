@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from selfsup.datasets.sources.files import ImageFiles
 from selfsup.distributed.limits import usable_cores
 from selfsup.errors import Unreadable, UserError, check_choice
 
-T = TypeVar('T')
 # For detection: `boxes` (N, 4) as x0, y0, x1, y1 in pixels, `labels` (N,) from 0, and
 # optionally N `masks` (H, W). Otherwise: a `map` (H, W) of class indices or of depths
 # in metres, with VOID at ignored pixels.
@@ -67,7 +66,7 @@ class DataOptions:
             check_choice('void', self.void, ['auto'])
 
 
-class Packed(Generic[T]):
+class Packed[T]:
     """A read-only list, pickled into two arrays so that loader workers share it.
 
     A list of Python objects would be copied into each worker's memory.
@@ -108,9 +107,8 @@ class Annotated(ImageFiles):
         self._annotations_digest = ''
 
     def decoded(self, index: int, max_downscale: MaxDownscale | None) -> np.ndarray:
-        return undo_orientation(
-            super().decoded(index, max_downscale), self._orientations_to_undo[index]
-        )
+        orientation = int(self._orientations_to_undo[index])
+        return undo_orientation(super().decoded(index, max_downscale), orientation)
 
     def note_annotations(self, annotations: Iterable[Any]) -> None:
         """Hash the annotations (plain data, one per image) to compare on resume."""
@@ -209,7 +207,7 @@ class Annotated(ImageFiles):
             )
 
 
-def in_threads(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+def in_threads[T](function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """Map an I/O-bound function in a thread pool. The first error cancels the rest."""
     pool = ThreadPoolExecutor(2 * usable_cores())
     try:
