@@ -11,14 +11,20 @@ model = dict(
         img_size=24,
         patch_size=8,
         pool='mean',
-        stem_channels=[32, 64, 128],
+        stem_channels=[64, 128],
+        dct_stem=True,
         mask_token=True,
     ),
     # Batch norm speeds up a short run, but the patches' neck cannot have it.
     neck=dict(_mlp, hidden_channels=[512]),
     patch_neck=dict(_mlp, hidden_channels=[128], hidden_norm=False),
-    head=dict(type='DINOHead', num_prototypes=512),
-    momentum=dict(start=0.95, end=1.0),
+    head=dict(
+        type='DINOHead',
+        num_prototypes=1024,
+        teacher_temperature=0.05,
+        center_momentum=0.5,
+    ),
+    momentum=dict(start=0.98, end=1.0),
     mask=dict(type='BlockMask', ratio=(0.1, 0.5), prob=0.5, min_patches=1),
 )
 optim_wrapper = dict(

@@ -26,6 +26,7 @@ from selfsup.datasets import ImageFolder
 from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.distributed.devices import pick_device
 from selfsup.distributed.limits import usable_cores
+from selfsup.ops.precision import resolve_precision
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -223,7 +224,11 @@ def main() -> None:
     )
     add('--boxes', help='a detection dataset, for the `waits` case')
     add('--cases', nargs='+', choices=[*CASES, 'waits'], default=[*CASES, 'waits'])
-    add('--only-bf16', action='store_true', help='do not time the peers in fp32')
+    add(
+        '--equal-precision',
+        action='store_true',
+        help='time the peers only in our precision',
+    )
     add('--rounds', type=int, default=3)
     add('--seconds', type=float, default=10, help='how long a training trial is timed')
     add('--batch-size', type=int, help='by default it depends on the case')
@@ -277,8 +282,13 @@ def main() -> None:
             report_ceiling(name, ours)
             continue
         trials = make_trials(case, ours)
-        if args.only_bf16:
-            trials = {k: v for k, v in trials.items() if f'{k}, bf16' not in trials}
+        if args.equal_precision and case.job != 'views':
+            mixed = resolve_precision('auto', pick_device()) != 'fp32'
+            trials = {
+                label: trial
+                for label, trial in trials.items()
+                if trial.module == 'ours' or trial.mixed_precision == mixed
+            }
         rounds: dict[str, list[dict[str, float]]] = {label: [] for label in trials}
         for _ in range(args.rounds):
             for label, trial in trials.items():

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from selfsup.errors import UserError, check_flag
+from selfsup.errors import UserError
 from selfsup.models.backbones.base import ConvBackbone
 from selfsup.models.layers.conv_stack import conv_stack
-from selfsup.models.layers.dct_stem import DCTStem
 from selfsup.registry import MODELS
 
 
@@ -34,13 +33,7 @@ class ConvNet(ConvBackbone):
         super().__init__()
         if len(channels) != len(strides) or not channels:
             raise UserError('channels and strides need one value for each layer.')
-        check_flag('dct_stem', dct_stem)
-        if dct_stem:
-            stem = DCTStem(in_channels)
-            self.layers = conv_stack([stem.out_channels, *channels], strides)
-            self.layers.insert(0, stem)
-        else:
-            self.layers = conv_stack([in_channels, *channels], strides)
+        self.layers = conv_stack([in_channels, *channels], strides, dct_stem)
         self.in_channels, self.out_channels = in_channels, channels[-1]
 
     def forward(self, images: Tensor) -> Tensor:

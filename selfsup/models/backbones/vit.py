@@ -73,6 +73,7 @@ class MaskedViT(Backbone):
         position_resize: How position embeddings are interpolated: 'bicubic',
             'antialias' as in timm and DINOv2 with registers, or 'offset' as in the
             official DINO and DINOv2.
+        dct_stem: Start the convolutional stem with a fixed whitening layer.
     """
 
     maskable = True
@@ -100,6 +101,7 @@ class MaskedViT(Backbone):
         swiglu: bool = False,
         rope_base: float | None = None,
         position_resize: str = 'bicubic',
+        dct_stem: bool = False,
     ) -> None:
         super().__init__()
         if isinstance(arch, str):
@@ -114,6 +116,8 @@ class MaskedViT(Backbone):
         check_flag('uniform_drop_path', uniform_drop_path)
         check_flag('mask_token', mask_token)
         check_flag('swiglu', swiglu)
+        if dct_stem and not stem_channels:
+            raise UserError('dct_stem needs stem_channels.')
         if layer_scale is not None:
             check_positive('layer_scale', layer_scale)
         check_count('patch_size', patch_size)
@@ -131,7 +135,7 @@ class MaskedViT(Backbone):
         self.grid = self.patch_grid(img_size, img_size)
 
         self.patch_embed = (
-            ConvStem([in_channels, *stem_channels], width, patch_size)
+            ConvStem([in_channels, *stem_channels], width, patch_size, dct_stem)
             if stem_channels
             else PatchEmbed(in_channels, width, patch_size)
         )

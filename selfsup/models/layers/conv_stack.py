@@ -5,14 +5,24 @@ from itertools import pairwise
 
 from torch import nn
 
+from selfsup.errors import check_flag
+from selfsup.models.layers.dct_stem import DCTStem
 
-def conv_stack(channels: Sequence[int], strides: Sequence[int]) -> nn.Sequential:
+
+def conv_stack(
+    channels: Sequence[int], strides: Sequence[int], dct_stem: bool = False
+) -> nn.Sequential:
     """Return one [3×3 convolution, BN, ReLU] for each stride.
 
     Args:
         channels: The input channels, then the output channels of each convolution.
+        dct_stem: Start with a `DCTStem`, which has stride 2.
     """
+    check_flag('dct_stem', dct_stem)
     layers = nn.Sequential()
+    if dct_stem:
+        layers.append(stem := DCTStem(channels[0]))
+        channels = [stem.out_channels, *channels[1:]]
     for (in_channels, out_channels), stride in zip(
         pairwise(channels), strides, strict=True
     ):

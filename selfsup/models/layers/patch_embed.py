@@ -58,19 +58,22 @@ class ConvStem(nn.Module):
     Args:
         channels: The input channels, then the output channels of each convolution.
         width: The width of the tokens.
+        dct_stem: Start with a `DCTStem`, which halves the resolution once.
     """
 
-    def __init__(self, channels: Sequence[int], width: int, patch_size: int) -> None:
+    def __init__(
+        self, channels: Sequence[int], width: int, patch_size: int, dct_stem: bool
+    ) -> None:
         super().__init__()
         self.size = patch_size
-        strided = patch_size.bit_length() - 1
+        strided = patch_size.bit_length() - 1 - dct_stem
         unstrided = len(channels) - 1 - strided
-        if patch_size != 2**strided or unstrided < 0:
+        if patch_size != 2 ** (strided + dct_stem) or min(strided, unstrided) < 0:
             raise UserError(
                 'With stem_channels, patch_size must be a power of two, and at most '
-                f'{2 ** (len(channels) - 1)} for this many convolutions.'
+                f'{2 ** (len(channels) - 1 + dct_stem)} for this many convolutions.'
             )
-        self.convs = conv_stack(channels, [1] * unstrided + [2] * strided)
+        self.convs = conv_stack(channels, [1] * unstrided + [2] * strided, dct_stem)
         self.projection = nn.Linear(channels[-1], width)
 
     def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
