@@ -20,5 +20,7 @@ _view = [
 ]
 views = dict(view1=dict(transforms=_view), view2=dict(transforms=_view))
 
+preprocess = dict(resize=32, crop=32)
+
 train_dataloader = dict(batch_size=256)
-train_cfg = dict(max_epochs=11)
+train_cfg = dict(max_epochs=9)

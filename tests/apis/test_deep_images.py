@@ -109,6 +109,7 @@ def test_exports_hold_the_bands_and_their_statistics(to, ending, vit, bands, tmp
         assert_same_features(model(theirs[None]), ours(ours.preprocess(raw)[None]))
 
 
+@pytest.mark.slow
 def test_probes_reports_and_untrained_weights_take_them(vit, bands, tmp_path):
     how = dict(work_dir=tmp_path, epochs=10, batch_size=8)
     assert selfsup.evaluate('linear', vit, **bands, **how)['top1'] > 90

@@ -57,6 +57,7 @@ def chunk_of(work_dir):
 
 
 @pytest.mark.parametrize('method', METHODS)
+@pytest.mark.slow
 def test_the_prediction_is_close_to_the_real_peak(method, simulated, data, tmp_path):
     def check():
         from simulated_cuda import GPU

@@ -66,11 +66,12 @@ def run(name: str, args: argparse.Namespace) -> str:
     (log,) = folder.glob('*/vis_data/scalars.json')
     rows = [json.loads(line) for line in log.read_text().splitlines()]
     last = {key: value for row in rows for key, value in row.items()}
+    spread = last.get('spread', math.nan)  # Not every method logs it.
     alarm = re.search(
         r'COLLAPSE at (step [\d,]+)', next(folder.glob('*/*.log')).read_text()
     )
     return (
-        f'| {name} | {top1:.1f} | {last.get("spread", math.nan):.2f} | {last["embedding_rank"]:.1f} '
+        f'| {name} | {top1:.1f} | {spread:.2f} | {last["embedding_rank"]:.1f} '
         f'| {alarm[1] if alarm else "none"} of {last["step"]:,} '
         f'| {minutes:.1f} on {cores} core(s) | {peak:.1f} |'
     )

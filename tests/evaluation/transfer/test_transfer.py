@@ -32,6 +32,7 @@ DATA = dict(
 
 
 @pytest.mark.parametrize('config', shipped_benchmarks('transfer'))
+@pytest.mark.slow
 def test_each_shipped_config_runs_with_its_own_transforms(
     config, layout, small, tmp_path
 ):
