@@ -8,4 +8,4 @@ bash tools/install.sh tests,quickstart,benchmark
 .venv/bin/ruff format --check .
 .venv/bin/mypy
 .venv/bin/lint-imports --no-logo
-OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 "$@"
+OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal "$@"

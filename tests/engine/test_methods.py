@@ -81,7 +81,8 @@ def test_one_and_two_ranks_give_the_same_state(
 @pytest.mark.slow
 def test_chunks_give_the_same_state(method, images, tmp_path, float64):
     vit = dict(type='MaskedViT', arch=SMALL_VIT, img_size=24, patch_size=8)
-    options = {'model.backbone': dict(vit, drop_path_rate=0.3, stem_channels=None)}
+    no_batch_norm = dict(stem_channels=None, dct_stem=False)
+    options = {'model.backbone': dict(vit, drop_path_rate=0.3, **no_batch_norm)}
     runs = (
         train_small(
             f'{method}/tiny', images, tmp_path / str(n), options | {'micro_batch': n}

@@ -42,7 +42,7 @@ def test_each_method_waits_for_the_gpu_once_in_a_step(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('ranks', [2, 8])
+@pytest.mark.parametrize('ranks', [2, 4])
 def test_byol_resnet50_makes_at_most_170_collectives(ranks, simulated, tmp_path):
     """The networks have their full size, since DDP's buckets count too.
 

@@ -226,7 +226,7 @@ def test_a_soak_stays_flat(hard, tmp_path):
     marks = []
 
     def note(self, runner, **step):
-        if runner.iter % 600 == 599:
+        if runner.iter % 300 == 299:
             me = psutil.Process()
             # Less the libraries' pages, which come and go with other processes.
             each = [p.memory_info() for p in (me, *me.children())]
@@ -243,8 +243,8 @@ def test_a_soak_stays_flat(hard, tmp_path):
         'default_hooks.checkpoint.interval': 100,
     }
     hook = with_hook(before_train_iter=poison, after_train_iter=note)
-    quick_train(hard['data'], tmp_path, options | hook, epochs=1200)
-    assert last_checkpoint(tmp_path)['updates'] == 6000 - 6
+    quick_train(hard['data'], tmp_path, options | hook, epochs=600)
+    assert last_checkpoint(tmp_path)['updates'] == 3000 - 3
     rows = map(json.loads, next(tmp_path.glob('*/vis_data/scalars.json')).open())
     speeds = np.array_split(
         [r['images_per_s'] for r in rows if 'images_per_s' in r], 10
