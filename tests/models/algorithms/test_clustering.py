@@ -97,6 +97,7 @@ def test_ibot_and_dinov2(config, monkeypatch):
         'model.backbone.drop_path_rate': 0,
         'model.backbone.layer_scale': 0.5,
         'model.mask.min_patches': 2,
+        'model.head.center_momentum': 0.9,
     }
     method, batch = make(config, options, **CROPS)
     method.grid, is_v2 = (4, 4), config.startswith('dinov2')
