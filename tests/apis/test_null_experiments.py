@@ -100,7 +100,7 @@ def test_it_scores_no_better_than_untrained_weights(
     protocol, unlearned, textures, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    # bf16 rounds the faint textures away, so its scores vary by several points.
+    # In bf16, the two scores have differed by 5 points.
     how = dict(cfg_options=PROTOCOLS[protocol] | NO_WORKERS, precision='fp32')
     ours, untrained = (
         selfsup.evaluate(protocol, weights, **textures, **how)['top1']

@@ -54,11 +54,9 @@ def test_the_quickstart_takes_folders_with_and_without_labels(
 
 @pytest.mark.slow
 def test_the_quickstart_learns(tmp_path):
-    done = run(
-        sys.executable, ROOT / 'tools/quickstart.py', '--steps=300', cwd=tmp_path
-    )
+    done = run(sys.executable, ROOT / 'tools/quickstart.py', cwd=tmp_path)
     scores = {k: float(v) for k, v in re.findall(r'(\w+) +([\d.]+)%\n', done.stdout)}
-    assert scores['pretrained'] > max(scores['untrained'] + 3, scores['pixels'])
+    assert scores['pretrained'] > max(scores['untrained'] + 5, scores['pixels'])
 
 
 @pytest.mark.slow
