@@ -240,7 +240,7 @@ def test_a_soak_stays_flat(hard, tmp_path):
 
     options = {
         'train_dataloader.num_workers': 1,
-        'default_hooks.checkpoint.interval': 100,
+        'default_hooks.checkpoint.interval': 20,
     }
     hook = with_hook(before_train_iter=poison, after_train_iter=note)
     quick_train(hard['data'], tmp_path, options | hook, epochs=600)
