@@ -52,8 +52,8 @@ def check(
         out: A JPEG file to write a grid of augmented views to.
         seconds: The approximate time to spend on reading images and timing steps, not
             counting compilation.
-        arguments: `data`, `val_data`, `epochs`, `batch_size`, `precision`, `seed` and
-            `init`, as for `train`.
+        arguments: `data`, `val_data`, `epochs`, `batch_size`, `image_size`,
+            `precision`, `seed`, `init` and `teacher`, as for `train`.
 
     Returns:
         The findings. `problems` lists what would stop the run on this machine.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from selfsup.apis.load import load
+from selfsup.apis.options import with_image_size
 from selfsup.checkpoints.formats.export import Export, fit_positions
 from selfsup.checkpoints.formats.writing import WRITERS, check, to_builtin
 from selfsup.checkpoints.weights import Weights
@@ -14,6 +15,7 @@ from selfsup.config import apply_options
 from selfsup.errors import UserError, check_choice
 from selfsup.fileio import atomic_new_path
 from selfsup.models.encoder import Encoder
+from selfsup.sizes import Size, as_pair, format_size
 
 
 def convert(
@@ -22,6 +24,7 @@ def convert(
     out: str | Path,
     *,
     python: str | Path | None = None,
+    image_size: Size | str | None = None,
     branch: str | None = None,
     seed: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
@@ -36,8 +39,9 @@ def convert(
         out: The file or folder to write. It is created only if the export succeeds.
         python: The interpreter of an environment with the target library, in which to
             verify the export.
-        cfg_options: `preprocess.*` overrides. A ViT's position embeddings are resized
-            to `preprocess.crop`.
+        image_size: The size of the test view. A ViT's position embeddings are resized
+            to it.
+        cfg_options: `preprocess.*` overrides.
 
     Returns:
         A dict with the `path`, the `lines` of code that load it, and either `errors`
@@ -50,6 +54,7 @@ def convert(
     if path.suffix not in suffixes:
         kinds = ' or '.join(f'a {s} file' if s else 'a folder' for s in suffixes)
         raise UserError(f'For {to}, --out must be {kinds}, but got {path}.')
+    cfg_options = with_image_size(cfg_options, image_size)
     options = apply_options({'preprocess': {}}, cfg_options)
     for key in options:
         check_choice('option', key, ['preprocess'])
@@ -57,7 +62,9 @@ def convert(
     if to not in ('selfsup', 'onnx', encoder.library):
         encoder = to_builtin(encoder)
     encoder.preprocessing = encoder.preprocessing.changed(options['preprocess'])
-    if 'crop' in options['preprocess'] and to != 'onnx':  # The graph resizes them.
+    resized = options['preprocess'].keys() & {'crop', 'image_size'}
+    # An ONNX graph resizes the positions itself, and stored ones are always square.
+    if resized and to != 'onnx' and isinstance(encoder.preprocessing.crop, int):
         fit_positions(encoder)
 
     with atomic_new_path(path) as draft, torch.random.fork_rng(devices=[]):
@@ -81,10 +88,11 @@ def _summary(
         checked = (
             f'Checked in {to}: all weights load, with a relative error of {errors}.'
         )
-    if size := export.only_size:
+    if export.only_size:
+        height, width = as_pair(export.only_size)
         checked += (
-            f'\nIt gives the same features as selfsup only at {size}×{size} px. For '
-            'another size, pass --cfg-options preprocess.crop=N preprocess.resize=N.'
+            f'\nIt gives the same features as selfsup only at {height}×{width} px. '
+            'For another size, pass --image-size.'
         )
     preprocess = encoder.preprocessing
     values = (
@@ -102,6 +110,7 @@ def _summary(
         'It contains only the backbone, which outputs features. The head of a '
         f'classifier or a detector is not exported.\n{checked}\n'
         f'`images` are (N, C, H, W), {values}; test images are resized to '
-        f'{preprocess.resize} px{" (squashed)" if preprocess.squash else ""} and '
-        f'cropped to {preprocess.crop} px. To load it:'
+        f'{format_size(preprocess.resize)} px'
+        f'{" (squashed)" if preprocess.squash else ""} and '
+        f'cropped to {format_size(preprocess.crop)} px. To load it:'
     )

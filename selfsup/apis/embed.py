@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from mmengine.dist import get_rank
 
+from selfsup.apis.options import with_image_size
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.weights import Weights
 from selfsup.config import apply_options, import_modules
@@ -19,6 +20,7 @@ from selfsup.distributed.process_group import distributed_context
 from selfsup.engine.features import ExtractionOptions
 from selfsup.errors import construct
 from selfsup.fileio import atomic_path, prepare_output
+from selfsup.sizes import Size
 
 
 def embed(
@@ -26,6 +28,7 @@ def embed(
     path: Any,
     out: str | Path | None = None,
     *,
+    image_size: Size | str | None = None,
     branch: str | None = None,
     precision: str = 'auto',
     seed: int | None = None,
@@ -41,15 +44,16 @@ def embed(
     - `unreadable`: The names of the skipped images, which have no row.
 
     Under torchrun the work is split across ranks, and only rank 0's arrays have rows.
-    `weights`, `branch`, `seed` and `imports` are the same as for `load`.
+    `weights`, `image_size`, `branch`, `seed` and `imports` are the same as for `load`.
 
     Args:
         path: An image, a folder, a list file, shards, or a Python object (see
             `InMemoryImages`).
         out: An .npz file to write the arrays to.
-        cfg_options: Options such as `batch_size`, `num_workers` and `preprocess.crop`.
+        cfg_options: Options such as `batch_size`, `num_workers` and `preprocess.mean`.
     """
     target = None if out is None else prepare_output(out, '.npz')
+    cfg_options = with_image_size(cfg_options, image_size)
     options = construct(ExtractionOptions, apply_options({}, cfg_options), 'embed')
     import_modules(imports)
     with distributed_context() as device:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mmengine.dist import get_rank
 
+from selfsup.apis.options import with_image_size
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.weights import Weights
 from selfsup.config import import_modules, read_benchmark
@@ -24,6 +25,7 @@ from selfsup.evaluation.protocols.training import Training
 from selfsup.evaluation.results import as_json, write_result
 from selfsup.fileio import check_work_dir, prepare_output
 from selfsup.ops.precision import resolve_precision
+from selfsup.sizes import Size
 
 
 def evaluate(
@@ -39,6 +41,7 @@ def evaluate(
     work_dir: str | Path | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
+    image_size: Size | str | None = None,
     resume: bool = False,
     branch: str | None = None,
     precision: str = 'auto',
@@ -69,6 +72,7 @@ def evaluate(
     data, val_data = as_data(data, 'data'), as_data(val_data, 'val_data')
     named = dict(epochs=epochs, batch_size=batch_size, compare=compare)
     given = {key: value for key, value in named.items() if value is not None}
+    cfg_options = with_image_size(cfg_options, image_size)
     evaluator = build_protocol(protocol, recipe, cfg_options, given)
     name = getattr(protocol, '__name__', protocol)
     if (work_dir or resume) and not isinstance(evaluator, Training):

@@ -8,11 +8,13 @@ from selfsup.checkpoints.weights import Weights, read_weights
 from selfsup.config import import_modules
 from selfsup.errors import UserError
 from selfsup.models.encoder import Encoder
+from selfsup.sizes import Size
 
 
 def load(
     weights: Weights,
     *,
+    image_size: Size | str | None = None,
     branch: str | None = None,
     seed: int | None = None,
     imports: Sequence[str] = (),
@@ -23,6 +25,8 @@ def load(
     Args:
         weights: A work dir (for its last checkpoint), a checkpoint from selfsup or a
             supported library, `timm:NAME`, `hf:NAME` or `random:CONFIG`.
+        image_size: The size of the test view in pixels, as 224, (256, 128) or
+            '256x128'. Defaults to the one stored with the weights.
         branch: 'online' or 'teacher'. Defaults to the one that the method evaluates.
         seed: The seed for `random:CONFIG`. Defaults to the config's seed, which gives
             the initial weights of a run of that config.
@@ -34,4 +38,7 @@ def load(
     encoder = read_weights(weights, branch, seed, backbone=backbone)
     if backbone is not None and backbone not in encoder.modules():
         raise UserError('Only a checkpoint of selfsup can be loaded into a backbone.')
+    if image_size is not None:
+        encoder.preprocessing = encoder.preprocessing.resized(image_size)
+        encoder.backbone.check_size(*encoder.preprocessing.shape)
     return encoder

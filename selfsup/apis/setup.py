@@ -11,6 +11,7 @@ from selfsup.datasets.sources.in_memory import as_data
 from selfsup.engine import SelfSupRunner
 from selfsup.errors import check_subclass
 from selfsup.registry import RUNNERS, find_component
+from selfsup.sizes import Size
 
 
 def build_runner(
@@ -23,6 +24,7 @@ def build_runner(
     work_dir: str | Path | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
+    image_size: Size | str | None = None,
     precision: str | None = None,
     seed: int | None = None,
     init: Weights | None = None,
@@ -38,6 +40,7 @@ def build_runner(
         'init': str(init) if isinstance(init, Path) else init,
         'train_dataloader.batch_size': batch_size,
         'train_cfg.max_epochs': epochs,
+        'image_size': image_size,
         'randomness.seed': seed,
         'precision': precision,
         'work_dir': work_dir and str(work_dir),

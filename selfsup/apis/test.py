@@ -12,6 +12,7 @@ from selfsup.distributed.process_group import process_group_scope
 from selfsup.engine.locations import data_roots
 from selfsup.evaluation.results import describe_weights, write_result
 from selfsup.fileio import prepare_output
+from selfsup.sizes import Size
 
 
 def test(
@@ -22,6 +23,7 @@ def test(
     val_data: Any = None,
     work_dir: str | Path | None = None,
     out: str | Path | None = None,
+    image_size: Size | str | None = None,
     precision: str | None = None,
     seed: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
@@ -51,6 +53,7 @@ def test(
             imports,
             data=data,
             work_dir=work_dir or temp_dir,
+            image_size=image_size,
             precision=precision,
             seed=seed,
             init=weights,

@@ -9,6 +9,7 @@ from selfsup.checkpoints.weights import Weights
 from selfsup.config import ConfigLike
 from selfsup.distributed.process_group import process_group_scope
 from selfsup.engine.locations import work_dir_of
+from selfsup.sizes import Size
 
 
 def train(
@@ -19,6 +20,7 @@ def train(
     work_dir: str | Path | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
+    image_size: Size | str | None = None,
     precision: str | None = None,
     seed: int | None = None,
     init: Weights | None = None,
@@ -35,6 +37,8 @@ def train(
         work_dir: The folder for checkpoints and logs.
         epochs: The length of the run. Schedules scale to it.
         batch_size: The total batch size over all ranks.
+        image_size: The size of the large views and of the test view in pixels, as
+            224, (256, 128) or '256x128'. Small views are scaled in proportion.
         precision: 'auto', 'amp', 'fp32', 'bf16' or 'fp16'.
         init: Initial weights, in any form that `load` accepts. Their backbone and
             normalisation replace the config's.
@@ -53,6 +57,7 @@ def train(
             work_dir=work_dir,
             epochs=epochs,
             batch_size=batch_size,
+            image_size=image_size,
             precision=precision,
             seed=seed,
             init=init,

@@ -8,9 +8,17 @@ from typing import Any
 from mmengine.config import Config
 
 from selfsup.checkpoints.weights import Weights
-from selfsup.config import custom_imports, import_modules, load_transfer_config
+from selfsup.config import (
+    custom_imports,
+    import_modules,
+    load_transfer_config,
+    values_of,
+)
+from selfsup.config.image_size import transfer_size_options
+from selfsup.config.load import changed_config
 from selfsup.errors import check_count
 from selfsup.evaluation.transfer.run import run_transfer
+from selfsup.sizes import Size, check_size
 
 
 def transfer(
@@ -23,6 +31,7 @@ def transfer(
     out: str | Path | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
+    image_size: Size | str | None = None,
     resume: bool = False,
     branch: str | None = None,
     precision: str | None = None,
@@ -40,6 +49,8 @@ def transfer(
         val_data: Another folder to evaluate on.
         out: A JSON file to write the result to.
         epochs: The length of the run, which replaces the config's number of steps.
+        image_size: The short side of the test images. The training sizes are scaled in
+            proportion. With a height and a width, the longer one limits the long side.
         resume: Resume the run. If it has finished, only evaluate it.
 
     Returns:
@@ -57,6 +68,9 @@ def transfer(
     given = {key: value for key, value in named.items() if value is not None}
     import_modules(imports)
     cfg = load_transfer_config(config, cfg_options or {}, given)
+    if image_size is not None:
+        size = check_size('--image-size', image_size)
+        cfg = changed_config(cfg, transfer_size_options(values_of(cfg), size))
     if 'train_cfg.max_steps' not in (cfg_options or {}):
         _keep_images_seen(cfg, load_transfer_config(config))
     cfg.custom_imports = dict(imports=[*custom_imports(cfg), *imports])

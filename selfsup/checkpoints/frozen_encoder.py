@@ -48,7 +48,8 @@ class FrozenEncoder(Branch):
         self._source = encoder.source
         self._fingerprint = torch.tensor(list(bytes.fromhex(encoder.fingerprint())))
         self._preprocess = encoder.preprocessing
-        self._input_size = self._preprocess.crop if input_size is None else input_size
+        own_size = max(self._preprocess.shape)
+        self._input_size = own_size if input_size is None else input_size
         check_count('input_size', self._input_size)
         self.set_preprocess(self._preprocess)
         self.register_state_dict_post_hook(_drop_weights)
@@ -59,7 +60,7 @@ class FrozenEncoder(Branch):
         gain, offset = self._preprocess.conversion_from(preprocess)
         self.gain = nn.Buffer(gain[:, None, None], persistent=False)
         self.offset = nn.Buffer(offset[:, None, None], persistent=False)
-        self._scale = self._input_size / preprocess.crop
+        self._scale = self._input_size / max(preprocess.shape)
 
     def train(self, mode: bool = True) -> 'FrozenEncoder':
         """Stay in eval mode, whatever `mode` is."""

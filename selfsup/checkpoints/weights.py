@@ -122,7 +122,7 @@ def _encoder_of_module(module: nn.Module) -> Encoder:
         # timm models describe their input in `pretrained_cfg`.
         if declared := getattr(module, 'pretrained_cfg', None):
             preprocessing = timm.preprocess_of(declared, name)
-            shape = len(preprocessing.mean), preprocessing.crop
+            shape = len(preprocessing.mean), max(preprocessing.shape)
             backbone: Backbone = ModuleBackbone(module, *shape)
         else:
             backbone = build_backbone(module)

@@ -199,7 +199,13 @@ def build_parser() -> argparse.ArgumentParser:
         nargs='+',
         action='extend',
         metavar='KEY=VALUE',
-        help='override settings by dotted key, as in preprocess.crop=224',
+        help='override settings by dotted key, as in model.temperature=0.1',
+    )
+    add(
+        '--image-size',
+        metavar='N|HxW',
+        help='the size of the views in pixels, such as 224 or 256x128 (default: that '
+        'of the config or the weights)',
     )
     add(
         '--import',

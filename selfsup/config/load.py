@@ -53,6 +53,7 @@ _OPTIONAL_KEYS = (
 )
 _PRETRAINING_KEYS = (
     *NOT_FOR_TRANSFER,
+    'image_size',
     'init',
     'load_from',
     'resume',

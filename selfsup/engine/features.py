@@ -75,11 +75,11 @@ class FeatureExtractor:
         num_workers: int | str = 'auto',
     ) -> None:
         self.backbone = backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        backbone.check_size(preprocess.crop, preprocess.crop)
+        backbone.check_size(*preprocess.shape)
         backbone.check_channels(len(preprocess.mean))
         self.preprocess, self.device = preprocess, device
         self.precision = resolve_precision(precision, device)
-        default_size = max(1, _BATCH_PIXELS[device.type] // preprocess.crop**2)
+        default_size = max(1, _BATCH_PIXELS[device.type] // math.prod(preprocess.shape))
         self.batch_size = default_size if batch_size is None else batch_size
         check_count('batch_size', self.batch_size)
         self.workers = resolve_workers(num_workers)
@@ -122,7 +122,7 @@ class FeatureExtractor:
     def check_mask(self, ratio: float) -> tuple[int, int]:
         """Check that the backbone supports this mask ratio. Return the patch grid."""
         self.backbone.check_maskable()
-        grid = self.backbone.patch_grid(self.preprocess.crop, self.preprocess.crop)
+        grid = self.backbone.patch_grid(*self.preprocess.shape)
         RandomMask(ratio).count_kept(grid)
         return grid
 
@@ -150,7 +150,7 @@ class FeatureExtractor:
             if (last := maps[max(maps)])[0, 0].numel() == 1:
                 raise UserError(
                     'The last feature map is 1×1 at this image size, so it shows no '
-                    'saliency. Raise preprocess.resize and preprocess.crop.'
+                    'saliency. Pass a larger --image-size.'
                 )
             return last
 

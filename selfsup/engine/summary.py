@@ -10,6 +10,7 @@ from selfsup.engine.train_setup import TrainSetup
 from selfsup.engine.view_check import views_too_alike
 from selfsup.models import Encoder
 from selfsup.models.layers.batch_norm import batch_norms
+from selfsup.sizes import format_size
 
 
 def describe_run(setup: TrainSetup, start: Encoder | None = None) -> Iterator[str]:
@@ -44,7 +45,8 @@ def _describe_data(setup: TrainSetup) -> Iterator[str]:
     stream, samples = setup.stream, setup.samples
     storage = 'kept in memory' if stream.cached else 'read from disk'
     views = ', '.join(
-        f'{name} {view.crops}×{view.height} px' for name, view in samples.views.items()
+        f'{name} {view.crops}×{format_size(view[1:])} px'
+        for name, view in samples.views.items()
     )
     yield (
         f'Data: {len(stream.dataset):,} images, about {stream.decoded_bytes / 1e9:.2f} '

@@ -79,7 +79,7 @@ def _measure(
     layers = batch_norms(backbone)
     momenta = [layer.momentum for layer in layers]
     if len(views) > 1:
-        backbone.check_size(view.crop, view.crop)
+        backbone.check_size(*view.shape)
         backbone.check_channels(len(view.mean))
         with backbone.evaluating():
             for layer in layers:

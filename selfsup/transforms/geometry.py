@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from mmcv.transforms import BaseTransform
 
-from selfsup.errors import UserError, check_choice, check_count, check_range
+from selfsup.errors import UserError, check_choice, check_range
 from selfsup.registry import TRANSFORMS
+from selfsup.sizes import Size, as_pair, check_size
 from selfsup.structures import PLACEMENT
 from selfsup.transforms.base import Results, map_pixels
 from selfsup.transforms.placement import cropped, flipped, turned
@@ -37,14 +38,14 @@ def resize(
 
 @TRANSFORMS.register_module()
 class RandomResizedCrop(BaseTransform):
-    """Crop a random box and resize it to `size`×`size`.
+    """Crop a random box and resize it to `size`.
 
     Args:
-        size: The side length of the output, in pixels.
+        size: The side length of the output, or its (height, width), in pixels.
         scale: The range of the box area as a fraction of the image area, sampled
             uniformly.
-        ratio: The range of the box aspect ratio (width / height), sampled
-            log-uniformly.
+        ratio: The range of the box aspect ratio (width / height) relative to that of
+            the output, sampled log-uniformly.
         interpolation: 'bilinear' or 'bicubic'.
         clamp: If True, clamp a box that is too large to the image size, as BYOL does.
             If False, sample again as torchvision does, and fall back to a centre crop
@@ -55,23 +56,23 @@ class RandomResizedCrop(BaseTransform):
 
     def __init__(
         self,
-        size: int,
+        size: Size,
         scale: tuple[float, float] = (0.08, 1.0),
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
         interpolation: str = 'bilinear',
         clamp: bool = False,
     ) -> None:
-        check_count('size', size)
+        self.size = check_size('size', size)
         check_choice('interpolation', interpolation, INTERPOLATIONS)
         if not (0 < scale[0] <= scale[1] <= 1 and 0 < ratio[0] <= ratio[1]):
             raise UserError(
                 'scale and ratio must each be (low, high) with 0 < low <= high, and '
                 f'scale must be at most 1. Got {scale} and {ratio}.'
             )
-        self.size = size
+        self.shape = height, width = as_pair(self.size)
         self.scale = scale
-        self.ratio = ratio
-        self.log_ratio = (math.log(ratio[0]), math.log(ratio[1]))
+        self.ratio = [each * (width / height) for each in ratio]
+        self.log_ratio = [math.log(each) for each in self.ratio]
         self.interpolation = interpolation
         self.clamp = clamp
 
@@ -90,7 +91,7 @@ class RandomResizedCrop(BaseTransform):
         return (height - h) // 2, (width - w) // 2, h, w
 
     def _resize(self, crop: np.ndarray) -> np.ndarray:
-        return resize(crop, self.size, self.size, self.interpolation)
+        return resize(crop, *self.shape, self.interpolation)
 
     def transform(self, results: Results) -> Results:
         image = results['img']

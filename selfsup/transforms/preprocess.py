@@ -12,9 +12,9 @@ from selfsup.errors import (
     InvalidPixels,
     UserError,
     check_choice,
-    check_count,
     construct,
 )
+from selfsup.sizes import Size, as_pair, check_size, format_size, scale_size
 from selfsup.transforms.base import map_pixels
 from selfsup.transforms.geometry import INTERPOLATIONS, resize
 from selfsup.transforms.pixels import grey_weights
@@ -32,8 +32,9 @@ class Preprocess:
     `crop`. All views are normalised with `mean` and `std`.
 
     Attributes:
-        resize: The length of the short side after resizing, in pixels.
-        crop: The side length of the centre crop, in pixels.
+        resize: The length of the short side after resizing, in pixels. With (height,
+            width), the image is resized until it just covers that size.
+        crop: The side length of the centre crop, or its (height, width), in pixels.
         interpolation: 'bilinear' or 'bicubic'.
         mean, std: One value per channel, for pixel values scaled to [0, 1].
         value_range: The values that map to black and white in 16-bit or float images.
@@ -42,8 +43,8 @@ class Preprocess:
         squash: Resize both sides to `resize`, ignoring the aspect ratio.
     """
 
-    resize: int = 256
-    crop: int = 224
+    resize: Size = 256
+    crop: Size = 224
     interpolation: str = 'bilinear'
     mean: Sequence[float] = (0.485, 0.456, 0.406)
     std: Sequence[float] = (0.229, 0.224, 0.225)
@@ -51,8 +52,14 @@ class Preprocess:
     squash: bool = False
 
     def __post_init__(self) -> None:
-        check_count('crop', self.crop)
-        check_count('resize', self.resize, minimum=self.crop)
+        self.crop = check_size('crop', self.crop)
+        self.resize = check_size('resize', self.resize)
+        self.shape = as_pair(self.crop)
+        if (np.array(as_pair(self.resize)) < self.shape).any():
+            raise UserError(
+                f'resize must be at least crop, but {format_size(self.resize)} is less '
+                f'than {format_size(self.crop)}. --image-size sets both.'
+            )
         check_choice('interpolation', self.interpolation, INTERPOLATIONS)
         if len(self.mean) != len(self.std) or not all(0 < s <= 1 for s in self.std):
             raise UserError(
@@ -71,13 +78,34 @@ class Preprocess:
         self._affine: dict[tuple[torch.device, int], Tensor] = {}
 
     def changed(self, options: Any) -> 'Preprocess':
-        """Return a copy with the user's `preprocess` options applied."""
+        """Return a copy with the user's `preprocess` options applied.
+
+        Besides the fields, they may hold `image_size`, which is passed to `resized`.
+        """
         if not isinstance(options, Mapping):
             raise UserError(
                 'preprocess must be a dict of options. Set one field at a time, as '
                 'in preprocess.crop=224.'
             )
-        return construct(Preprocess, asdict(self) | dict(options), 'preprocess')
+        fields = asdict(self) | dict(options)
+        size = fields.pop('image_size', None)
+        changed = construct(Preprocess, fields, 'preprocess')
+        return changed if size is None else changed.resized(size)
+
+    def resized(self, size: Any) -> 'Preprocess':
+        """Return a copy whose crop has `size`, and keeps its fraction of `resize`."""
+        crop = check_size('--image-size', size)
+        resize = scale_size(self.resize, self.crop, crop)
+        return replace(self, resize=resize, crop=crop)
+
+    def square_side(self, user: str) -> int:
+        """Return the side of the crop. Raise `UserError` if `user` needs a square."""
+        if not (isinstance(self.crop, int) and isinstance(self.resize, int)):
+            raise UserError(
+                f'{user} needs a square test view, but the weights have one of '
+                f'{format_size(self.crop)} px. Pass --image-size with one number.'
+            )
+        return self.crop
 
     def describe_pixels(self) -> str:
         """Return a log line with the expected channels, range and statistics."""
@@ -160,20 +188,26 @@ class Preprocess:
 
         It keeps twice the resolution of the test view, so features barely change.
         """
-        return min(height, width) / (2 * self.resize)
+        rows, columns = as_pair(self.resize)
+        return min(height / rows, width / columns) / 2
 
     def test_view(self, image: np.ndarray) -> np.ndarray:
-        """Return the crop×crop×C test view of a decoded image, after `conform`."""
+        """Return the H×W×C test view of a decoded image, after `conform`."""
         if not self.squash:
-            image = _centre_crop(image, _MAX_ASPECT * min(image.shape[:2]))
+            rows, columns = as_pair(self.resize)
+            limit = _MAX_ASPECT * min(image.shape[0] / rows, image.shape[1] / columns)
+            image = _centre_crop(image, round(limit * rows), round(limit * columns))
         return map_pixels(self._resize_and_crop, self.conform(image))
 
     def _resize_and_crop(self, image: np.ndarray) -> np.ndarray:
-        short = min(image.shape[:2])
-        height, width = (self.resize * side // short for side in image.shape[:2])
-        if self.squash:
-            height = width = self.resize
-        return _centre_crop(resize(image, height, width, self.interpolation), self.crop)
+        (rows, columns), (height, width) = image.shape[:2], as_pair(self.resize)
+        if not self.squash:
+            height, width = (
+                max(height, width * rows // columns),
+                max(width, height * columns // rows),
+            )
+        resized = resize(image, height, width, self.interpolation)
+        return _centre_crop(resized, *self.shape)
 
     def normalize(self, images: Tensor) -> Tensor:
         """Normalise (..., H, W, C) views and return float32 (..., C, H, W).
@@ -214,8 +248,8 @@ class Preprocess:
         return their_std / std, (their_mean - mean) / std
 
     def thumbnail(self, image: np.ndarray, side: int = 128) -> np.ndarray:
-        """Return the region of the test view as side×side×3 uint8, for display."""
-        small = replace(self, resize=round(side * self.resize / self.crop), crop=side)
+        """Return the region of the test view as uint8 RGB, with a long `side`."""
+        small = self.resized(scale_size(self.crop, max(self.shape), side))
         view = torch.from_numpy(small.test_view(image).copy())
         return self.to_display(small.normalize(view))
 
@@ -247,6 +281,7 @@ def _white_level(image: np.ndarray) -> int:
     return white
 
 
-def _centre_crop(image: np.ndarray, side: int) -> np.ndarray:
-    top, left = (max(0, round((size - side) / 2)) for size in image.shape[:2])
-    return image[top : top + side, left : left + side]
+def _centre_crop(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    top = max(0, round((image.shape[0] - height) / 2))
+    left = max(0, round((image.shape[1] - width) / 2))
+    return image[top : top + height, left : left + width]

@@ -104,7 +104,7 @@ class MultiView:
             drawn = np.array(
                 [crop.draw_box(height, width) for _ in range(independent[name].count)]
             )
-            max_downscale = min(max_downscale, drawn[:, 2:].min() / crop.size)
+            max_downscale = min(max_downscale, (drawn[:, 2:] / crop.shape).min())
             boxes[name] = drawn / (height, width, height, width)
         return max_downscale
 

@@ -14,6 +14,7 @@ from selfsup.errors import UserError
 from selfsup.models.backbones import Backbone, MaskedViT, ResNet
 from selfsup.models.backbones.vit import rope_periods
 from selfsup.models.encoder import Encoder
+from selfsup.sizes import Size
 
 METADATA_KEY = '#selfsup'
 # Each layer scale of a block, and the linear layer whose output it multiplies.
@@ -31,14 +32,14 @@ class Export:
         expected: Computes the same features with our backbone. None means the pooled
             features.
         any_size: Whether the target handles other image sizes the same way as we do.
-        only_size: The side of the only square images for which it does, if it is known
-            to fail or to compute other features at other sizes.
+        only_size: The only image size for which it does, if it is known to fail
+            or to compute other features at other sizes.
     """
 
     lines: list[str]
     expected: Callable[[Tensor], Tensor] | None = None
     any_size: bool = True
-    only_size: int | None = None
+    only_size: Size | None = None
 
 
 def standard_backbone(encoder: Encoder, target: str) -> ResNet | MaskedViT:
@@ -111,7 +112,7 @@ def vit_patch_size(backbone: Backbone) -> int | None:
 
 def fit_positions(encoder: Encoder) -> int:
     """Resize a ViT's position embeddings for the test view, and return its size."""
-    size = encoder.preprocessing.crop
+    size = encoder.preprocessing.square_side('This export of a ViT')
     if isinstance(vit := encoder.backbone, MaskedViT) and size != vit.img_size:
         vit.resize_to(size)
         encoder.config = dict(encoder.config, img_size=size)

@@ -15,6 +15,7 @@ from selfsup.checkpoints.formats.export import Export, vit_patch_size
 from selfsup.errors import UserError
 from selfsup.models.backbones import Backbone, ConvNet, ResNet
 from selfsup.models.encoder import Encoder
+from selfsup.sizes import Size, as_pair
 
 _MAX_BYTES = 2**31 - 2**24  # the protobuf size limit, minus room for the graph
 
@@ -30,7 +31,7 @@ def write(encoder: Encoder, path: Path) -> Export:
     program = _export_any_size(backbone, channels, crop)
     only_size = crop if program is None else None
     if program is None:
-        program = _export(backbone, (channels, crop, crop), {0: 'batch'})
+        program = _export(backbone, (channels, *preprocess.shape), {0: 'batch'})
     metadata = (
         asdict(preprocess)
         if preprocess.is_rgb8
@@ -47,14 +48,14 @@ def write(encoder: Encoder, path: Path) -> Export:
     return Export(lines, only_size=only_size)
 
 
-def _export_any_size(backbone: Backbone, channels: int, crop: int) -> Any:
+def _export_any_size(backbone: Backbone, channels: int, crop: Size) -> Any:
     """Return a program that takes any height and width, or None if there is none."""
     axes = {0: 'batch', 2: 'height', 3: 'width'}
     if (
         type(backbone) in (ResNet, ConvNet)
         and getattr(backbone, 'style', '') != 'haiku'
     ):
-        return _export(backbone, (channels, crop, crop), axes)
+        return _export(backbone, (channels, *as_pair(crop)), axes)
     if not (patch := vit_patch_size(backbone)):
         return None
     # The graph keeps only the branches that the example takes. No ViT skips resizing

@@ -214,19 +214,15 @@ def _fuse_block(state: State, block: str) -> None:
 def preprocess_of(pretrained_cfg: Mapping[str, Any], source: str) -> Preprocess:
     """Convert a timm model's `pretrained_cfg` to a `Preprocess`."""
     _, height, width = pretrained_cfg['input_size']
-    if (
-        height != width
-        or pretrained_cfg['crop_pct'] > 1
-        or pretrained_cfg.get('crop_mode') == 'border'
-    ):
+    fraction = pretrained_cfg['crop_pct']
+    if fraction > 1 or pretrained_cfg.get('crop_mode') == 'border':
         raise UserError(
-            f'{source} needs a padded or non-square test crop, which selfsup does not '
-            'support.'
+            f'{source} needs a padded test crop, which selfsup does not support.'
         )
     return Preprocess.from_hubs(
         pretrained_cfg.get('value_range'),
-        resize=int(height / pretrained_cfg['crop_pct']),
-        crop=height,
+        resize=(int(height / fraction), int(width / fraction)),
+        crop=(height, width),
         interpolation=pretrained_cfg['interpolation'],
         mean=pretrained_cfg['mean'],
         std=pretrained_cfg['std'],

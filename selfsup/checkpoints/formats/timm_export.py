@@ -26,6 +26,7 @@ from selfsup.errors import UserError
 from selfsup.models.backbones import MaskedViT, ResNet
 from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
 from selfsup.models.encoder import Encoder
+from selfsup.sizes import as_pair
 
 _VIT_NAMES = {192: 'tiny', 384: 'small', 768: 'base', 1024: 'large'}
 
@@ -35,7 +36,9 @@ def write(encoder: Encoder, path: Path) -> Export:
     changes: list[str] = []
     # timm's ViTs resize their positions only for multiples of the patch size.
     patch, only_size = vit_patch_size(encoder.backbone), None
-    any_size = patch is not None and encoder.preprocessing.crop % patch == 0
+    any_size = patch is not None and all(
+        side % patch == 0 for side in encoder.preprocessing.shape
+    )
     library, _, name = str(encoder.config['type']).partition('.')
     if library == 'timm':
         options = {
@@ -180,9 +183,9 @@ def _folder_config(encoder: Encoder, name: str, options: dict[str, Any]) -> dict
     preprocess = encoder.preprocessing
     values = preprocess.for_hubs()
     pretrained = dict(
-        input_size=[len(preprocess.mean), preprocess.crop, preprocess.crop],
+        input_size=[len(preprocess.mean), *preprocess.shape],
         # timm rounds the quotient down
-        crop_pct=preprocess.crop / (preprocess.resize + 1e-6),
+        crop_pct=max(preprocess.shape) / (max(as_pair(preprocess.resize)) + 1e-6),
         crop_mode='squash' if preprocess.squash else 'center',
         interpolation=preprocess.interpolation,
         mean=values.pop('mean'),

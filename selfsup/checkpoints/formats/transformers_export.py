@@ -180,6 +180,7 @@ def _resnet_config(resnet: ResNet) -> dict[str, Any]:
 
 
 def _processor_config(preprocess: Preprocess) -> dict[str, Any]:
+    preprocess.square_side("transformers' image processor")
     square, values = (
         dict(height=preprocess.resize, width=preprocess.resize),
         preprocess.for_hubs(),

@@ -25,6 +25,7 @@ from selfsup.checkpoints.formats.export import Export, vit_patch_size
 from selfsup.checkpoints.formats.selfsup import write_encoder
 from selfsup.errors import UserError, one_line
 from selfsup.models.encoder import Encoder
+from selfsup.sizes import as_pair
 
 
 def _write_selfsup(encoder: Encoder, path: Path) -> Export:
@@ -78,10 +79,10 @@ def check(
             the library cannot be imported in this process.
     """
     preprocess, generator = encoder.preprocessing, torch.Generator().manual_seed(0)
-    sizes = [(export.only_size or preprocess.crop,) * 2]
+    sizes = [as_pair(export.only_size or preprocess.crop)]
     if export.any_size and not export.only_size:
         step = vit_patch_size(encoder.backbone) or 16
-        side = max(step, preprocess.crop // step * step)
+        side = max(step, min(preprocess.shape) // step * step)
         sizes = [(side, side), (side + step, side + 3 * step)]
     inputs = [
         torch.randn(3, len(preprocess.mean), *s, generator=generator) for s in sizes

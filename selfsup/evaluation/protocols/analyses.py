@@ -25,6 +25,7 @@ from selfsup.fileio import read_result, write_atomic
 from selfsup.metrics.saliency import overlap
 from selfsup.models.encoder import Encoder
 from selfsup.registry import PROTOCOLS
+from selfsup.sizes import scale_size
 from selfsup.visualization.pictures import encode, image_grid, overlay_heatmap
 
 _NUM_PICTURES = 8
@@ -92,8 +93,11 @@ class Saliency(NearestNeighbours):
         The crop is resized to the input size of `other`.
         """
         test_view, other_view = self.test_view(task.encoder), other.preprocessing
-        resize = round(other_view.crop * test_view.resize / test_view.crop)
-        view = replace(other_view, resize=resize, squash=test_view.squash)
+        size = scale_size(test_view.crop, max(test_view.shape), max(other_view.shape))
+        region = test_view.resized(size)
+        view = replace(
+            other_view, resize=region.resize, crop=region.crop, squash=region.squash
+        )
         return FeatureExtractor(
             other.backbone, view, task.device, task.precision, None, self.num_workers
         )

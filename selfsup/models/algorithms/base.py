@@ -139,7 +139,7 @@ class Algorithm(nn.Module, ABC):
         backbone = self.online.backbone
         backbone.check_channels(len(preprocess.mean))
         # Check the test size too, or the trained encoder could fail to embed images.
-        backbone.check_size(preprocess.crop, preprocess.crop)
+        backbone.check_size(*preprocess.shape)
         backbone.prepare({view[1:] for view in views.values()})
 
     def prepare_labels(self, dataset: ImageSource) -> None:
