@@ -14,6 +14,7 @@ from torch import Tensor
 from selfsup.errors import UserError
 
 PLACEMENT = 'placement'  # key in `View.extras` for `box`, `flip` and `transposed`
+CROP_ID = 'crop_id'  # key in `View.extras`; fixed crops with equal ids are identical
 HOST_SEEDS = 'host_seeds'  # key in `View.extras` for `host_seeds`
 
 

@@ -75,6 +75,8 @@ def small_options(config):
         options['model.head.predictor.hidden_channels'] = [8]
     if 'num_prototypes' in model.get('head', {}):
         options['model.head.num_prototypes'] = 10
+    if model.type == 'Distill':
+        options['model.teacher'] = dict(weights='random:msn/tiny', input_size=32)
     if model.type == 'MoCo':
         options['model.norm_groups'] = 2
     smaller = {

@@ -12,6 +12,7 @@ from mmengine.dist import get_rank, get_world_size
 from selfsup.apis.setup import build_runner
 from selfsup.config import ConfigLike
 from selfsup.datasets.file_scan import FileScan, scan_files
+from selfsup.datasets.loader.neighbours import NeighbourGraph
 from selfsup.distributed.console import printable
 from selfsup.distributed.devices import explain_out_of_memory
 from selfsup.distributed.host_group import on_rank0
@@ -19,8 +20,10 @@ from selfsup.distributed.process_group import process_group_scope
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.batches import make_batch
 from selfsup.engine.forecast import Forecast, forecast
+from selfsup.engine.frozen_outputs import groups_that_reuse
 from selfsup.engine.hooks.sample_views import render_views
 from selfsup.engine.locations import data_roots
+from selfsup.engine.outlook import Outlook, measure_outlook
 from selfsup.engine.summary import describe_run
 from selfsup.errors import check_positive
 from selfsup.fileio import prepare_output, write_atomic
@@ -28,6 +31,7 @@ from selfsup.fileio import prepare_output, write_atomic
 _MAX_LISTED_ERRORS = 20
 _DRY_RUN_OPTIONS: dict[str, Any] = {
     'visualizer.vis_backends': [],
+    'default_hooks.blend': None,
     'default_hooks.logger': None,
     'log_processor': None,
     'log_level': 'WARNING',
@@ -77,6 +81,12 @@ def check(
         if get_rank() == 0:
             write_atomic(target, render_views(runner, batch))
         _print_lines([f'Views: {target}'])
+        outlook = _outlook(runner)
+        _print_lines([str(outlook)] if outlook else [])
+        # Finding the real neighbours would embed every image.
+        alone = np.arange(len(stream.dataset))[:, None]
+        if runner.samples.make_views.uses_neighbour:
+            runner.samples.neighbours = NeighbourGraph(alone, hops=1)
         with explain_out_of_memory(runner.setup.memory_advice()):
             estimate = forecast(runner, 0.6 * seconds)
         _print_lines(_describe_forecast(estimate, runner, batch_size))
@@ -91,6 +101,7 @@ def check(
         kinds=dict(scan.kinds),
         unreadable=[stream.dataset.path(index) for index in sorted(scan.errors)],
         val_images_in_data=validation.pretrained_on if validation else [],
+        retrieval=outlook and outlook.retrieval,
         batch_size=batch_size,
         lr=setup.optim_wrapper.base['lr'],
         steps=runner.setup.plan.steps,
@@ -102,6 +113,16 @@ def check(
         host_free_gb=estimate.host.free / 1e9,
         problems=problems,
     )
+
+
+def _outlook(runner: SelfSupRunner) -> Outlook | None:
+    """Return whether adapting is likely to help, if that is what the run does."""
+    if not ((start := runner.initial_encoder) and runner.algorithm.needs_augmentation):
+        return None
+    inputs = runner.samples.dataset, runner.preprocess, runner.device
+    outlook = on_rank0(lambda: measure_outlook(start.backbone, *inputs))
+    start.cpu()
+    return outlook
 
 
 def _print_lines(lines: Any) -> None:
@@ -161,6 +182,8 @@ def _describe_forecast(
     hours = _hours(estimate, runner)
     minutes = f' ({60 * hours:.1f} minutes)' if hours < 1 else ''
     yield f'Time: about {hours:,.2f} hours{minutes} for the steps'
+    if groups_that_reuse(runner.setup):
+        yield "That is an upper limit: later epochs reuse the frozen layers' outputs."
 
 
 def _problems(

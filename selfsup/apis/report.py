@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from selfsup.apis.options import with_image_size
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.weights import Weights
+from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.config import apply_options, import_modules
+from selfsup.datasets import ImageSource
 from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.datasets.screening import format_examples, read_ids
 from selfsup.datasets.sources.build import open_dataset
@@ -29,35 +32,42 @@ from selfsup.errors import (
 )
 from selfsup.evaluation.protocols.base import as_list
 from selfsup.evaluation.report.accuracy import LowShotSplit, make_low_shot_split
+from selfsup.evaluation.report.advice import Commands
 from selfsup.evaluation.report.builder import ReportBuilder
+from selfsup.evaluation.report.comparison import Comparison
 from selfsup.evaluation.report.run import Run
 from selfsup.fileio import prepare_output, unused_name, write_atomic
+from selfsup.models import Encoder
+from selfsup.sizes import Size, format_size
 
 _MAX_SCORED, _MAX_SHOWN = 5000, 1000
 _MAX_COMPARED = 20_000  # pretraining images to search for the evaluation images
 
 
 def report(
-    work_dirs: str | Path | Sequence[str | Path],
+    work_dirs: Weights | Sequence[Weights] = (),
     out: str | Path | None = None,
     *,
     data: Any = None,
     val_data: Any = None,
     compare: Weights | Sequence[Weights] = (),
+    image_size: Size | str | None = None,
     branch: str | None = None,
     precision: str = 'auto',
     seed: int = 0,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
 ) -> Path:
-    """Write one self-contained HTML page about the runs, and return its path.
+    """Write one self-contained HTML page that compares encoders, and return its path.
 
     Args:
-        work_dirs: The work dir of each run to show.
-        out: The HTML file. Defaults to report.html in the first work dir.
+        work_dirs: The work dir of each run to show. Other weights count as `compare`.
+        out: The HTML file. Defaults to report.html in the first work dir, or else in
+            `work_dirs`.
         data: Training images. Defaults to those that the first run trained on.
         val_data: Labelled images to evaluate on. Defaults to those of the first run.
         compare: Other weights to evaluate next to the runs.
+        image_size: The size of every encoder's test view. Defaults to the first one's.
         cfg_options: `max_images` (how many to evaluate on), and the options of `embed`.
     """
     if local_world_size() > 1:
@@ -66,40 +76,36 @@ def report(
         )
     import_modules(imports)
     data, val_data = as_data(data, 'data'), as_data(val_data, 'val_data')
-    options = apply_options({}, cfg_options)
+    options = apply_options({}, with_image_size(cfg_options, image_size))
     max_images, seed = options.pop('max_images', _MAX_SCORED), Randomness(seed).seed
     check_count('max_images', max_images, minimum=2)
     extraction = construct(ExtractionOptions, options, 'report')
-    runs = [Run(work_dir, branch) for work_dir in as_list(work_dirs)]
-    target = prepare_output(out or runs[0].folder / 'report.html', '.html')
+    runs = [Run(each, branch) for each in as_list(work_dirs) if _is_run(each)]
+    compare = [*(x for x in as_list(work_dirs) if not _is_run(x)), *as_list(compare)]
+    if not (runs or compare):
+        raise UserError('Pass the work dir of a run, or the WEIGHTS to compare.')
 
     notes: list[str] = []
-    # `val_data` and `compare` need labels. Without them, unlabelled data is fine.
-    needs_labels = bool(val_data or compare)
-    data = data or _if_present(runs[0].data, '--data', notes)
-    val_data = val_data or _if_present(runs[0].val_data, '--val-data', notes)
-    is_partial = bool(notes)
-    if not (eval_data := val_data or data):
-        raise UserError(
-            f'The images of {runs[0].name} were not found. Pass them with --data.'
-        )
-    if runs[0].supervised and not val_data:
-        raise UserError(
-            f'{runs[0].name} has learned from labels. Pass held-out images as '
-            '--val-data.'
-        )
+    # `val_data` and comparing with a run need labels. Otherwise none are needed.
+    needs_labels = bool(val_data or (runs and compare))
+    if runs:
+        data, val_data = _data_of(runs[0], data, val_data, notes)
+    elif not (data or val_data):
+        raise UserError(f'{compare[0]} holds no checkpoint of a run. Pass --data.')
+    is_partial, eval_data = bool(notes), val_data or data
+    folder = runs[0].folder if runs else Path('work_dirs')
+    target = prepare_output(out or folder / 'report.html', '.html')
     source = open_dataset(eval_data)
     train = open_dataset(data) if data and val_data else None
     datasets = [train, source] if train else [source]
     notes += [
         n for each in datasets for n in check_listing(each, extraction.max_unreadable)
     ]
-    screen = partial(extraction.screened, encoder=runs[0].encoder)
     with explain_dead_workers():
-        compared = [
-            load_encoder_for(datasets, weights, None, None, extraction.preprocess)
-            for weights in as_list(compare)
-        ]
+        others = _load_all(compare, datasets, extraction)
+        encoders = {run.name: run.encoder for run in runs} | others
+        size = _use_one_size(extraction, encoders, notes)
+        screen = partial(extraction.screened, encoder=next(iter(encoders.values())))
         split, shown = None, screen(sample(source, min(_MAX_SHOWN, max_images), seed))
         if len(shown) < 2:
             raise UserError(f'{eval_data} has one image. A report needs two or more.')
@@ -116,15 +122,78 @@ def report(
             notes += filter(
                 None, (_overlap_note(run, split, extraction) for run in runs)
             )
-        builder = ReportBuilder(
+        is_one_set = not val_data or bool(split and split.halved)
+        commands = Commands(
+            _argument(data or val_data, 'IMAGES'),
+            'TRAIN' if is_one_set else _argument(data, 'TRAIN'),
+            'VAL' if is_one_set else _argument(val_data, 'VAL'),
+            ['--image-size', format_size(size)],
+        )
+        comparison = Comparison(
             split, shown, extraction, pick_device(), precision, seed
         )
-        verdict, html = builder.page(runs, compared, notes)
+        builder = ReportBuilder(comparison, commands, runs, others)
+        html = builder.page(notes)
     if is_partial and target.exists():  # The earlier report may be more complete.
         notes.append(f'The earlier report is now {target.rename(unused_name(target))}')
     write_atomic(target, html)
-    print(printable('\n'.join([verdict, *notes, f'Wrote {target}'])))
+    steps = [f'{purpose}:\n  {command}' for purpose, command in builder.steps]
+    lines = [builder.verdict, *builder.advice, *notes, *steps, f'Wrote {target}']
+    print(printable('\n'.join(lines)))
     return target
+
+
+def _is_run(weights: Weights) -> bool:
+    is_path = isinstance(weights, str | Path)
+    return is_path and bool(newest_checkpoint(Path(str(weights)).expanduser()))
+
+
+def _argument(data: Any, placeholder: str) -> str:
+    """Return data as a command's argument, if it is a path."""
+    return str(data) if isinstance(data, str | Path) else placeholder
+
+
+def _data_of(run: Run, data: Any, val_data: Any, notes: list[str]) -> tuple[Any, Any]:
+    """Return `data` and `val_data`, with the run's own as their defaults."""
+    data = data or _if_present(run.data, '--data', notes)
+    val_data = val_data or _if_present(run.val_data, '--val-data', notes)
+    if not (val_data or data):
+        raise UserError(
+            f'The images of {run.name} were not found. Pass them with --data.'
+        )
+    if run.supervised and not val_data:
+        raise UserError(
+            f'{run.name} has learned from labels. Pass held-out images as --val-data.'
+        )
+    return data, val_data
+
+
+def _load_all(
+    sources: Sequence[Weights],
+    datasets: Sequence[ImageSource],
+    extraction: ExtractionOptions,
+) -> dict[str, Encoder]:
+    """Return the encoders by their WEIGHTS argument, or by a name for modules."""
+    encoders = {}
+    for number, weights in enumerate(sources, 1):
+        encoder = load_encoder_for(datasets, weights, None, None, extraction.preprocess)
+        encoders[_argument(weights, f'{encoder.source} (module {number})')] = encoder
+    return encoders
+
+
+def _use_one_size(
+    extraction: ExtractionOptions, encoders: Mapping[str, Encoder], notes: list[str]
+) -> Size:
+    """Give all encoders the test size of the first, and return that size."""
+    size = extraction.test_view(next(iter(encoders.values()))).crop
+    extraction.preprocess = dict(extraction.preprocess, image_size=size)
+    for name, encoder in encoders.items():
+        if (own := encoder.preprocessing.crop) != size:
+            notes.append(
+                f'Every encoder gets {format_size(size)} px images, although {name} '
+                f'has a test view of {format_size(own)} px. --image-size changes that.'
+            )
+    return size
 
 
 def _if_present(path: str | None, option: str, notes: list[str]) -> str | None:

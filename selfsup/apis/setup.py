@@ -6,10 +6,10 @@ from typing import Any
 
 from selfsup.checkpoints.weights import Weights
 from selfsup.config import ConfigLike, custom_imports, import_modules, load_config
-from selfsup.config.load import DATA_ROOT
+from selfsup.config.load import DATA_ROOT, changed_config
 from selfsup.datasets.sources.in_memory import as_data
 from selfsup.engine import SelfSupRunner
-from selfsup.errors import check_subclass
+from selfsup.errors import UserError, check_subclass
 from selfsup.registry import RUNNERS, find_component
 from selfsup.sizes import Size
 
@@ -28,6 +28,7 @@ def build_runner(
     precision: str | None = None,
     seed: int | None = None,
     init: Weights | None = None,
+    teacher: Weights | None = None,
     resume: bool | str | Path | None = None,
 ) -> SelfSupRunner:
     """Load `config` and build its runner. See `selfsup.train` for the arguments.
@@ -50,6 +51,14 @@ def build_runner(
     given = {key: value for key, value in named.items() if value is not None}
     import_modules(imports)
     cfg = load_config(config, cfg_options, given)
+    if teacher is not None:
+        if not (isinstance(cfg.model, Mapping) and 'teacher' in cfg.model):
+            raise UserError(
+                'This config has no model.teacher, so it takes no --teacher. Use '
+                'distill/adapt, distill/resnet18 or distill/tiny.'
+            )
+        weights = str(teacher) if isinstance(teacher, Path) else teacher
+        cfg = changed_config(cfg, {'model.teacher.weights': weights})
     if imports:
         cfg.custom_imports = dict(imports=[*custom_imports(cfg), *imports])
     runner_class = find_component(RUNNERS, cfg.runner_type)

@@ -24,6 +24,7 @@ def train(
     precision: str | None = None,
     seed: int | None = None,
     init: Weights | None = None,
+    teacher: Weights | None = None,
     resume: bool | str | Path | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
@@ -42,6 +43,7 @@ def train(
         precision: 'auto', 'amp', 'fp32', 'bf16' or 'fp16'.
         init: Initial weights, in any form that `load` accepts. Their backbone and
             normalisation replace the config's.
+        teacher: For the `distill` configs, the weights to learn from.
         resume: True or 'auto' resumes the run in the work dir, or starts it if there is
             none. A path resumes from that checkpoint.
         cfg_options: Overrides by dotted key. The named arguments take precedence.
@@ -61,6 +63,7 @@ def train(
             precision=precision,
             seed=seed,
             init=init,
+            teacher=teacher,
             resume=resume,
         )
         runner.train()

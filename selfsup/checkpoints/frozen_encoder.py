@@ -1,5 +1,6 @@
 """A network with fixed pretrained weights, such as a distillation teacher."""
 
+import zlib
 from collections.abc import Collection
 from typing import Any
 
@@ -13,6 +14,9 @@ from selfsup.models import Branch
 from selfsup.registry import MODELS
 from selfsup.structures import Mask, View
 from selfsup.transforms import Preprocess
+
+_USUAL_SIZE = 224
+_MIN_SCALED_SIZE = 98  # Below this, a ViT has too few patches to teach well.
 
 
 @MODELS.register_module()
@@ -29,7 +33,8 @@ class FrozenEncoder(Branch):
         branch: Which network of a run to load, as in `selfsup.load`.
         input_size: The size in pixels to which a view of the run's test size is
             resized. Other views are resized by the same factor. Defaults to the test
-            crop size of the weights.
+            crop size of the weights. 'scaled' is that for a run at 224 px, and changes
+            in proportion for other runs, but does not fall below 98 px.
 
     Attributes:
         out_channels: The width of the pooled feature.
@@ -38,7 +43,10 @@ class FrozenEncoder(Branch):
     frozen = True
 
     def __init__(
-        self, weights: Weights, branch: str | None = None, input_size: int | None = None
+        self,
+        weights: Weights,
+        branch: str | None = None,
+        input_size: int | str | None = None,
     ) -> None:
         encoder = read_weights(weights, branch)
         super().__init__(encoder.backbone, nn.Identity())
@@ -48,9 +56,9 @@ class FrozenEncoder(Branch):
         self._source = encoder.source
         self._fingerprint = torch.tensor(list(bytes.fromhex(encoder.fingerprint())))
         self._preprocess = encoder.preprocessing
-        own_size = max(self._preprocess.shape)
-        self._input_size = own_size if input_size is None else input_size
-        check_count('input_size', self._input_size)
+        if input_size not in (None, 'scaled'):
+            check_count("input_size, unless it is 'scaled',", input_size)
+        self._input_size: Any = input_size
         self.set_preprocess(self._preprocess)
         self.register_state_dict_post_hook(_drop_weights)
         self.register_load_state_dict_pre_hook(_add_own_weights)
@@ -60,7 +68,11 @@ class FrozenEncoder(Branch):
         gain, offset = self._preprocess.conversion_from(preprocess)
         self.gain = nn.Buffer(gain[:, None, None], persistent=False)
         self.offset = nn.Buffer(offset[:, None, None], persistent=False)
-        self._scale = self._input_size / max(preprocess.shape)
+        own, run = max(self._preprocess.shape), max(preprocess.shape)
+        size = self._input_size or own
+        if size == 'scaled':
+            size = max(round(own * run / _USUAL_SIZE), min(own, _MIN_SCALED_SIZE))
+        self._scale = size / run
 
     def train(self, mode: bool = True) -> 'FrozenEncoder':
         """Stay in eval mode, whatever `mode` is."""
@@ -77,7 +89,23 @@ class FrozenEncoder(Branch):
             )
         return super()._extract(view, outputs, mask)
 
-    def _backbone_input(self, images: Tensor) -> Tensor:
+    def _run_backbone(
+        self,
+        images: Tensor,
+        outputs: Collection[str],
+        mask: Mask | None,
+        ids: Tensor | None,
+    ) -> dict[str, Any]:
+        def run(images: Tensor) -> dict[str, Any]:
+            features = self.backbone.extract(self._converted(images), outputs, mask)
+            return {name: features[name] for name in outputs}
+
+        if self.cache is None or ids is None:
+            return run(images)
+        # A crop has one entry for each set of outputs.
+        return self.cache(run, images, ids ^ zlib.crc32(str(outputs).encode()))
+
+    def _converted(self, images: Tensor) -> Tensor:
         if self._scale != 1:
             size = [round(side * self._scale) for side in images.shape[-2:]]
             mode = self._preprocess.interpolation

@@ -68,6 +68,7 @@ def _add_run(
     _add_path(command, '--data', help=f'{_DATA}; labels are not needed')
     _add_path(command, '--val-data', help='labelled images, for a kNN curve')
     add('--init', metavar='WEIGHTS', help=f'initial weights: {_WEIGHTS}')
+    add('--teacher', metavar='WEIGHTS', help='for distill/*, the weights to learn from')
     return add
 
 
@@ -146,11 +147,13 @@ def _add_eval(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
 
 def _add_report(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     command = commands.add_parser(
-        'report', parents=parents, help='show if pretraining helped'
+        'report',
+        parents=parents,
+        help='show if pretraining helped, and which weights to use',
     )
     command.set_defaults(function='report')
     add = command.add_argument
-    add('work_dirs', nargs='+', metavar='WORK_DIR', help='the runs to show')
+    add('work_dirs', nargs='*', metavar='WEIGHTS', help='work dirs, or other weights')
     add('--out', metavar='F.html', help='default: report.html in the first work dir')
     _add_path(command, '--data', help="training images (default: the run's)")
     _add_path(command, '--val-data', help="images to evaluate on (default: the run's)")

@@ -56,7 +56,9 @@ _PRETRAINING_KEYS = (
     'image_size',
     'init',
     'load_from',
+    'neighbours',
     'resume',
+    'trained_blocks',
     *(
         f'{mode}_{part}'
         for mode in ('val', 'test')

@@ -144,6 +144,14 @@ class FeatureExtractor:
 
     def saliency(self, images: ImageSource) -> Tensor:
         """Return (N, rows, columns) saliency maps that each sum to 1."""
+        # The final norm would give the features at all positions similar lengths.
+        with self.backbone.skip_final_norm():
+            return self.last_maps(images, saliency)
+
+    def last_maps(
+        self, images: ImageSource, then: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """Return the (N, C, rows, columns) last feature maps, after `then`."""
 
         def encode(inputs: Tensor, indices: range) -> Tensor:
             maps = self.backbone.feature_maps(inputs)
@@ -154,9 +162,7 @@ class FeatureExtractor:
                 )
             return last
 
-        # The final norm would give the features at all positions similar lengths.
-        with self.backbone.skip_final_norm():
-            return self._map(images, encode, saliency)
+        return self._map(images, encode, then)
 
     def _map(
         self,

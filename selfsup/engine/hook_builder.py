@@ -37,6 +37,8 @@ _UNSUPPORTED = {
 def build_hooks(cfg: Mapping[str, Any]) -> list[Hook]:
     """Build the hooks in a config's `default_hooks` and `custom_hooks`."""
     configs = [*cfg['default_hooks'].values(), *(cfg.get('custom_hooks') or ())]
+    if any(view.get('from_neighbour') for view in cfg.get('views', {}).values()):
+        configs.append(dict(cfg.get('neighbours') or {}, type='NeighbourHook'))
     has_schedulers = is_scheduler_list(cfg.get('param_scheduler'))
     built = [build_hook(each, has_schedulers) for each in configs if each is not None]
     hooks = [HOOKS.build(dict(type='MessageHubHook')), *filter(None, built)]

@@ -96,3 +96,18 @@ def load_all_weights(algorithm: Algorithm, start: Encoder) -> None:
             f'load_from needs a run with the same networks. {error} To take only the '
             'backbone, set init instead.'
         ) from error
+
+
+def freeze_first_blocks(
+    algorithm: Algorithm, trained_blocks: int | str | None, pretrained: bool
+) -> None:
+    """Apply a config's `trained_blocks`. Without initial weights, 'auto' trains all."""
+    if trained_blocks is None or (trained_blocks == 'auto' and not pretrained):
+        return
+    if not pretrained:
+        raise UserError(
+            'trained_blocks would leave the other blocks random. Pass --init, or set '
+            'trained_blocks=None.'
+        )
+    for backbone in algorithm.backbones_to_init():
+        backbone.train_last_blocks(trained_blocks)

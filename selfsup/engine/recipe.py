@@ -42,6 +42,7 @@ _IGNORED_KEYS = frozenset(
         'micro_batch',  # Its effect on BN is compared as `norm_group`.
         'model.backbone.init',  # The checkpoint replaces the initial weights.
         'model.backbone.zero_init_residual',
+        'model.teacher.weights',  # The checkpoint has their hash.
         'precision',
         'randomness.deterministic',
         'resume',

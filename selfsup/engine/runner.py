@@ -50,9 +50,14 @@ from selfsup.distributed.host_group import gather_objects, on_rank0
 from selfsup.distributed.launchers import LAUNCHER, LAUNCHERS
 from selfsup.distributed.process_group import init_distributed
 from selfsup.engine.compiling import compiled
+from selfsup.engine.frozen_outputs import reusing_frozen_outputs
 from selfsup.engine.hook_builder import build_hook, build_hooks, check_hook
 from selfsup.engine.image_size import with_image_size
-from selfsup.engine.initial_weights import find_initial_encoder, load_all_weights
+from selfsup.engine.initial_weights import (
+    find_initial_encoder,
+    freeze_first_blocks,
+    load_all_weights,
+)
 from selfsup.engine.locations import locked_work_dir, open_train_data, work_dir_of
 from selfsup.engine.logs import (
     build_logger,
@@ -140,7 +145,7 @@ class SelfSupRunner(Runner):
         self.samples = self.build_sample_maker(images)
         self.initial_encoder = None if self.resume_from else start
         self._task = task
-        self.algorithm = self._build_algorithm()
+        self.algorithm = self._build_algorithm(pretrained=start is not None)
         self.model = self.algorithm
         self._init_mmengine_state()
 
@@ -176,10 +181,10 @@ class SelfSupRunner(Runner):
 
     def build_sample_maker(self, images: ImageSource) -> SampleMaker:
         """Build the `SampleMaker` that turns `images` into the config's views."""
-        views = MultiView(values_of(self.cfg)['views'])
+        views = MultiView(values_of(self.cfg)['views'], self._seed)
         return SampleMaker(images, views, self.preprocess)
 
-    def _build_algorithm(self) -> Algorithm:
+    def _build_algorithm(self, pretrained: bool) -> Algorithm:
         set_random_seed(self._seed)
         algorithm = build_algorithm(values_of(self.cfg)['model'])
         if self.initial_encoder:
@@ -192,6 +197,7 @@ class SelfSupRunner(Runner):
         algorithm.prepare_networks(
             self.preprocess, self.samples.views, self.cfg.get('norm_eval', False)
         )
+        freeze_first_blocks(algorithm, self.cfg.get('trained_blocks'), pretrained)
         algorithm.prepare_labels(self.samples.dataset)
         algorithm.prepare(self.samples.views, len(self.samples.dataset))
         if self.initial_encoder and self.cfg.get('load_from'):
@@ -325,6 +331,7 @@ class SelfSupRunner(Runner):
                 self._running('train'),
                 full_fp32(self.precision),
                 reuse_host_memory(self.device),
+                reusing_frozen_outputs(setup),
                 explain_out_of_memory(setup.memory_advice()),
                 compiled(self.algorithm) if setup.plan.compile else nullcontext(),
             ):

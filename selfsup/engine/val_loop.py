@@ -79,6 +79,7 @@ class ValLoop(BaseLoop):
         picked_on: Identifies the images and the method that `knn_top1` is measured
             with.
         pretrained_on: The validation images that are also in the training set.
+        training_copies: The paths of those images in the training set.
         max_embedded: A limit on the images embedded from each set, for trial runs.
     """
 
@@ -95,6 +96,7 @@ class ValLoop(BaseLoop):
         self.probe: OnlineProbe | None = None
         self.picked_on: dict[str, Any] = {}
         self.pretrained_on: list[str] = []
+        self.training_copies: set[str] = set()
         self.max_embedded: int | None = None
         self._bank: ImageSource | None = None
         self._is_prepared = False
@@ -141,6 +143,7 @@ class ValLoop(BaseLoop):
         # No limit on unreadable images here: the training loop enforces it.
         train_sample = screen(sample(train, max_images, runner.seed), *screen_args, 1)
         self.pretrained_on = scored.also_in(train_sample)
+        self.training_copies = set(train_sample.also_in(scored))
         warnings = [f'kNN curve: {line}' for line in (*skipped, *scored.remarks())]
         if self.pretrained_on:
             prefix = 'At least ' if len(train_sample.source) < len(train) else ''

@@ -15,8 +15,9 @@ from selfsup.models.backbones import Backbone
 from selfsup.models.layers.batch_norm import checkpointed
 from selfsup.models.layers.drop_path import DropPath, draw_drop_paths
 from selfsup.models.layers.sync_batch_norm import can_join_passes, joined_passes
+from selfsup.models.output_cache import OutputCache
 from selfsup.ops.precision import at_least_fp32, autocast
-from selfsup.structures import Features, Mask, View
+from selfsup.structures import CROP_ID, Features, Mask, View
 from selfsup.transforms import MaskGenerator, Preprocess, RandomMask
 
 
@@ -54,6 +55,7 @@ class Branch(nn.Module):
         recompute: Whether to use activation checkpointing even if a view fits in one
             chunk, so that only one view's activations are in memory at a time.
         frozen: Whether the weights are pretrained and fixed, as in `FrozenEncoder`.
+        cache: Holds the frozen layers' outputs for fixed views. Set by the engine.
         watched: If not None, each forward pass that computes the pooled feature appends
             its outputs to this list.
     """
@@ -67,6 +69,7 @@ class Branch(nn.Module):
         self.precision = 'fp32'
         self.micro_batch: int | None = None
         self.recompute = False
+        self.cache: OutputCache | None = None
         self.watched: list[Watched] | None = None
         self.drop_paths = [m for m in backbone.modules() if isinstance(m, DropPath)]
 
@@ -181,12 +184,26 @@ class Branch(nn.Module):
             return tensor[:, images].flatten(0, 1)
 
         draw_drop_paths(self.drop_paths, rows(view.seeds))
-        inputs = self._backbone_input(rows(view.images))
-        features = self.backbone.extract(inputs, outputs, mask and mask.map(rows))
+        ids = None
+        if self.cache and CROP_ID in view.extras and mask is None:
+            ids = rows(view.extras[CROP_ID])
+        inputs = rows(view.images)
+        features = self._run_backbone(inputs, outputs, mask and mask.map(rows), ids)
         return {name: features[name] for name in outputs}
 
-    def _backbone_input(self, images: Tensor) -> Tensor:
-        return images
+    def _run_backbone(
+        self,
+        images: Tensor,
+        outputs: Collection[str],
+        mask: Mask | None,
+        ids: Tensor | None,
+    ) -> dict[str, Any]:
+        """Run the backbone. With the crops' (N,) `ids`, the cache may be used."""
+        backbone = self.backbone
+        if self.cache is None or ids is None or set(outputs) != {'pooled'}:
+            return backbone.extract(images, outputs, mask)
+        hidden = self.cache(backbone.forward_frozen, images, ids)
+        return {'pooled': backbone.forward_trained(hidden, images)}
 
     def _count_chunks(self, view: View) -> int:
         images = view.seeds.shape[1]

@@ -1,5 +1,8 @@
 """Random numbers as pure functions of a seed, identical on every device and rank."""
 
+import random
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +31,13 @@ def derive(seeds: Tensor, purpose: int, counter: Tensor) -> Tensor:
     `seeds` and `counter` are int64 tensors that broadcast against each other.
     """
     return _splitmix(_splitmix(seeds, seeds.new_full((), purpose)), counter)
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the global CPU generators, which third-party transforms also use."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed >> 32)
 
 
 def random_bits(seeds: Tensor, purpose: int, count: int) -> Tensor:

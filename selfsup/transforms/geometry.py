@@ -90,6 +90,13 @@ class RandomResizedCrop(BaseTransform):
         w = max(1, min(width, round(height * self.ratio[1])))
         return (height - h) // 2, (width - w) // 2, h, w
 
+    def max_downscale(self, height: int, width: int) -> float:
+        """Return by how much an image can shrink before any box has too few pixels."""
+        area = height * width * self.scale[0]
+        rows = min(math.sqrt(area / self.ratio[1]), height, width / self.ratio[1])
+        columns = min(math.sqrt(area * self.ratio[0]), width, height * self.ratio[0])
+        return min(rows / self.shape[0], columns / self.shape[1])
+
     def _resize(self, crop: np.ndarray) -> np.ndarray:
         return resize(crop, *self.shape, self.interpolation)
 

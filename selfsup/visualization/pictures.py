@@ -43,6 +43,22 @@ def overlay_heatmap(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
     return (0.45 * image + 0.55 * colours).astype(np.uint8)
 
 
+def patch_colours(maps: np.ndarray, height: int, width: int) -> list[np.ndarray]:
+    """Show (N, C, rows, columns) features as images, with one colour code for all.
+
+    Red, green and blue are the first three principal components.
+    """
+    patches = np.moveaxis(maps, 1, -1)
+    rows = patches.reshape(-1, maps.shape[1])
+    components = np.linalg.svd(rows - rows.mean(0), full_matrices=False).U[:, :3]
+    components = np.pad(components, [(0, 0), (0, 3 - components.shape[1])])
+    low, high = np.percentile(components, [2, 98], axis=0)
+    levels = ((components - low) / np.maximum(high - low, 1e-12)).clip(0, 1)
+    colours = (255 * levels).astype(np.uint8).reshape(*patches.shape[:3], 3)
+    size = width, height
+    return [cv2.resize(x, size, interpolation=cv2.INTER_NEAREST) for x in colours]
+
+
 def image_grid(columns: Sequence[tuple[str, Any]]) -> np.ndarray:
     """Draw a grid with one column per (title, images) pair, all at the same scale."""
     factor = _CELL / max(max(stack[0].shape[:2]) for _, stack in columns)

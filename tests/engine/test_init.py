@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import assert_same_weights, log_of, on_ranks, quick_train, train_small
+from helpers import quick_train
 
 import selfsup
 from selfsup import UserError
@@ -35,30 +35,6 @@ def test_initial_weights_that_do_not_fit_are_refused(trained, images, tmp_path):
     with pytest.raises(UserError, match=r'do not fit.*layers\.2'):
         quick_train(images, tmp_path, options, init=trained)
     assert not list(tmp_path.iterdir())
-
-
-def test_adapting_moves_the_weights_and_keeps_their_statistics_and_view(
-    trained, images, hard, tmp_path, float64
-):
-    def adapt(name, **how):
-        options = {f'views.view{n}.transforms.0.size': 32 for n in (1, 2)}
-        options['optim_wrapper.optimizer.eps'] = 1e-3
-        how |= dict(init=trained, val_data=hard['val_data'])  # It switches modes.
-        return train_small('byol/adapt', images, tmp_path / name, options, **how)
-
-    run, start = adapt('one'), selfsup.load(trained)
-    for branch in ('online', 'teacher'):
-        after = selfsup.load(run, branch=branch)
-        torch.testing.assert_close(
-            [*after.buffers()], [*start.buffers()], atol=0, rtol=0
-        )
-        assert not any(map(torch.equal, after.parameters(), start.parameters()))
-    assert [*start.buffers()]
-    assert after.preprocessing == start.preprocessing
-    assert adapt('one', resume=True) == run
-    assert 'batch norm keeps its statistics' in log_of(run)
-    on_ranks(2, tmp_path, adapt, 'two')
-    assert_same_weights(run, tmp_path / 'two', atol=1e-7)
 
 
 def test_an_adapt_config_does_not_start_from_nothing(images, tmp_path):

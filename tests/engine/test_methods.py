@@ -60,6 +60,8 @@ CASES = {method: (f'{method}/tiny', {}) for method in METHODS} | {
         'swav/tiny',
         {'model.queue_size': 11, 'views.local': SMALL_CROPS['views.small']},
     ),
+    'distill': ('distill/tiny', {}),
+    'distill-patches': ('distill/resnet18', {'image_size': 64, 'views.image.fixed': 2}),
     'ibot-shared-head': ('ibot/vit_s', SMALL_VIEWS),
     'dinov2-long': ('dinov2/vit_l14_long', SMALL_VIEWS | {'model.koleo_group': 4}),
 }

@@ -24,6 +24,7 @@ from selfsup.transforms import Preprocess
 FORMAT = 'selfsup'
 VERSION = 1
 EMA_PREFIX = '_ema.'  # the key prefix of the EMA weights in a `state_dict`
+TRAINED_PREFIX = '_trained.'  # that of the backbone before `BlendHook` changed it
 _TASK_IN_INIT = re.compile(r'weights (?P<weights>\w+), for images (?P<images>\w+)')
 
 
@@ -122,8 +123,8 @@ def load_run_weights(
     """
     state = copy.copy(checkpoint['state_dict'])  # This keeps its `_metadata`.
     averages = strip_prefix(state, EMA_PREFIX)
-    for name in averages:
-        del state[EMA_PREFIX + name]
+    for name in [n for n in state if n.startswith((EMA_PREFIX, TRAINED_PREFIX))]:
+        del state[name]
     state.update(averages if averaged else {})
     load_strict(model, state, source)
 

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from selfsup.datasets.loader.neighbours import NeighbourGraph
 from selfsup.datasets.sources.base import ImageSource
 from selfsup.datasets.sources.skip_unreadable import ReadErrors, read_as, read_samples
 from selfsup.errors import Unreadable, UserError
+from selfsup.ops.seeds import seed_generators
 from selfsup.structures import ViewShape
 from selfsup.transforms import Preprocess
 
@@ -33,9 +35,11 @@ class SampleMaker:
         views: The shape of each view, by name.
         view_bytes: The total size of one image's views, before normalisation.
         fixed_size: Whether every batch has the same shapes.
+        neighbours: Chooses the image of `from_neighbour` views. Set by the engine.
     """
 
     fixed_size = True
+    neighbours: NeighbourGraph | None = None
 
     def __init__(
         self, dataset: ImageSource, make_views: Any, preprocess: Preprocess
@@ -66,10 +70,19 @@ class SampleMaker:
     def sample(self, index: int) -> Any:
         """Return the views of one image, or raise `Unreadable`."""
         boxes: dict[str, Any] = {}
+        image, neighbour = self._read(index, boxes), None
+        if self.neighbours:
+            other = self.neighbours.draw(index)
+            # Its own turn reports an unreadable neighbour.
+            with suppress(Unreadable):
+                neighbour = self._read(other, {}), other
+        return self.make_views(image, boxes, index, neighbour)
+
+    def _read(self, index: int, boxes: dict[str, Any]) -> np.ndarray:
         draw_boxes = partial(self.make_views.draw_boxes, boxes)
         image = read_as(self.reader, index, self.preprocess.conform, draw_boxes)
         image.flags.writeable = False  # All views start from it.
-        return self.make_views(image, boxes)
+        return image
 
     def seeded_sample(
         self, index: int, seed: int, errors: ReadErrors
@@ -80,10 +93,7 @@ class SampleMaker:
         chosen from `seed`. The returned index is then that of the replacement.
         """
         for attempt in range(_MAX_ATTEMPTS):
-            # Seed the global generators, which third-party transforms also use.
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed >> 32)
+            seed_generators(seed)
             try:
                 return index, self.sample(index)
             except Unreadable as error:

@@ -73,7 +73,7 @@ class TrainStream:
         num_workers: Worker processes per rank. 'auto' divides the node's cores among
             its ranks.
         cache_gb: Cache the decoded images in memory if they fit in this many GB per
-            node.
+            node. The outputs of frozen layers for fixed views may use the rest.
         max_unreadable: The fraction of unusable images above which the run stops.
     """
 
@@ -102,6 +102,7 @@ class TrainStream:
         budget = min(gather_objects(cache_budget(cache_gb)))
         needed = max(gather_objects(self.decoded_bytes))
         self.cached = needed <= budget
+        self.spare_cache_bytes = budget - needed if self.cached else budget
         if self.cached:
             size = cache_size(needed, len(self.dataset), budget)
             samples.reader = DecodedCache(self.dataset, size)

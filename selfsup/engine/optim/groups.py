@@ -1,12 +1,14 @@
 """Builds parameter groups, which hold only multipliers and flags."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from selfsup.distributed.fsdp import full_tensor
 from selfsup.engine.optim.paramwise import paramwise_settings
 from selfsup.errors import UserError, check_flag, check_range, construct
 
@@ -24,6 +26,9 @@ class ParamRule:
         max_ndim: Match parameters with at most this many dimensions. 1 selects biases
             and norm layers.
         lr_mult: The multiplier of the learning rate.
+        lr_by_rms: Also multiply the rate by the median RMS of the matching matrices at
+            the start. Adam's steps do not grow with the weights, whose size differs
+            tenfold between published networks.
         decay_mult: The multiplier of the weight decay.
         clip: Whether gradient clipping applies to them.
         adapt: Whether LARS adapts their learning rate.
@@ -36,6 +41,7 @@ class ParamRule:
     name: str | None = None
     max_ndim: int | None = None
     lr_mult: float | None = None
+    lr_by_rms: bool = False
     decay_mult: float | None = None
     clip: bool | None = None
     adapt: bool | None = None
@@ -43,6 +49,7 @@ class ParamRule:
     frozen_epochs: float | None = None
 
     def __post_init__(self) -> None:
+        check_flag('lr_by_rms', self.lr_by_rms)
         for key, value in self.settings().items():
             if isinstance(_DEFAULTS[key], bool):
                 check_flag(key, value)
@@ -90,8 +97,12 @@ def param_groups(
                 f'The rule {dict(options)} matches no trained parameter. Parameter '
                 f'names start with: {", ".join(modules)}.'
             )
+        values = rule.settings()
+        if rule.lr_by_rms and matched:
+            rms = _median_rms([trained[name] for name in matched])
+            values['lr_mult'] = values.get('lr_mult', 1.0) * rms
         for name in matched:
-            settings[name].update(rule.settings())
+            settings[name].update(values)
     for name, values in paramwise_settings(model, paramwise_cfg or {}).items():
         settings[name].update(construct(ParamRule, values, 'paramwise_cfg').settings())
     if layer_decay != 1:
@@ -103,3 +114,10 @@ def param_groups(
         group = groups.setdefault(tuple(values.values()), {**values, 'params': []})
         group['params'].append(trained[name])
     return list(groups.values())
+
+
+def _median_rms(parameters: Sequence[Tensor]) -> float:
+    matrices = [full_tensor(each.detach()) for each in parameters if each.ndim > 1]
+    if not matrices:
+        raise UserError('lr_by_rms needs a rule that matches some weight matrices.')
+    return statistics.median(float(each.square().mean().sqrt()) for each in matrices)

@@ -1,10 +1,10 @@
 """Low-shot accuracy of several encoders, on the same labels and the same images."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,8 +30,23 @@ from selfsup.models.encoder import Encoder
 
 SPLITS = 5
 L2 = 0.025  # not tuned, because tuning would use more labels than the shots
+TOO_EASY = 97  # percent; above it, too few mistakes are left to compare
 _SHOTS = (1, 2, 5, 10, 20)
 _MAX_CLASSES = 200  # The fitting time is quadratic in the number of classes.
+
+
+class Predictions(NamedTuple):
+    """An encoder's predictions. Each array has the shape (shots, splits, images).
+
+    Attributes:
+        classes: The predicted class.
+        confidence: Its probability.
+        hits: Whether it is right.
+    """
+
+    classes: np.ndarray
+    confidence: np.ndarray
+    hits: np.ndarray
 
 
 @dataclass
@@ -55,15 +70,15 @@ class LowShotSplit:
     halved: bool
     notes: list[str] = field(default_factory=list)
 
-    def hits(
+    def predict(
         self,
         encoder: Encoder,
         device: torch.device,
         precision: str,
         seed: int,
         **options: Any,
-    ) -> np.ndarray:
-        """Return a (shots, splits, images) bool array of correct top-1 predictions.
+    ) -> 'Predictions':
+        """Fit a classifier for each number of labels and each split, and apply it.
 
         Args:
             **options: Feature extraction options for the `LowShot` protocol.
@@ -73,25 +88,32 @@ class LowShotSplit:
         )
         task = Task(encoder, self.train, self.test, device, precision, seed)
         levels = protocol.run(task)['shots'].values()
-        return np.array(
-            [[split['hits'] for split in each['splits']] for each in levels]
+        classes, confidence = (
+            np.array([[split[key] for split in each['splits']] for each in levels])
+            for key in ('predicted', 'confidence')
         )
+        return Predictions(classes, confidence, classes == self.test.labels)
 
-    def rare_classes(self) -> list[str]:
-        """Return the classes with fewer training images than the largest of `shots`."""
+    def rare_classes(self, shots: int) -> list[str]:
+        """Return the classes with fewer than `shots` training images."""
         sizes = np.bincount(self.train.labels, minlength=len(self.train.classes))
-        return [self.train.classes[n] for n in np.flatnonzero(sizes < self.shots[-1])]
+        return [self.train.classes[n] for n in np.flatnonzero(sizes < shots)]
 
 
 class _PerImageLowShot(LowShot):
-    """A `LowShot` that allows small classes and records each image's correctness."""
+    """A `LowShot` that allows small classes and records each image's prediction."""
 
     def draw(self, train: ImageSource, amount: Any, seed: object) -> np.ndarray:
         return sample_per_class(train, amount, seed)
 
     def score_fit(self, fit: Fit, features: Tensor, labels: Tensor) -> Result:
         ranked = fit.predict(features)
-        return dict(score(ranked, labels), hits=(ranked[:, 0] == labels).numpy())
+        confidence = fit.predict(features, multi_label=True).softmax(1).amax(1)
+        return dict(
+            score(ranked, labels),
+            predicted=ranked[:, 0].numpy(),
+            confidence=confidence.numpy(),
+        )
 
 
 def accuracy_gain(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
@@ -105,6 +127,16 @@ def accuracy_gain(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
     by_split, by_image = gains.mean(1), gains.mean(0)
     variance = sum(part.var(ddof=1) / len(part) for part in (by_split, by_image))
     return float(gains.mean()), 2 * math.sqrt(variance)
+
+
+def deciding_level(hits: Sequence[np.ndarray]) -> int | None:
+    """Return the index of the most labels at which the task is not too easy, if any.
+
+    Args:
+        hits: The (shots, splits, images) bool array of each encoder to tell apart.
+    """
+    worst = np.min([each.mean((1, 2)) for each in hits], axis=0)
+    return max(np.flatnonzero(100 * worst < TOO_EASY).tolist(), default=None)
 
 
 def make_low_shot_split(
@@ -162,7 +194,7 @@ def make_low_shot_split(
     shots = [count for count in _SHOTS if count <= max(max_shots, 1)]
     test = sample(test, max_images, seed)
     split = LowShotSplit(train, test, shots, source, str(where), not bank, notes)
-    if rare := split.rare_classes():
+    if rare := split.rare_classes(shots[-1]):
         notes.append(
             f'{len(rare):,} class(es) have fewer than {shots[-1]} training images, '
             f'so they use all that they have: {format_examples(rare)}'

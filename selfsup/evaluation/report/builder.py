@@ -1,27 +1,22 @@
-"""Evaluate runs and their baselines, and assemble the report page."""
+"""Assemble the report: the verdict, the advice and the page."""
 
-import copy
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
-
-from selfsup.datasets import ImageSource
-from selfsup.engine.features import ExtractionOptions, FeatureExtractor
-from selfsup.engine.untrained_statistics import (
-    fit_statistics,
-    has_unfitted_statistics,
-    statistics_of,
+from selfsup.evaluation.report.accuracy import TOO_EASY, LowShotSplit, deciding_level
+from selfsup.evaluation.report.advice import Commands, next_steps, recommend
+from selfsup.evaluation.report.comparison import Comparison
+from selfsup.evaluation.report.entry import Entry
+from selfsup.evaluation.report.mistakes import (
+    class_accuracies,
+    confusions,
+    worst_mistakes,
 )
-from selfsup.evaluation.report.accuracy import LowShotSplit, accuracy_gain
-from selfsup.evaluation.report.page import colour, draw_curves, render
+from selfsup.evaluation.report.page import draw_curves, render
 from selfsup.evaluation.report.run import Run
 from selfsup.evaluation.report.structure import Structure
-from selfsup.evaluation.report.verdict import Finding, overall
-from selfsup.metrics.collapse import signs_of_collapse
-from selfsup.metrics.rank import effective_rank
+from selfsup.evaluation.report.verdict import overall
 from selfsup.models.encoder import Encoder
 from selfsup.visualization import charts
 
@@ -31,145 +26,135 @@ class ReportBuilder:
     """Scores and visualises encoders, and renders the results as one page.
 
     Attributes:
-        split: The images for low-shot accuracy, or None if there are no labels.
-        shown: The images for nearest neighbours, t-SNE, saliency and effective rank.
+        runs: The runs to report on, each against its own baseline.
+        others: Other encoders, by their WEIGHTS argument.
+        status: 'good', 'bad' or 'open'.
+        verdict: The sentence that opens the report.
+        advice: Sentences on which encoder to use.
+        steps: The (purpose, command) pairs to suggest.
     """
 
-    split: LowShotSplit | None
-    shown: ImageSource
-    extraction: ExtractionOptions
-    device: torch.device
-    precision: str
-    seed: int
-    _entries: list[dict[str, Any]] = field(default_factory=list)
-    _hits: dict[str, np.ndarray] = field(default_factory=dict)
+    comparison: Comparison
+    commands: Commands
+    runs: Sequence[Run]
+    others: Mapping[str, Encoder]
+    status: str = 'open'
+    verdict: str = ''
+    advice: list[str] = field(default_factory=list)
+    steps: list[tuple[str, str]] = field(default_factory=list)
+    _parts: list[dict[str, Any]] = field(default_factory=list)
 
-    def page(
-        self, runs: Sequence[Run], compared: Iterable[Encoder], notes: list[str]
-    ) -> tuple[str, bytes]:
-        """Return the verdict sentence and the HTML page.
-
-        Args:
-            runs: The runs to report on, each against its own baseline.
-            compared: Other encoders to include in the accuracy table.
-            notes: Messages to show below the verdict.
-        """
-        run_hits = [
-            self._add_entry(self._fit_if_needed(run.encoder), run.name) for run in runs
-        ]
-        findings, parts = [], []
-        for run, hits in zip(runs, run_hits, strict=True):
-            structure = Structure(self._extractor(run.encoder), self.shown, self.seed)
-            findings.append(
-                self._compare_with_baseline(run, hits, structure.rank, len(runs) > 1)
-            )
-            parts.append(
-                dict(
-                    run=run,
-                    verdict=findings[-1].verdict(self.split)[1],
-                    neighbours=structure.neighbours(),
-                    map=structure.map(),
-                    saliency=structure.saliency(),
-                )
-            )
-            run.encoder.cpu()
-        for encoder in compared:
-            self._add_entry(self._fit_if_needed(encoder), encoder.source)
-        status, verdict = overall(findings, self.split)
-        bars = [(entry['colour'], entry['scores']) for entry in self._entries]
-        return verdict, render(
-            status=status,
-            verdict=verdict,
+    def page(self, notes: Sequence[str]) -> bytes:
+        """Measure everything, and return the HTML page with `notes` near its top."""
+        comparison = self.comparison
+        if self.runs:
+            self._judge_runs()
+        for weights, encoder in self.others.items():
+            comparison.add(encoder, weights, weights)
+            if not self.runs:
+                self._add_part(weights, encoder)
+        if comparison.split:
+            accuracy = self._decide(comparison.split)
+        else:
+            accuracy = {}
+            self._advise_without_labels()
+        return render(
+            report=self,
             notes=notes,
-            split=self.split,
-            entries=self._entries,
-            chart=self.split and charts.error_bars(self.split.shots, bars),
-            curves=draw_curves(runs),
-            parts=parts,
-            shown=len(self.shown),
+            split=comparison.split,
+            entries=comparison.entries,
+            curves=draw_curves(self.runs),
+            parts=self._parts,
+            shown=len(comparison.shown),
+            device=comparison.device.type,
+            **accuracy,
         )
 
-    def _extractor(self, encoder: Encoder) -> FeatureExtractor:
-        return self.extraction.extractor(encoder, self.device, self.precision)
-
-    def _with_fitted_statistics(self, encoder: Encoder) -> Encoder:
-        """Return a copy with batch norm statistics estimated on the report's images."""
-        encoder = copy.deepcopy(encoder)
-        images = self.split.train if self.split else self.shown
-        view = self.extraction.test_view(encoder)
-        fit_statistics(encoder.backbone, images, view, self.device)
-        return encoder
-
-    def _fit_if_needed(self, encoder: Encoder) -> Encoder:
-        """Fit missing batch norm statistics, so that the comparison is fair."""
-        unfitted = has_unfitted_statistics(encoder.backbone)
-        return self._with_fitted_statistics(encoder) if unfitted else encoder
-
-    def _compare_with_baseline(
-        self, run: Run, hits: np.ndarray | None, rank: float, several_runs: bool
-    ) -> Finding:
-        """Compare a run with its baseline: its initial weights, or untrained ones."""
-        signs = signs_of_collapse({key: run.last(key) for key in run.curves})
-        activity = 'Training' if run.supervised else 'Pretraining'
-        finding = Finding(
-            run.name, activity, 'the same backbone untrained', signs, rank
-        )
-        suffix = f' ({run.name})' if several_runs else ''
-        baseline = self._fit_if_needed(run.untrained())
-        baseline_hits = self._add_entry(baseline, f'untrained{suffix}', 'untrained')
-        if (start := run.start()) is None:
-            finding.baseline = None
-            return finding
-        if run.start_name:
-            baseline = self._fit_if_needed(start)
-            finding.baseline = 'the weights that it started from'
-            baseline_hits = self._add_entry(
-                baseline, f'start: {run.start_name}', 'start'
+    def _add_part(self, name: str, encoder: Encoder, run: Run | None = None) -> float:
+        """Add an encoder's pictures to the page, and return its effective rank."""
+        comparison = self.comparison
+        extract = comparison.extractor(encoder)
+        structure = Structure(extract, comparison.shown, comparison.seed)
+        self._parts.append(
+            dict(
+                name=name,
+                run=run,
+                neighbours=structure.neighbours(),
+                map=structure.map(),
+                patches=structure.patch_pictures(),
             )
-        if self.split is None or hits is None or baseline_hits is None:
-            finding.baseline_rank = effective_rank(
-                self._extractor(baseline)(self.shown)
-            )
-            return finding
-        finding.hits = hits, baseline_hits
-        gain, error = accuracy_gain(hits[-1], baseline_hits[-1])
-        # Check whether batch norm statistics alone explain the difference. A drop
-        # below trained initial weights needs no check: it is real whatever its cause.
-        needs_check = gain > error or (gain < -error and baseline is not start)
-        if needs_check and statistics_of(start.backbone):
-            largest_shots = replace(self.split, shots=self.split.shots[-1:])
-            after, before = (
-                self._score(largest_shots, self._with_fitted_statistics(e))
-                for e in (run.encoder, start)
-            )
-            finding.with_equal_statistics = accuracy_gain(after[-1], before[-1])
-        return finding
-
-    def _score(self, split: LowShotSplit, encoder: Encoder) -> np.ndarray:
-        hits = split.hits(
-            encoder, self.device, self.precision, self.seed, **vars(self.extraction)
         )
         encoder.cpu()
-        return hits
+        return structure.rank
 
-    def _add_entry(
-        self, encoder: Encoder, name: str, role: str = ''
-    ) -> np.ndarray | None:
-        """Score an encoder, add it to the table, and return its hits.
+    def _judge_runs(self) -> None:
+        comparison, findings = self.comparison, []
+        entries = [comparison.add(run.encoder, run.name, run.name) for run in self.runs]
+        for run, entry in zip(self.runs, entries, strict=True):
+            rank = self._add_part(run.name, run.encoder, run)
+            suffix = f' ({run.name})' if len(self.runs) > 1 else ''
+            findings.append(comparison.judge(run, entry, rank, suffix))
+            self._parts[-1]['verdict'] = findings[-1].verdict(comparison.split)[1]
+            if run.blend and run.blend['fraction'] < 1:
+                self.advice.append(f'{run.name}: {run.blend["message"]}')
+        self.status, self.verdict = overall(findings, comparison.split)
 
-        Identical encoders with the same non-empty `role` share one row. Without labels,
-        it does nothing and returns None.
-        """
-        if self.split is None:
-            return None
-        key = f'{role or name} {encoder.fingerprint()} {encoder.preprocessing}'
-        if not (role and key in self._hits):
-            self._hits[key] = self._score(self.split, encoder)
-            entry = dict(
-                name=name,
-                scores=100 * self._hits[key].mean(2),
-                colour=colour(len(self._entries)),
-                picked=encoder.was_picked_on(self.split.source),
+    def _decide(self, split: LowShotSplit) -> dict[str, Any]:
+        """Choose the encoder to use, and return the page's values about accuracy."""
+        entries = self.comparison.entries
+        usable = [each for each in entries if each.weights]
+        baseline = self.comparison.baseline
+        rivals = [each for each in entries if each.weights or each is baseline]
+        found = deciding_level([each.predictions.hits for each in rivals])
+        level = len(split.shots) - 1 if found is None else found
+        chosen, reason = recommend(usable, level)
+        encoder, outlook = self.comparison.encoders[chosen], None
+        if self.runs:
+            self.advice.append(reason)
+        elif found is None:
+            self.verdict = (
+                'The task is too easy to tell: with any number of labels, every '
+                f'encoder scores {TOO_EASY}% or more. {reason}'
             )
-            self._entries.append(entry)
-        return self._hits[key]
+        else:
+            self.status, self.verdict = (
+                'good',
+                f'{reason} {_score(chosen, split, level)}',
+            )
+        if found is not None and chosen.weights in self.others:
+            self.advice.append(str(outlook := self.comparison.outlook(encoder)))
+        self.steps = next_steps(chosen, usable, outlook, self.commands)
+        hits = [each.predictions.hits[level] for each in entries]
+        view = self.comparison.extraction.test_view(encoder)
+        bars = [(each.colour, each.scores) for each in entries]
+        return dict(
+            chart=charts.error_bars(split.shots, bars),
+            reference=baseline or chosen,
+            chosen=chosen,
+            level=level,
+            classes=class_accuracies(split.test, hits, entries.index(chosen)),
+            confusions=confusions(split.test, chosen.predictions.classes[level]),
+            mistakes=worst_mistakes(split.test, chosen.predictions, level, view),
+        )
+
+    def _advise_without_labels(self) -> None:
+        if not self.runs:
+            self.verdict = (
+                'Accuracy was not measured because there are no labels, so it is open '
+                'which weights are best.'
+            )
+        for weights, encoder in self.others.items():
+            outlook = self.comparison.outlook(encoder)
+            self.advice.append(f'{weights}: {outlook}')
+            if outlook.safe_fraction:
+                self.steps.append((f'To adapt {weights}', self.commands.adapt(weights)))
+        names = [*(run.name for run in self.runs), *self.others]
+        purpose = 'To measure accuracy, sort 20 or more images per class into folders'
+        self.steps.append((purpose, self.commands.report(names)))
+
+
+def _score(entry: Entry, split: LowShotSplit, level: int) -> str:
+    return (
+        f'With {split.shots[level]} label(s) for each of {len(split.train.classes)} '
+        f"classes, a linear classifier's top-1 is {entry.scores[level].mean():.1f}%."
+    )

@@ -28,19 +28,14 @@ class Run:
         encoder: The checkpoint's encoder, from the requested `branch`.
         curves: The values of each logged scalar, by step.
         views: A JPEG of the first batch's augmented views, if the run saved one.
+        blend: The `fraction` and `message` of its `BlendHook`, once that has chosen.
         best: The `step` and `top1` of the best checkpoint, if the run kept one.
     """
 
     def __init__(self, work_dir: str | Path, branch: str | None) -> None:
         self.name, self.folder = str(work_dir), Path(work_dir).expanduser()
         if not (last := newest_checkpoint(self.folder)):
-            problem = (
-                'holds no checkpoint' if self.folder.is_dir() else 'is not a folder'
-            )
-            raise UserError(
-                f'{work_dir} {problem}. Pass the work dir of a run. To include other '
-                'WEIGHTS, use --compare.'
-            )
+            raise UserError(f'{work_dir} holds no checkpoint.')
         checkpoint = read_checkpoint(last)
         self.config, self.step = checkpoint['config'], checkpoint['step']
         self._task = checkpoint.get('task')
@@ -49,6 +44,7 @@ class Run:
         self.curves = _read_curves(self.folder)
         sheets = sorted(self.folder.glob(f'*/{VIEWS_FILE}'))
         self.views = sheets[-1].read_bytes() if sheets else None
+        self.blend = checkpoint.get('blend')
         self.best = None
         if (self.folder / BEST).is_file():
             best = read_checkpoint(self.folder / BEST)
@@ -85,13 +81,18 @@ class Run:
         return untrained(encoder.config, encoder.preprocessing, seed, 'untrained')
 
     def start(self) -> Encoder | None:
-        """Return the run's initial encoder, or None if its file is missing."""
+        """Return the run's initial encoder with the run's test view, if it is kept."""
         if not self.start_name:
             return self.untrained()
         if self.config['model'].get('frozen'):
             return self.encoder
-        path = self.folder / START
-        return read_weights(path) if path.is_file() else None
+        if not (path := self.folder / START).is_file():
+            return None
+        start, view = read_weights(path), self.encoder.preprocessing
+        keys = ('resize', 'crop', 'interpolation', 'squash')
+        geometry = {key: getattr(view, key) for key in keys}
+        start.preprocessing = start.preprocessing.changed(geometry)
+        return start
 
     def last(self, key: str) -> float | None:
         """Return the last logged value of a scalar, or None if it was never logged."""

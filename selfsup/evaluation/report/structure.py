@@ -1,4 +1,4 @@
-"""Visualise an encoder's features: nearest neighbours, t-SNE and saliency."""
+"""Visualise an encoder's features: nearest neighbours, t-SNE and patch features."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from selfsup.errors import UserError
 from selfsup.metrics.knn import nearest
 from selfsup.metrics.rank import effective_rank
 from selfsup.visualization import charts
-from selfsup.visualization.pictures import encode, overlay_heatmap
+from selfsup.visualization.pictures import encode, overlay_heatmap, patch_colours
 
 _QUERIES, _NEIGHBOURS = 6, 5
 
@@ -81,20 +81,26 @@ class Structure:
             chart=chart, legend=legend if self.images.classes else {}, others=others
         )
 
-    def saliency(self) -> list[tuple[bytes, bytes]]:
-        """Return JPEGs of each query image without and with its saliency map.
+    def patch_pictures(self) -> dict[str, list[bytes]]:
+        """Return JPEGs of the query images, their saliency and their patch features.
 
-        The list is empty if the backbone cannot produce saliency maps.
+        The result is empty if the backbone has no feature map with several positions.
         """
+        queries = Subset(self.images, self.queries)
         try:
-            maps = self.extract.saliency(Subset(self.images, self.queries)).numpy()
+            heats, maps = (
+                self.extract.saliency(queries),
+                self.extract.last_maps(queries),
+            )
         except UserError:
-            return []
-        pairs = zip(map(self._thumbnail, self.queries), maps, strict=True)
-        return [
-            (encode(image), encode(overlay_heatmap(image, heat)))
-            for image, heat in pairs
-        ]
+            return {}
+        images = [self._thumbnail(index) for index in self.queries]
+        rows = {
+            'An image': images,
+            'Its saliency': map(overlay_heatmap, images, heats.numpy()),
+            'Its patch features': patch_colours(maps.numpy(), *images[0].shape[:2]),
+        }
+        return {title: [*map(encode, row)] for title, row in rows.items()}
 
 
 def _tsne(features: Tensor, seed: int) -> np.ndarray:

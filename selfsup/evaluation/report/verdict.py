@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from selfsup.evaluation.report.accuracy import LowShotSplit, accuracy_gain
+from selfsup.evaluation.report.accuracy import (
+    TOO_EASY,
+    LowShotSplit,
+    accuracy_gain,
+    deciding_level,
+)
 
 _OUTCOMES = {
     1: ('good', 'helped'),
@@ -59,7 +64,14 @@ class Finding:
                 f'({self.baseline_rank:.0f} for {self.baseline}), and a collapse gives '
                 'about 1.'
             )
-        gain, error = accuracy_gain(*(hits[-1] for hits in self.hits))
+        if (level := deciding_level(self.hits)) is None and not collapse:
+            return 'open', (
+                f'The task is too easy to tell whether {self.what.lower()} helped: '
+                f'with any number of labels, both the run and {self.baseline} score '
+                f'{TOO_EASY}% or more.'
+            )
+        level = -1 if level is None else level
+        gain, error = accuracy_gain(*(hits[level] for hits in self.hits))
         sign, caveat = _clear_sign(gain, error), ''
         if (refit := self.with_equal_statistics) and _clear_sign(*refit) != sign:
             sign = 0
@@ -68,11 +80,13 @@ class Finding:
                 f'the difference is {refit[0]:+.1f} ± {refit[1]:.1f} points.'
             )
         status, outcome = _OUTCOMES[sign]
-        ours, theirs = (100 * hits[-1].mean() for hits in self.hits)
-        shots = split.shots[-1]
-        up_to = 'up to ' if split.rare_classes() else ''
+        ours, theirs = (100 * hits[level].mean() for hits in self.hits)
+        shots = split.shots[level]
+        up_to = 'up to ' if split.rare_classes(shots) else ''
         labels = 'labels' if shots > 1 else 'label'
         collapse_clause = f', and {collapse}' if collapse else ''
+        if shots < split.shots[-1]:
+            caveat += ' With more labels the task is too easy to tell.'
         return 'bad' if collapse else status, (
             f'{self.what} {outcome}: with {up_to}{shots} {labels} for each of '
             f"{len(split.train.classes)} classes, a linear classifier's top-1 is "

@@ -6,6 +6,7 @@ from selfsup.models.algorithms.byol import BYOL
 from selfsup.models.algorithms.classifier import Classifier
 from selfsup.models.algorithms.dino import DINO
 from selfsup.models.algorithms.dinov2 import DINOv2
+from selfsup.models.algorithms.distill import Distill
 from selfsup.models.algorithms.ibot import IBOT
 from selfsup.models.algorithms.lejepa import LeJEPA
 from selfsup.models.algorithms.mae import MAE
@@ -31,6 +32,7 @@ __all__ = [
     'BarlowTwins',
     'Classifier',
     'DINOv2',
+    'Distill',
     'LeJEPA',
     'MoCo',
     'MoCoV3',

@@ -15,7 +15,12 @@ from torch import Tensor, nn
 
 from selfsup.environment import prepare_mmpretrain
 from selfsup.errors import UserError, check_choice
-from selfsup.models.backbones.base import Backbone, outputs_of_patches, replace_hidden
+from selfsup.models.backbones.base import (
+    Backbone,
+    outputs_of_maps,
+    outputs_of_patches,
+    replace_hidden,
+)
 from selfsup.models.layers.drop_path import use_seeded_drop_path
 from selfsup.registry import MODELS
 from selfsup.structures import Mask
@@ -169,6 +174,17 @@ class TimmBackbone(Adapter):
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
+    def extract(
+        self, images: Tensor, outputs: Collection[str], mask: Mask | None = None
+    ) -> dict[str, Any]:
+        needs_both = 'pooled' in outputs and len(outputs) > 1
+        has_maps = hasattr(self.network, 'forward_intermediates')
+        if self.maskable or not (needs_both and has_maps):
+            return super().extract(images, outputs, mask)
+        last, maps = self.network.forward_intermediates(images, norm=True)
+        features = outputs_of_maps(self._keyed_maps(images, maps))
+        return dict(features, pooled=self.network.forward_head(last))
+
     def feature_maps(self, images: Tensor) -> dict[int, Tensor]:
         if self.maskable:
             return self.extract(images, ['maps'])['maps']
@@ -177,6 +193,9 @@ class TimmBackbone(Adapter):
         maps = self.network.forward_intermediates(
             images, norm=True, intermediates_only=True
         )
+        return self._keyed_maps(images, maps)
+
+    def _keyed_maps(self, images: Tensor, maps: Sequence[Tensor]) -> dict[int, Tensor]:
         if self.resizes_positions:  # The image may end with a part of a patch.
             return {self.patch_stride(): maps[-1]}
         return _by_stride(images, maps)

@@ -1,6 +1,7 @@
 """The base class of backbones."""
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfsup.errors import UserError
+from selfsup.errors import UserError, check_count
 from selfsup.models.layers.batch_norm import batch_norms, preserve_statistics
 from selfsup.registry import MODELS
 from selfsup.structures import Mask
@@ -35,6 +36,8 @@ class Backbone(nn.Module, ABC):
         can_recompute_blocks: Whether the backbone implements `recompute_blocks`.
         recompute_blocks: Whether to use activation checkpointing for each block. The
             engine sets it when one BN group would not fit in memory.
+        frozen_blocks: How many of the first blocks `train_last_blocks` has frozen.
+        can_split: Whether `forward_frozen` and `forward_trained` are defined.
     """
 
     in_channels: int | None = None
@@ -45,7 +48,10 @@ class Backbone(nn.Module, ABC):
     can_join_passes = False
     can_recompute_blocks = False
     recompute_blocks = False
+    frozen_blocks = 0
+    can_split = False
 
+    _frozen_layers: Collection[str] = ()  # names, since SyncBN replaces the layers
     _arguments: tuple[tuple, dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> 'Backbone':
@@ -127,12 +133,48 @@ class Backbone(nn.Module, ABC):
         """List the modules that the engine compiles separately."""
         return self.blocks()
 
+    def train_last_blocks(self, count: int | str) -> None:
+        """Freeze all layers before the last `count` blocks, and keep them in eval mode.
+
+        Args:
+            count: 'auto' is an eighth of the blocks, rounded up. It trains all of a
+                network that lists no blocks.
+        """
+        blocks = self.blocks()
+        if count == 'auto':
+            count = math.ceil(len(blocks) / 8)
+        else:
+            check_count("trained_blocks, unless it is 'auto' or None,", count)
+            if not blocks:
+                raise UserError(f'{type(self).__name__} has no blocks to freeze.')
+        assert isinstance(count, int)
+        if count >= len(blocks):
+            return
+        self.frozen_blocks, depths = len(blocks) - count, self.layer_decay_depths()
+        frozen = {p for name, p in self.named_parameters() if depths[name] > count}
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        layers = {m for block in blocks[: self.frozen_blocks] for m in block.modules()}
+        layers |= {m for m in batch_norms(self) if m.weight in frozen}
+        self._frozen_layers = [n for n, m in self.named_modules() if m in layers]
+        self.train(self.training)
+
+    def forward_frozen(self, images: Tensor) -> Tensor:
+        """Return the output of the last frozen block, with one row per image."""
+        raise NotImplementedError
+
+    def forward_trained(self, hidden: Tensor, images: Tensor) -> Tensor:
+        """Return the pooled feature of `images`, given their `forward_frozen`."""
+        raise NotImplementedError
+
     def train(self, mode: bool = True) -> 'Backbone':
         """Set the training mode. With `norm_eval`, BN layers stay in eval mode."""
         super().train(mode)
         if self.norm_eval:
             for layer in batch_norms(self):
                 layer.eval()
+        for name in self._frozen_layers:
+            self.get_submodule(name).training = False
         return self
 
     @contextmanager

@@ -72,6 +72,7 @@ class ResNet(ConvBackbone):
     dilated = False
     can_join_passes = True
     can_recompute_blocks = True
+    can_split = True
 
     def __init__(
         self,
@@ -169,10 +170,18 @@ class ResNet(ConvBackbone):
         return self._run(self.stem, self.conv1, self.bn1, self.maxpool, images)
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.forward_trained(self.forward_frozen(images), images)
+
+    def forward_frozen(self, images: Tensor) -> Tensor:
         x = self._stem(images)
-        for block in self.blocks():
-            x = self._run(block, x)
-        return x.mean((2, 3))
+        for block in self.blocks()[: self.frozen_blocks]:
+            x = block(x)
+        return x
+
+    def forward_trained(self, hidden: Tensor, images: Tensor) -> Tensor:
+        for block in self.blocks()[self.frozen_blocks :]:
+            hidden = self._run(block, hidden)
+        return hidden.mean((2, 3))
 
     def feature_maps(self, images: Tensor, stages: int = 4) -> dict[int, Tensor]:
         """Return the (N, C, H, W) outputs of the first `stages` stages, by stride."""

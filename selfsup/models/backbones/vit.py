@@ -77,6 +77,7 @@ class MaskedViT(Backbone):
     """
 
     maskable = True
+    can_split = True
     can_join_passes = True
     final_norm = 'ln1'
 
@@ -240,9 +241,30 @@ class MaskedViT(Backbone):
     def extract(
         self, images: Tensor, outputs: Collection[str], mask: Mask | None = None
     ) -> dict[str, Any]:
-        tokens, rotation = self.tokens(images, mask), self._rotation(images, mask)
+        return self._extract_from(0, self.tokens(images, mask), images, outputs, mask)
+
+    def forward_frozen(self, images: Tensor) -> Tensor:
+        tokens, rotation = self.tokens(images), self._rotation(images, None)
+        for block in self.blocks()[: self.frozen_blocks]:
+            tokens = block(tokens, rotation=rotation)
+        return tokens
+
+    def forward_trained(self, hidden: Tensor, images: Tensor) -> Tensor:
+        first = self.frozen_blocks
+        return self._extract_from(first, hidden, images, ['pooled'], None)['pooled']
+
+    def _extract_from(
+        self,
+        first: int,
+        tokens: Tensor,
+        images: Tensor,
+        outputs: Collection[str],
+        mask: Mask | None,
+    ) -> dict[str, Any]:
+        """Finish `extract`, given the input `tokens` of the block at index `first`."""
+        rotation = self._rotation(images, mask)
         only_pooled = set(outputs) == {'pooled'}
-        *earlier_blocks, last = self.layers
+        *earlier_blocks, last = self.blocks()[first:]
         for block in earlier_blocks:
             tokens = block(tokens, rotation=rotation)
         tokens = self.ln1(last(tokens, only_pooled and self.pool == 'cls', rotation))

@@ -1,0 +1,98 @@
+"""Which encoder a report recommends, and the command to run next."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from selfsup.engine.outlook import Outlook
+from selfsup.evaluation.report.entry import Entry
+
+# An encoder wins on speed if it is this many times as fast as the most accurate one,
+# not clearly worse, and at most this many points behind.
+_MUCH_FASTER, _MAX_POINTS_BEHIND = 1.5, 1.0
+
+
+@dataclass(frozen=True)
+class Commands:
+    """Builds shell commands for the data and the image size of a report.
+
+    Attributes:
+        images: The path of the images to pretrain on, or a placeholder.
+        data, val_data: The same for the labelled training and test images.
+        options: More arguments for every command.
+    """
+
+    images: str
+    data: str
+    val_data: str
+    options: Sequence[str]
+
+    def finetune(self, weights: str) -> str:
+        """Return the command that trains and scores a classifier."""
+        sets = ['--data', self.data, '--val-data', self.val_data]
+        return self._join('eval', 'finetune', weights, *sets)
+
+    def adapt(self, weights: str) -> str:
+        """Return the command that adapts `weights` to the images."""
+        return self._train('simclr/adapt', '--init', weights)
+
+    def distill(self, student: str, teacher: str) -> str:
+        """Return the command that teaches `student` the features of `teacher`."""
+        return self._train('distill/adapt', '--init', student, '--teacher', teacher)
+
+    def report(self, weights: Sequence[str]) -> str:
+        """Return the command that repeats a report with labels."""
+        return self._join('report', *weights, '--val-data', 'LABELLED')
+
+    def _train(self, *arguments: str) -> str:
+        return self._join('train', *arguments, '--data', self.images)
+
+    def _join(self, *arguments: str) -> str:
+        return shlex.join(['selfsup', *arguments, *self.options])
+
+
+def recommend(entries: Sequence[Entry], level: int) -> tuple[Entry, str]:
+    """Return the entry to use, and a sentence that says why.
+
+    Args:
+        entries: The candidates. Of equally accurate ones, the last is preferred.
+        level: The index of the number of labels that decides.
+    """
+    fair = [each for each in entries if not each.picked] or entries
+    best = max(reversed(fair), key=lambda each: each.scores[level].mean())
+    if not (others := [each for each in fair if each is not best]):
+        return best, f'Use {best.name}.'
+    for other in sorted(others, key=lambda each: -each.speed):
+        gain, error = best.gain_over(other, level)
+        ratio = other.speed / best.speed
+        if ratio >= _MUCH_FASTER and gain <= min(error, _MAX_POINTS_BEHIND):
+            return other, (
+                f'Use {other.name}: it is {ratio:.1f} times as fast as {best.name}, '
+                f'and about as accurate ({-gain:+.1f} ± {error:.1f} points).'
+            )
+    second = max(others, key=lambda each: each.scores[level].mean())
+    gain, error = best.gain_over(second, level)
+    how = 'more accurate than' if gain > error else 'at least as accurate here as'
+    return best, (
+        f'Use {best.name}: it is {how} {second.name} '
+        f'({gain:+.1f} ± {error:.1f} points).'
+    )
+
+
+def next_steps(
+    chosen: Entry, entries: Sequence[Entry], outlook: Outlook | None, commands: Commands
+) -> list[tuple[str, str]]:
+    """Return (purpose, command) pairs, the most useful one first.
+
+    Args:
+        outlook: That of `chosen`, if it has not been adapted to the images.
+    """
+    assert chosen.weights is not None
+    steps = [('To train a classifier', commands.finetune(chosen.weights))]
+    if outlook and outlook.safe_fraction:
+        steps.insert(0, ('To adapt it to your images', commands.adapt(chosen.weights)))
+    fastest = max(entries, key=lambda each: each.speed)
+    if fastest.weights and fastest.speed >= _MUCH_FASTER * chosen.speed:
+        command = commands.distill(fastest.weights, chosen.weights)
+        steps.append((f'To teach the faster {fastest.name}', command))
+    return steps
