@@ -1,7 +1,7 @@
 # Shared settings of the `adapt` recipes. The backbone comes from --init.
 _base_ = ['./imagenet.py', './runtime.py']
 
-trained_blocks = 'auto'
+trained_blocks = 1 / 8  # rounded up: 2 of a ViT-B's 12 blocks, or 1 of ResNet-18's 8
 # Re-estimating BN statistics on augmented views would undo much of the pretraining.
 norm_eval = True
 preprocess = dict(_delete_=True)  # Keep the preprocessing stored with the weights.
@@ -27,7 +27,7 @@ views = dict(
 neighbours = dict(k=10, hops=2, whitening=0.3)
 
 train_dataloader = dict(batch_size=64)
-train_cfg = dict(max_epochs=8)
+train_cfg = dict(max_epochs=6)
 
 optim_wrapper = dict(
     optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.04),

@@ -1,7 +1,8 @@
 # Distil --teacher into the pretrained --init weights, for 1,000 to 100,000 images.
 _base_ = ['../_base_/imagenet.py', '../_base_/runtime.py']
 
-model = dict(type='Distill', teacher=dict(type='FrozenEncoder', input_size='scaled'))
+model = dict(type='Distill', teacher=dict(type='FrozenEncoder', input_size='auto'))
+trained_blocks = 0.5
 preprocess = dict(_delete_=True)  # Keep the preprocessing stored with the weights.
 
 _view = [
@@ -18,7 +19,7 @@ optim_wrapper = dict(
     optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.04),
     param_rules=[
         dict(max_ndim=1, decay_mult=0),
-        dict(name='online.backbone', lr_mult=10, lr_by_rms=True),
+        dict(name='online.backbone', lr_mult=20, lr_by_rms=True),
     ],
     max_grad_norm=3.0,
 )

@@ -2,6 +2,7 @@
 _base_ = ['./adapt.py']
 
 model = dict(backbone=dict(type='ResNet', depth=18))
+trained_blocks = None
 views = dict(image=dict(fixed=None))  # A long run needs new crops.
 
 train_dataloader = dict(batch_size=256)

@@ -10,4 +10,4 @@ views = dict(_delete_=True, large=_base_.views.view2)
 train_dataloader = dict(
     sampler=dict(type='SlidingWindowSampler', window=1024, stride=128)
 )
-train_cfg = dict(max_epochs=16)  # each epoch sees one view per image
+train_cfg = dict(max_epochs=12)  # each epoch sees one view per image

@@ -16,7 +16,7 @@ from selfsup.structures import Mask, View
 from selfsup.transforms import Preprocess
 
 _USUAL_SIZE = 224
-_MIN_SCALED_SIZE = 98  # Below this, a ViT has too few patches to teach well.
+_MIN_AUTO_SIZE = 98  # Below this, a ViT has too few patches to teach well.
 
 
 @MODELS.register_module()
@@ -33,8 +33,8 @@ class FrozenEncoder(Branch):
         branch: Which network of a run to load, as in `selfsup.load`.
         input_size: The size in pixels to which a view of the run's test size is
             resized. Other views are resized by the same factor. Defaults to the test
-            crop size of the weights. 'scaled' is that for a run at 224 px, and changes
-            in proportion for other runs, but does not fall below 98 px.
+            crop size of the weights. 'auto' is the same, except that a run below 224 px
+            limits it to its own size, or to 98 px if that is more.
 
     Attributes:
         out_channels: The width of the pooled feature.
@@ -56,8 +56,8 @@ class FrozenEncoder(Branch):
         self._source = encoder.source
         self._fingerprint = torch.tensor(list(bytes.fromhex(encoder.fingerprint())))
         self._preprocess = encoder.preprocessing
-        if input_size not in (None, 'scaled'):
-            check_count("input_size, unless it is 'scaled',", input_size)
+        if input_size not in (None, 'auto'):
+            check_count("input_size, unless it is 'auto',", input_size)
         self._input_size: Any = input_size
         self.set_preprocess(self._preprocess)
         self.register_state_dict_post_hook(_drop_weights)
@@ -70,8 +70,8 @@ class FrozenEncoder(Branch):
         self.offset = nn.Buffer(offset[:, None, None], persistent=False)
         own, run = max(self._preprocess.shape), max(preprocess.shape)
         size = self._input_size or own
-        if size == 'scaled':
-            size = max(round(own * run / _USUAL_SIZE), min(own, _MIN_SCALED_SIZE))
+        if size == 'auto':
+            size = own if run >= _USUAL_SIZE else min(own, max(run, _MIN_AUTO_SIZE))
         self._scale = size / run
 
     def train(self, mode: bool = True) -> 'FrozenEncoder':

@@ -59,8 +59,8 @@ class Blends(Backbone):
         if not (first.can_split and first.frozen_blocks):
             return torch.cat([each(images) for each in self.members], dim=1)
         hidden = first.forward_frozen(images)
-        features = [each.forward_trained(hidden, images) for each in self.members]
-        return torch.cat(features, dim=1)
+        outputs = (m.extract_trained(hidden, images, ['pooled']) for m in self.members)
+        return torch.cat([each['pooled'] for each in outputs], dim=1)
 
 
 def labelled_sample(images: ImageSource, count: int) -> ImageSource | None:

@@ -99,10 +99,10 @@ def load_all_weights(algorithm: Algorithm, start: Encoder) -> None:
 
 
 def freeze_first_blocks(
-    algorithm: Algorithm, trained_blocks: int | str | None, pretrained: bool
+    algorithm: Algorithm, trained_blocks: float | None, pretrained: bool
 ) -> None:
-    """Apply a config's `trained_blocks`. Without initial weights, 'auto' trains all."""
-    if trained_blocks is None or (trained_blocks == 'auto' and not pretrained):
+    """Apply a config's `trained_blocks`. From scratch, a fraction trains all blocks."""
+    if trained_blocks is None or (isinstance(trained_blocks, float) and not pretrained):
         return
     if not pretrained:
         raise UserError(

@@ -38,11 +38,7 @@ def describe_run(setup: TrainSetup, start: Encoder | None = None) -> Iterator[st
         yield f'Start: the weights and normalisation of {start.source}'
     if frozen := (backbone := algorithm.online.backbone).frozen_blocks:
         trained = sum(p.numel() for p in backbone.parameters() if p.requires_grad)
-        blocks = len(backbone.blocks())
-        yield (
-            f'Trained: the last {blocks - frozen} of {blocks} blocks, with '
-            f'{trained / 1e6:.1f} M parameters'
-        )
+        yield f'Frozen: {frozen} block(s), leaving {trained / 1e6:.1f} M parameters'
     yield from _describe_data(setup)
     yield from _describe_batch(setup)
     yield from _describe_schedules(setup)

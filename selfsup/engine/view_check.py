@@ -1,8 +1,11 @@
 """Detects, before training, views that are too similar to learn from."""
 
+from itertools import chain
+
 import numpy as np
 
 from selfsup.datasets.loader.samples import SampleMaker
+from selfsup.structures import CROP_ID
 
 _IMAGES = 12
 # On photographs, the shipped recipes score below 0.2. Flips or colour jitter alone
@@ -14,18 +17,19 @@ def views_too_alike(samples: SampleMaker) -> str | None:
     """Return a warning if an image's views are nearly the same crop, or else None."""
     similarities, identical = [], True
     for index in samples.dataset.evenly_spaced(_IMAGES):
-        first, second = (
-            [
-                crop['img']
-                for crops in samples.seeded_sample(index, seed, {})[1].values()
-                for crop in crops
-            ]
+        (start, *_), others = (
+            list(chain(*samples.seeded_sample(index, seed, {})[1].values()))
             for seed in (2 * index, 2 * index + 1)
         )
-        if any(crop.shape != first[0].shape for crop in second):
+        # A fixed view draws the same crop again by chance.
+        first = start['img']
+        second = [x['img'] for x in others if x.get(CROP_ID, 0) != start.get(CROP_ID)]
+        if not second:
+            continue
+        if any(crop.shape != first.shape for crop in second):
             return None  # Views of different sizes are different enough.
-        identical &= all(np.array_equal(first[0], crop) for crop in second)
-        similarities.append(min(_similarity(first[0], crop) for crop in second))
+        identical &= all(np.array_equal(first, crop) for crop in second)
+        similarities.append(min(_similarity(first, crop) for crop in second))
     if not identical and np.median(similarities) < _MAX_SIMILARITY:
         return None
     how = 'identical' if identical else 'too alike: they differ only by flips or colour'

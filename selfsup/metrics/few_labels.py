@@ -28,7 +28,8 @@ def selection_score(features: Tensor, labels: Tensor) -> float:
     for _ in range(_DRAWS):
         known = torch.zeros(len(labels), dtype=torch.bool)
         for rows in members:
-            known[generator.permutation(rows)[: min(_SHOTS, len(rows) // 2)]] = True
+            drawn = generator.permutation(rows)[: min(_SHOTS, len(rows) // 2)]
+            known[torch.from_numpy(drawn)] = True
         (fit,) = solver.path(unit[known], labels[known], classes, [_L2])
         few_shot.append(_mean_recall(fit.predict(unit[~known])[:, 0], labels[~known]))
     knn = KNN(min(_NEIGHBOURS, len(labels) - 1))

@@ -200,10 +200,10 @@ class Branch(nn.Module):
     ) -> dict[str, Any]:
         """Run the backbone. With the crops' (N,) `ids`, the cache may be used."""
         backbone = self.backbone
-        if self.cache is None or ids is None or set(outputs) != {'pooled'}:
+        if self.cache is None or ids is None or 'maps' in outputs:
             return backbone.extract(images, outputs, mask)
         hidden = self.cache(backbone.forward_frozen, images, ids)
-        return {'pooled': backbone.forward_trained(hidden, images)}
+        return backbone.extract_trained(hidden, images, outputs)
 
     def _count_chunks(self, view: View) -> int:
         images = view.seeds.shape[1]

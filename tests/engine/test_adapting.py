@@ -81,6 +81,14 @@ def test_only_the_last_blocks_are_trained(name, images, tmp_path):
     assert len(state['optimizer']['state']) == len(trained) + len(neck)
 
 
+def test_a_module_without_blocks_trains_its_last_layers():
+    backbone = ModuleBackbone(
+        torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, 1) for _ in range(4)))
+    )
+    backbone.train_last_blocks(0.3)
+    assert [p.requires_grad for p in backbone.parameters()] == [False] * 4 + [True] * 4
+
+
 def test_random_blocks_are_not_frozen(images, tmp_path):
     with pytest.raises(UserError, match='leave the other blocks random'):
         train_small('simclr/adapt', images, tmp_path, {'trained_blocks': 1})

@@ -89,10 +89,10 @@ def test_timm_gives_pooled_and_patch_features_in_one_pass(name):
     torch.testing.assert_close(both['maps'], backbone.feature_maps(images))
 
 
-@pytest.mark.parametrize('run, teacher', [(224, 224), (112, 112), (32, 98), (448, 448)])
-def test_a_scaled_teacher_follows_the_image_size(run, teacher):
+@pytest.mark.parametrize('run, teacher', [(224, 224), (112, 112), (32, 98), (448, 224)])
+def test_the_teacher_shrinks_only_for_small_views(run, teacher):
     encoder = selfsup.load(torch.nn.Conv2d(3, 4, 1))
-    frozen = FrozenEncoder(encoder, input_size='scaled')
+    frozen = FrozenEncoder(encoder, input_size='auto')
     frozen.set_preprocess(Preprocess(run, run))
     assert frozen._converted(torch.zeros(1, 3, run, run)).shape[-1] == teacher
 

@@ -109,7 +109,7 @@ def _last_output(adapter: Any, images: torch.Tensor) -> torch.Tensor:
 def _config_text(backbone: dict, normalisation: dict, preprocess: Preprocess) -> str:
     """Return the text of the config that is stored in the checkpoint's `meta`."""
     preprocess.square_side('An OpenMMLab config')
-    resize = dict(type='ResizeEdge', scale=preprocess.resize)
+    resize: dict = dict(type='ResizeEdge', scale=preprocess.resize)
     if preprocess.squash:
         resize = dict(type='Resize', scale=(preprocess.resize, preprocess.resize))
     pipeline = [

@@ -1,5 +1,6 @@
 """The hook that keeps a run from ending below the weights that it started from."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +52,8 @@ class BlendHook(Hook):
         max_images: int = 1000,
         use_outlook: bool = True,
     ) -> None:
-        for fraction in fractions or [None]:
+        check_count('The number of fractions', len(fractions))
+        for fraction in fractions:
             check_range('Each of fractions', fraction, 0, 1)
         check_count('max_images', max_images, minimum=4)
         self.fractions, self.data = sorted(fractions), data
@@ -163,7 +165,8 @@ class BlendHook(Hook):
         encoder['branches']['trained'] = TRAINED_PREFIX
 
     def after_load_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
-        self._start = checkpoint.get('blend_start', {})
+        # A copy, since a memory-mapped tensor would keep a deleted file on disk.
+        self._start = copy.deepcopy(checkpoint.get('blend_start', {}))
         self._choice = checkpoint.get('blend', {})
         self._trained = strip_prefix(checkpoint['state_dict'], TRAINED_PREFIX)
 

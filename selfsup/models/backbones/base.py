@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class Backbone(nn.Module, ABC):
         recompute_blocks: Whether to use activation checkpointing for each block. The
             engine sets it when one BN group would not fit in memory.
         frozen_blocks: How many of the first blocks `train_last_blocks` has frozen.
-        can_split: Whether `forward_frozen` and `forward_trained` are defined.
+        can_split: Whether `forward_frozen` and `extract_trained` are defined.
     """
 
     in_channels: int | None = None
@@ -133,25 +134,28 @@ class Backbone(nn.Module, ABC):
         """List the modules that the engine compiles separately."""
         return self.blocks()
 
-    def train_last_blocks(self, count: int | str) -> None:
+    def train_last_blocks(self, count: float) -> None:
         """Freeze all layers before the last `count` blocks, and keep them in eval mode.
 
+        In a network that lists no blocks, each convolution or linear layer is one.
+
         Args:
-            count: 'auto' is an eighth of the blocks, rounded up. It trains all of a
-                network that lists no blocks.
+            count: A number of blocks, or a fraction of them, which is rounded up.
         """
-        blocks = self.blocks()
-        if count == 'auto':
-            count = math.ceil(len(blocks) / 8)
+        blocks = self.blocks() or [
+            m for m in self.modules() if isinstance(m, nn.Conv2d | nn.Linear)
+        ]
+        if isinstance(count, float) and 0 < count < 1:
+            count = math.ceil(count * len(blocks))
         else:
-            check_count("trained_blocks, unless it is 'auto' or None,", count)
-            if not blocks:
-                raise UserError(f'{type(self).__name__} has no blocks to freeze.')
-        assert isinstance(count, int)
+            check_count('trained_blocks, unless it is a fraction below 1,', count)
         if count >= len(blocks):
             return
-        self.frozen_blocks, depths = len(blocks) - count, self.layer_decay_depths()
-        frozen = {p for name, p in self.named_parameters() if depths[name] > count}
+        self.frozen_blocks = len(blocks) - int(count)
+        trained = {
+            p for each in blocks[self.frozen_blocks :] for p in each.parameters()
+        }
+        frozen = set(takewhile(lambda p: p not in trained, self.parameters()))
         for parameter in frozen:
             parameter.requires_grad_(False)
         layers = {m for block in blocks[: self.frozen_blocks] for m in block.modules()}
@@ -163,8 +167,10 @@ class Backbone(nn.Module, ABC):
         """Return the output of the last frozen block, with one row per image."""
         raise NotImplementedError
 
-    def forward_trained(self, hidden: Tensor, images: Tensor) -> Tensor:
-        """Return the pooled feature of `images`, given their `forward_frozen`."""
+    def extract_trained(
+        self, hidden: Tensor, images: Tensor, outputs: Collection[str]
+    ) -> dict[str, Any]:
+        """Like `extract`, given the images' `forward_frozen`. It gives no 'maps'."""
         raise NotImplementedError
 
     def train(self, mode: bool = True) -> 'Backbone':

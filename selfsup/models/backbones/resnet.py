@@ -1,6 +1,7 @@
 """ResNets with the depths and widths of the papers, from torchvision's blocks."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -170,7 +171,7 @@ class ResNet(ConvBackbone):
         return self._run(self.stem, self.conv1, self.bn1, self.maxpool, images)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.forward_trained(self.forward_frozen(images), images)
+        return self._last_map(self.forward_frozen(images)).mean((2, 3))
 
     def forward_frozen(self, images: Tensor) -> Tensor:
         x = self._stem(images)
@@ -178,10 +179,16 @@ class ResNet(ConvBackbone):
             x = block(x)
         return x
 
-    def forward_trained(self, hidden: Tensor, images: Tensor) -> Tensor:
+    def extract_trained(
+        self, hidden: Tensor, images: Tensor, outputs: Collection[str]
+    ) -> dict[str, Any]:
+        last = self._last_map(hidden)
+        return dict(pooled=last.mean((2, 3)), patches=last.flatten(2).mT)
+
+    def _last_map(self, hidden: Tensor) -> Tensor:
         for block in self.blocks()[self.frozen_blocks :]:
             hidden = self._run(block, hidden)
-        return hidden.mean((2, 3))
+        return hidden
 
     def feature_maps(self, images: Tensor, stages: int = 4) -> dict[int, Tensor]:
         """Return the (N, C, H, W) outputs of the first `stages` stages, by stride."""

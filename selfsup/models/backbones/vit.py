@@ -249,9 +249,10 @@ class MaskedViT(Backbone):
             tokens = block(tokens, rotation=rotation)
         return tokens
 
-    def forward_trained(self, hidden: Tensor, images: Tensor) -> Tensor:
-        first = self.frozen_blocks
-        return self._extract_from(first, hidden, images, ['pooled'], None)['pooled']
+    def extract_trained(
+        self, hidden: Tensor, images: Tensor, outputs: Collection[str]
+    ) -> dict[str, Any]:
+        return self._extract_from(self.frozen_blocks, hidden, images, outputs, None)
 
     def _extract_from(
         self,
