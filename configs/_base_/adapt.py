@@ -33,7 +33,7 @@ optim_wrapper = dict(
     optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.04),
     param_rules=[
         dict(max_ndim=1, decay_mult=0),
-        dict(name='online.backbone', lr_mult=20, lr_by_rms=True),
+        dict(name='online.backbone', lr_mult=3, lr_by_rms=True),
     ],
     max_grad_norm=3.0,
 )

@@ -183,6 +183,8 @@ class Benchmark:
                 command += ['--init', WEIGHTS[row.start], '--image-size', row.size]
             command += ['--teacher', WEIGHTS[row.teacher]] if row.teacher else []
             command += ['--epochs', row.epochs] if row.epochs else []
+            if seed:  # Only the first run is timed, and the monitor only logs.
+                command += ['--cfg-options', 'default_hooks.monitor=None']
         start = time.perf_counter()
         subprocess.run([*map(str, command)], check=True, stdout=sys.stderr)
         return time.perf_counter() - start
@@ -210,7 +212,9 @@ class Benchmark:
                 cell = f'{json.loads(start.read_text())[column]:.1f} → {cell}'
             cells.append(cell)
         seconds = (
-            '{seconds:.0f} on {cores}'.format(**runs[0]) if 'cores' in runs[0] else ''
+            '{seconds:.0f} on {cores} core(s)'.format(**runs[0])
+            if 'cores' in runs[0]
+            else ''
         )
         parts = [row.title, row.start, row.data, *cells, str(len(runs)), seconds]
         return f'| {" | ".join(parts)} |'
@@ -233,9 +237,7 @@ def main() -> None:
                 can_run = seed < row.seeds and (row.recipe != PEER or args.peer_python)
                 if can_run and re.search(args.only, row.name):
                     benchmark.measure(row, seed)
-    print(
-        '| Recipe | Start | Set | Five-shot top-1 | kNN top-1 | Seeds | Seconds, on cores |'
-    )
+    print('| Recipe | Start | Set | Five-shot top-1 | kNN top-1 | Seeds | Seconds |')
     print('|-|-|-|-|-|-|-|')
     print('\n'.join(filter(None, map(benchmark.line, rows()))))
 
