@@ -128,6 +128,7 @@ def report(
             'TRAIN' if is_one_set else _argument(data, 'TRAIN'),
             'VAL' if is_one_set else _argument(val_data, 'VAL'),
             ['--image-size', format_size(size)],
+            {run.name: branch for run in runs if branch},
         )
         comparison = Comparison(
             split, shown, extraction, pick_device(), precision, seed

@@ -49,14 +49,14 @@ class Blends(Backbone):
             with torch.random.fork_rng(devices=[]):
                 member = build_backbone(copy.deepcopy(backbone.to_config()))
             member.load_state_dict(blend_state(backbone, start, fraction))
-            member.frozen_blocks = backbone.frozen_blocks
+            member.frozen_blocks = backbone.frozen_blocks if backbone.can_split else 0
             self.members.append(member)
         self.layers = nn.ModuleList(self.members)
         self.out_channels = len(fractions) * backbone.out_channels
 
     def forward(self, images: Tensor) -> Tensor:
         first = self.members[0]
-        if not (first.can_split and first.frozen_blocks):
+        if not first.frozen_blocks:
             return torch.cat([each(images) for each in self.members], dim=1)
         hidden = first.forward_frozen(images)
         outputs = (m.extract_trained(hidden, images, ['pooled']) for m in self.members)

@@ -89,6 +89,13 @@ def test_a_module_without_blocks_trains_its_last_layers():
     assert [p.requires_grad for p in backbone.parameters()] == [False] * 4 + [True] * 4
 
 
+def test_a_first_layer_for_other_bands_is_trained():
+    backbone = build_backbone(BACKBONES['vit'] | dict(in_channels=5))
+    backbone.train_last_blocks(1)
+    assert backbone.patch_embed.projection.weight.requires_grad
+    assert not (backbone.pos_embed.requires_grad or backbone.can_split)
+
+
 def test_random_blocks_are_not_frozen(images, tmp_path):
     with pytest.raises(UserError, match='leave the other blocks random'):
         train_small('simclr/adapt', images, tmp_path, {'trained_blocks': 1})

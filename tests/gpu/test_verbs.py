@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from helpers import PROTOCOLS, quick_train
+from helpers import PROTOCOLS, quick_train, train_small
 
 import selfsup
 
@@ -51,3 +51,18 @@ def test_every_verb_runs(gpus, images, hard, tmp_path, monkeypatch):
             atol=1e-3,
         )
     )
+
+
+@pytest.mark.slow
+def test_adapting_and_distilling_run(gpus, hard, tmp_path, monkeypatch):
+    def check():
+        options = {'compile': False, 'model.backbone': {}}
+        how = dict(init='random:msn/tiny', image_size=32, epochs=1)
+        for data in (hard['data'], hard['data'] / 'red'):  # with and without labels
+            run = train_small('simclr/adapt', data, data.name, options, **how)
+            assert selfsup.load(run, branch='trained').out_channels
+        train_small('distill/adapt', hard['data'], 'small', options, teacher=run, **how)
+        assert 'Mistakes' in selfsup.report('small', **hard).read_text()
+
+    monkeypatch.chdir(tmp_path)
+    gpus.run(check)

@@ -1,7 +1,7 @@
 """Which encoder a report recommends, and the command to run next."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from selfsup.engine.outlook import Outlook
@@ -20,16 +20,20 @@ class Commands:
         images: The path of the images to pretrain on, or a placeholder.
         data, val_data: The same for the labelled training and test images.
         options: More arguments for every command.
+        branches: The `--branch` of each run for which the user chose one.
     """
 
     images: str
     data: str
     val_data: str
     options: Sequence[str]
+    branches: Mapping[str, str]
 
     def finetune(self, weights: str) -> str:
         """Return the command that trains and scores a classifier."""
         sets = ['--data', self.data, '--val-data', self.val_data]
+        if weights in self.branches:
+            sets += ['--branch', self.branches[weights]]
         return self._join('eval', 'finetune', weights, *sets)
 
     def adapt(self, weights: str) -> str:

@@ -20,6 +20,8 @@ from selfsup.evaluation.report.verdict import overall
 from selfsup.models.encoder import Encoder
 from selfsup.visualization import charts
 
+_PUBLIC_WEIGHTS = 'hf:facebook/dinov2-small'
+
 
 @dataclass
 class ReportBuilder:
@@ -108,22 +110,16 @@ class ReportBuilder:
         found = deciding_level([each.predictions.hits for each in rivals])
         level = len(split.shots) - 1 if found is None else found
         chosen, reason = recommend(usable, level)
-        encoder, outlook = self.comparison.encoders[chosen], None
-        if self.runs:
-            self.advice.append(reason)
-        elif found is None:
+        if not self.runs and found is None:
             self.verdict = (
                 'The task is too easy to tell: with any number of labels, every '
                 f'encoder scores {TOO_EASY}% or more. {reason}'
             )
-        else:
-            self.status, self.verdict = (
-                'good',
-                f'{reason} {_score(chosen, split, level)}',
-            )
-        if found is not None and chosen.weights in self.others:
-            self.advice.append(str(outlook := self.comparison.outlook(encoder)))
-        self.steps = next_steps(chosen, usable, outlook, self.commands)
+        elif not self.runs:
+            self.status = 'good'
+            self.verdict = f'{reason} {_score(chosen, split, level)}'
+        self._advise(chosen, reason, usable, found)
+        encoder = self.comparison.encoders[chosen]
         hits = [each.predictions.hits[level] for each in entries]
         view = self.comparison.extraction.test_view(encoder)
         bars = [(each.colour, each.scores) for each in entries]
@@ -136,6 +132,26 @@ class ReportBuilder:
             confusions=confusions(split.test, chosen.predictions.classes[level]),
             mistakes=worst_mistakes(split.test, chosen.predictions, level, view),
         )
+
+    def _advise(
+        self, chosen: Entry, reason: str, usable: Sequence[Entry], level: int | None
+    ) -> None:
+        """Set `advice` and `steps`. `level` is None if the task is too easy."""
+        comparison, outlook = self.comparison, None
+        untrained = comparison.baseline
+        if level is not None and untrained and not self.runs[0].start_name:
+            gain, error = chosen.gain_over(untrained, level)
+            if gain <= error:
+                self.advice.append('No weights here clearly beat an untrained network.')
+                command = self.commands.adapt(_PUBLIC_WEIGHTS)
+                self.steps = [('To start from public weights', command)]
+                return
+        if self.runs:
+            self.advice.append(reason)
+        if level is not None and chosen.weights in self.others:
+            outlook = comparison.outlook(comparison.encoders[chosen])
+            self.advice.append(str(outlook))
+        self.steps = next_steps(chosen, usable, outlook, self.commands)
 
     def _advise_without_labels(self) -> None:
         if not self.runs:

@@ -138,6 +138,8 @@ class Backbone(nn.Module, ABC):
         """Freeze all layers before the last `count` blocks, and keep them in eval mode.
 
         In a network that lists no blocks, each convolution or linear layer is one.
+        A first layer for other than grey or RGB images is not frozen, because `--init`
+        gives all its channels the same weights.
 
         Args:
             count: A number of blocks, or a fraction of them, which is rounded up.
@@ -156,6 +158,10 @@ class Backbone(nn.Module, ABC):
             p for each in blocks[self.frozen_blocks :] for p in each.parameters()
         }
         frozen = set(takewhile(lambda p: p not in trained, self.parameters()))
+        if self.in_channels not in (None, 1, 3):
+            filters = (p for p in self.parameters() if p.ndim == 4)
+            frozen.discard(next(filters, None))
+            self.can_split = False
         for parameter in frozen:
             parameter.requires_grad_(False)
         layers = {m for block in blocks[: self.frozen_blocks] for m in block.modules()}

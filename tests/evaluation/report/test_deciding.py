@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import write_classes
+from helpers import quick_train, write_classes
 from sklearn.metrics import confusion_matrix, recall_score
 
 import selfsup
@@ -104,3 +104,10 @@ def test_weights_without_labels_get_an_outlook(images, tmp_path):
     out = selfsup.report('random:byol/tiny', tmp_path / 'r.html', data=images / 'red')
     text = out.read_text()
     assert 'crops to their own image' in text and 'It cannot show' in text
+
+
+def test_a_run_that_learned_nothing_is_not_recommended(hard, tmp_path, capsys):
+    options = {'optim_wrapper.optimizer.lr': 0}
+    selfsup.report(quick_train(**hard, work_dir=tmp_path, options=options))
+    said = capsys.readouterr().out
+    assert 'clearly beat an untrained network' in said and 'Use /' not in said
