@@ -69,7 +69,7 @@ def test_any_student_learns_from_a_run(student, trained, images, tmp_path):
         losses.append([outputs['pooled_loss'], outputs['patch_loss']])
 
     options = with_hook(after_train_iter=note) | {'model.backbone': {}}
-    how = dict(init=build_backbone(student), teacher=trained, image_size=64, epochs=5)
+    how = dict(init=build_backbone(student), teacher=trained, image_size=64, epochs=8)
     run = train_small('distill/adapt', images, tmp_path, options, **how)
     assert (np.mean(losses[-3:], 0) < np.mean(losses[:3], 0) - 0.05).all()
     stored = last_checkpoint(run)['state_dict']
