@@ -1,5 +1,6 @@
 """Frozen blocks, fixed views, neighbours and blends: the parts of `adapt` recipes."""
 
+import json
 import shutil
 from collections import defaultdict
 
@@ -27,6 +28,7 @@ from selfsup import UserError
 from selfsup.engine.hooks import blend
 from selfsup.engine.optim.groups import param_groups
 from selfsup.engine.outlook import Outlook, measure_outlook
+from selfsup.evaluation.report.run import Run
 from selfsup.metrics.few_labels import selection_score
 from selfsup.metrics.neighbours import nearest_after_whitening
 from selfsup.models import ModuleBackbone
@@ -198,6 +200,25 @@ def test_the_second_view_is_of_a_similar_readable_image(tmp_path):
     table, broken = last_checkpoint(tmp_path / 'run')['neighbours'][:, 0], 16 + 3
     assert (table == torch.arange(24)).nonzero().tolist() == [[broken]]
     assert (table == broken).sum() == 1
+
+
+def test_two_clusters_are_no_collapse(tmp_path):
+    data = write_classes(tmp_path / 'data', 16, names=('blue', 'red'), lean=120)
+    options = {f'views.view{n}.transforms': VIEW for n in (1, 2)}
+    options |= {'default_hooks.collapse.interval': 5, 'model.neck.out_channels': 2}
+    start = ModuleBackbone(torch.nn.Conv2d(3, 8, 1))
+    folder = adapt(data, tmp_path / 'run', start, options, batch_size=32, epochs=20)
+    stored = last_checkpoint(folder)
+    rows = map(json.loads, next(folder.glob('*/vis_data/scalars.json')).open())
+    assert [x['embedding_rank'] for x in rows if 'embedding_rank' in x][-1] < 2
+    assert stored['expects_low_rank'] and 'COLLAPSE' not in log_of(folder)
+
+
+def test_a_report_ignores_a_low_rank_that_the_run_expects(images, tmp_path):
+    run = Run(adapt(images, tmp_path, start_of('vit')), None)
+    run.curves |= dict(embedding_rank={1: 1.0}, spread={1: 0.1})
+    (sign,) = run.signs_of_collapse()
+    assert 'spread' in sign
 
 
 def test_the_rate_follows_the_size_of_the_weights():

@@ -211,10 +211,9 @@ class Benchmark:
             if start.exists():
                 cell = f'{json.loads(start.read_text())[column]:.1f} → {cell}'
             cells.append(cell)
+        is_timed = self.file(row, 0).exists() and not row.source
         seconds = (
-            '{seconds:.0f} on {cores} core(s)'.format(**runs[0])
-            if 'cores' in runs[0]
-            else ''
+            '{seconds:.0f} on {cores} core(s)'.format(**runs[0]) if is_timed else ''
         )
         parts = [row.title, row.start, row.data, *cells, str(len(runs)), seconds]
         return f'| {" | ".join(parts)} |'

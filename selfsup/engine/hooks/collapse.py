@@ -111,6 +111,7 @@ class CollapseHook(Hook):
 
     def before_save_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
         checkpoint['collapse'] = self._signs
+        checkpoint['expects_low_rank'] = runner.algorithm.expects_low_rank
 
     def after_load_checkpoint(self, runner: SelfSupRunner, checkpoint: dict) -> None:
         self._signs = checkpoint.get('collapse', [])

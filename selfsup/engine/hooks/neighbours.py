@@ -40,6 +40,9 @@ class NeighbourHook(Hook):
         if runner.samples.neighbours is None and (start := runner.initial_encoder):
             table = self._search(runner, start)
             runner.samples.neighbours = NeighbourGraph(table, self.hops)
+        if runner.samples.neighbours:
+            # The embeddings form clusters, and two clusters lie along one direction.
+            runner.algorithm.expects_low_rank = True
 
     def _search(self, runner: SelfSupRunner, start: Encoder) -> np.ndarray:
         images, stream = runner.samples.dataset, runner.setup.stream

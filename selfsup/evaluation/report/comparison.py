@@ -24,7 +24,6 @@ from selfsup.evaluation.report.entry import Entry, measure_speed
 from selfsup.evaluation.report.page import colour
 from selfsup.evaluation.report.run import Run
 from selfsup.evaluation.report.verdict import Finding
-from selfsup.metrics.collapse import signs_of_collapse
 from selfsup.metrics.rank import effective_rank
 from selfsup.models.encoder import Encoder
 
@@ -95,7 +94,7 @@ class Comparison:
             rank: The effective rank of the run's features.
             suffix: Added to the name of the untrained entry.
         """
-        signs = signs_of_collapse({key: run.last(key) for key in run.curves})
+        signs = run.signs_of_collapse()
         activity = 'Training' if run.supervised else 'Pretraining'
         finding = Finding(
             run.name, activity, 'the same backbone untrained', signs, rank

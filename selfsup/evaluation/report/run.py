@@ -12,6 +12,7 @@ from selfsup.checkpoints.work_dir import BEST, START, newest_checkpoint
 from selfsup.engine.hooks.sample_views import VIEWS_FILE
 from selfsup.engine.initial_weights import initial_weights_of
 from selfsup.errors import UserError
+from selfsup.metrics.collapse import signs_of_collapse
 from selfsup.models.encoder import Encoder
 
 _PATH_SOURCES = ('ImageFolder', 'ImageList', 'ImageShards')
@@ -44,6 +45,7 @@ class Run:
         self.curves = _read_curves(self.folder)
         sheets = sorted(self.folder.glob(f'*/{VIEWS_FILE}'))
         self.views = sheets[-1].read_bytes() if sheets else None
+        self._expects_low_rank = checkpoint.get('expects_low_rank')
         self.blend = checkpoint.get('blend')
         self.best = None
         if (self.folder / BEST).is_file():
@@ -93,6 +95,12 @@ class Run:
         geometry = {key: getattr(view, key) for key in keys}
         start.preprocessing = start.preprocessing.changed(geometry)
         return start
+
+    def signs_of_collapse(self) -> list[str]:
+        """Describe each last logged scalar that indicates a collapse."""
+        ignored = {'embedding_rank'} if self._expects_low_rank else set()
+        keys = self.curves.keys() - ignored
+        return signs_of_collapse({key: self.last(key) for key in keys})
 
     def last(self, key: str) -> float | None:
         """Return the last logged value of a scalar, or None if it was never logged."""
