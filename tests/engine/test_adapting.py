@@ -211,7 +211,7 @@ def test_two_clusters_are_no_collapse(tmp_path):
     stored = last_checkpoint(folder)
     rows = map(json.loads, next(folder.glob('*/vis_data/scalars.json')).open())
     assert [x['embedding_rank'] for x in rows if 'embedding_rank' in x][-1] < 2
-    assert stored['expects_low_rank'] and 'COLLAPSE' not in log_of(folder)
+    assert stored['expects_low_rank'] and 'direction(s)' not in log_of(folder)
 
 
 def test_a_report_ignores_a_low_rank_that_the_run_expects(images, tmp_path):

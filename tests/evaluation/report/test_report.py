@@ -77,9 +77,9 @@ def test_chromium_draws_the_page(hostile, tmp_path):
     ]
     assert_names_are_text(Page(run(*browser, '--dump-dom', hostile.as_uri()).stdout))
     shot = tmp_path / 'shot.png'
-    run(*browser, '--window-size=1200,2400', f'--screenshot={shot}', hostile.as_uri())
+    run(*browser, '--window-size=1200,4000', f'--screenshot={shot}', hostile.as_uri())
     colourful = np.ptp(cv2.imread(str(shot)), axis=2) > 30
-    assert colourful.mean() > 0.1  # Broken images would leave it nearly grey.
+    assert colourful.sum() > 300_000  # Broken images would leave it nearly grey.
 
 
 def test_runs_stand_beside_their_start_and_other_weights(
