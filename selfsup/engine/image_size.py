@@ -9,7 +9,7 @@ from selfsup.errors import construct
 from selfsup.transforms import Preprocess
 
 
-def with_image_size(cfg: Config) -> Config:
+def apply_image_size(cfg: Config) -> Config:
     """Return `cfg` with the sizes that its `image_size` implies.
 
     Call it after the initial weights have set `preprocess`. Applying it twice changes

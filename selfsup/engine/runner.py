@@ -52,7 +52,7 @@ from selfsup.distributed.process_group import init_distributed
 from selfsup.engine.compiling import compiled
 from selfsup.engine.frozen_outputs import reusing_frozen_outputs
 from selfsup.engine.hook_builder import build_hook, build_hooks, check_hook
-from selfsup.engine.image_size import with_image_size
+from selfsup.engine.image_size import apply_image_size
 from selfsup.engine.initial_weights import (
     find_initial_encoder,
     freeze_first_blocks,
@@ -133,7 +133,7 @@ class SelfSupRunner(Runner):
         if cfg.randomness.get('seed', 0) is None:
             options['randomness.seed'] = self._draw_seed()
         user_options = _backbone_and_preprocess_options(overrides or {})
-        self.cfg = cfg = with_image_size(changed_config(cfg, options, user_options))
+        self.cfg = cfg = apply_image_size(changed_config(cfg, options, user_options))
         randomness = construct(Randomness, cfg.randomness, 'randomness')
         self._seed, self._deterministic = randomness.seed, randomness.deterministic
         if self._deterministic:  # cuBLAS reads this before its first matmul.

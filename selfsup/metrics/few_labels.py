@@ -31,12 +31,6 @@ def selection_score(features: Tensor, labels: Tensor) -> float:
             drawn = generator.permutation(rows)[: min(_SHOTS, len(rows) // 2)]
             known[torch.from_numpy(drawn)] = True
         (fit,) = solver.path(unit[known], labels[known], classes, [_L2])
-        few_shot.append(_mean_recall(fit.predict(unit[~known])[:, 0], labels[~known]))
-    knn = KNN(min(_NEIGHBOURS, len(labels) - 1))
-    votes = torch.cat(list(knn.votes(features, labels)))
-    return 50 * (statistics.fmean(few_shot) + _mean_recall(votes.argmax(1), labels))
-
-
-def _mean_recall(predicted: Tensor, labels: Tensor) -> float:
-    right = labels.bincount((predicted == labels).double())
-    return float((right / labels.bincount()).mean())
+        few_shot.append(fit.score(unit[~known], labels[~known])['mean_per_class'])
+    knn = KNN(min(_NEIGHBOURS, len(labels) - 1)).score(features, labels)
+    return (statistics.fmean(few_shot) + knn['mean_per_class']) / 2

@@ -89,7 +89,9 @@ class BlendHook(Hook):
         if not (self._start and self.is_last_train_iter(runner)):
             return
         with torch.compiler.set_stance('force_eager'):
-            self._choice = self._choose_by_labels(runner) or self._choose_blind(runner)
+            self._choice = self._choose_by_labels(
+                runner
+            ) or self._choose_without_labels(runner)
         fraction, backbone = (
             self._choice['fraction'],
             runner.algorithm.encoder().backbone,
@@ -109,7 +111,7 @@ class BlendHook(Hook):
         self._outlook = self._outlook or on_rank0_with_all_cores(measure)
         return self._outlook
 
-    def _choose_blind(self, runner: SelfSupRunner) -> dict[str, Any]:
+    def _choose_without_labels(self, runner: SelfSupRunner) -> dict[str, Any]:
         if not self.use_outlook:
             return _describe(1, 'There are no labels to check them with.')
         outlook = self._find_outlook(runner)

@@ -35,7 +35,6 @@ class Comparison:
     Attributes:
         split: The images for low-shot accuracy, or None if there are no labels.
         shown: The images for the measures and pictures that need no labels.
-        entries: The scored encoders, in the order in which they were added.
         encoders: The encoder of each entry.
         baseline: The baseline of the first run, if it was scored.
     """
@@ -46,10 +45,14 @@ class Comparison:
     device: torch.device
     precision: str
     seed: int
-    entries: list[Entry] = field(default_factory=list)
     encoders: dict[Entry, Encoder] = field(default_factory=dict)
     baseline: Entry | None = None
     _shared: dict[str, Entry] = field(default_factory=dict)
+
+    @property
+    def entries(self) -> list[Entry]:
+        """The scored encoders' entries, in the order in which they were added."""
+        return list(self.encoders)
 
     def extractor(self, encoder: Encoder) -> FeatureExtractor:
         """Return an extractor with the report's test view, device and precision."""
@@ -82,7 +85,6 @@ class Comparison:
             picked=encoder.was_picked_on(self.split.source),
             parameters=sum(each.numel() for each in encoder.parameters()),
         )
-        self.entries.append(entry)
         self.encoders[entry] = encoder
         return entry
 
