@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from selfsup.apis.check import check
     from selfsup.apis.config import write_config
     from selfsup.apis.convert import convert
+    from selfsup.apis.duplicates import duplicates
     from selfsup.apis.embed import embed
     from selfsup.apis.evaluate import evaluate
     from selfsup.apis.load import load
     from selfsup.apis.pack import pack
+    from selfsup.apis.predict import predict
     from selfsup.apis.report import report
     from selfsup.apis.test import test
     from selfsup.apis.train import train
@@ -23,10 +25,12 @@ __all__ = [
     'UserError',
     'check',
     'convert',
+    'duplicates',
     'embed',
     'evaluate',
     'load',
     'pack',
+    'predict',
     'report',
     'test',
     'train',

@@ -1,5 +1,6 @@
 """Safe output: inputs are never overwritten, and a crash leaves no partial file."""
 
+import csv
 import errno
 import fcntl
 import glob
@@ -10,7 +11,7 @@ import re
 import shutil
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from selfsup.errors import Stopped, UserError
 
 PARTIAL_SUFFIX = '.partial'
 WORK_DIR_MARK = '.selfsup_work_dir'
+_FORMULA = ('=', '+', '-', '@', '\t', '\r', '\n')
 # torch and safetensors raise their own error types when a write fails.
 _WRITE_FAILED = re.compile(
     r'file write failed|unexpected pos|iostream error|\(os error \d+\)'
@@ -46,6 +48,7 @@ def prepare_output(path: str | Path, suffix: str, inputs: Iterable[Any] = ()) ->
     if (source := _find_containing_input(path, inputs)) and (
         suffix == '.jpg'
         or (suffix == '.json' and path.exists() and not read_result(path))
+        or (suffix == '.csv' and path.exists() and not _is_own_table(path))
     ):
         raise UserError(
             f'Writing {path} would change {source}, which is an input. Pass another '
@@ -57,8 +60,16 @@ def prepare_output(path: str | Path, suffix: str, inputs: Iterable[Any] = ()) ->
     return path
 
 
+def _is_own_table(path: Path) -> bool:
+    """Return whether a CSV file is an output of `predict` or `duplicates`."""
+    with path.open('rb') as file:
+        return file.read(30).startswith((b'path,label,probability', b'group,path,'))
+
+
 def _filter_paths(inputs: Iterable[Any]) -> list[Path]:
-    paths = (value for value in inputs if isinstance(value, str | Path) and value)
+    groups = (each if isinstance(each, list | tuple) else [each] for each in inputs)
+    values = itertools.chain.from_iterable(groups)
+    paths = (value for value in values if isinstance(value, str | Path) and value)
     return [Path(value).expanduser() for value in paths]
 
 
@@ -151,6 +162,34 @@ def write_atomic(path: Path, contents: bytes) -> None:
     """Write `contents` to `path`, so that readers see all of it or none of it."""
     with atomic_path(path) as partial:
         partial.write_bytes(contents)
+
+
+@contextmanager
+def csv_writer(path: Path) -> Iterator[Callable[[Iterable[Any]], None]]:
+    """Yield a function that writes one row. The file appears when the block ends.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe in front.
+    """
+
+    def escaped(cell: Any) -> Any:
+        is_formula = isinstance(cell, str) and cell.lstrip(' ').startswith(_FORMULA)
+        return f"'{cell}" if is_formula else cell
+
+    with (
+        atomic_path(path) as partial,
+        partial.open(
+            'w', encoding='utf-8', errors='surrogateescape', newline=''
+        ) as file,
+    ):
+        writer = csv.writer(file)
+        yield lambda row: writer.writerow(map(escaped, row))
+
+
+def write_csv(path: Path, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Write a table with `csv_writer`."""
+    with csv_writer(path) as write_row:
+        for row in itertools.chain([header], rows):
+            write_row(row)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,16 @@ import numpy as np
 from mmengine.dist import get_rank, get_world_size
 
 from selfsup.apis.setup import build_runner
-from selfsup.config import ConfigLike
+from selfsup.config import ConfigLike, apply_options
 from selfsup.datasets.file_scan import FileScan, scan_files
 from selfsup.datasets.loader.neighbours import NeighbourGraph
+from selfsup.datasets.loader.workers import resolve_workers
+from selfsup.datasets.sources.in_memory import as_data
+from selfsup.datasets.splits import random_subset
 from selfsup.distributed.console import printable
 from selfsup.distributed.devices import explain_out_of_memory
 from selfsup.distributed.host_group import on_rank0
-from selfsup.distributed.process_group import process_group_scope
+from selfsup.distributed.process_group import distributed_context, process_group_scope
 from selfsup.engine import SelfSupRunner
 from selfsup.engine.batches import make_batch
 from selfsup.engine.forecast import Forecast, forecast
@@ -25,7 +28,8 @@ from selfsup.engine.hooks.sample_views import render_views
 from selfsup.engine.locations import data_roots
 from selfsup.engine.outlook import Outlook, measure_outlook
 from selfsup.engine.summary import describe_run
-from selfsup.errors import check_positive
+from selfsup.errors import UserError, check_choice, check_positive
+from selfsup.evaluation.near_copies import crossing_copies, describe_crossing
 from selfsup.fileio import prepare_output, write_atomic
 
 _MAX_LISTED_ERRORS = 20
@@ -42,7 +46,7 @@ _MONITORED_IMAGES = 32  # enough to run the monitor's code
 
 
 def check(
-    config: ConfigLike,
+    config: ConfigLike | None = None,
     *,
     out: str | Path = 'work_dirs/views.jpg',
     seconds: float = 40,
@@ -51,6 +55,9 @@ def check(
     **arguments: Any,
 ) -> dict[str, Any]:
     """Dry-run `train` with these arguments, and print the findings.
+
+    Without a config, check only `data` and `val_data`, and read all their images and
+    annotations. `cfg_options` then takes `num_workers` and the `data.*` of `transfer`.
 
     Args:
         out: A JPEG file to write a grid of augmented views to.
@@ -63,6 +70,8 @@ def check(
         The findings. `problems` lists what would stop the run on this machine.
     """
     check_positive('seconds', seconds)
+    if config is None:
+        return _check_data_alone(cfg_options, **arguments)
     with process_group_scope(), tempfile.TemporaryDirectory() as temp_dir:
         options = {**(cfg_options or {}), **_DRY_RUN_OPTIONS}
         runner = build_runner(config, options, imports, work_dir=temp_dir, **arguments)
@@ -77,6 +86,7 @@ def check(
         scan_args = (runner.preprocess.conform, stream.workers, 0.4 * seconds)
         scan = on_rank0(lambda: scan_files(stream.dataset, *scan_args))
         _print_lines(_describe_files(scan, runner))
+        crossing = on_rank0(lambda: _crossing(runner))
         batch = make_batch(stream.first_images(6), runner.preprocess, device)
         if get_rank() == 0:
             write_atomic(target, render_views(runner, batch))
@@ -101,6 +111,7 @@ def check(
         kinds=dict(scan.kinds),
         unreadable=[stream.dataset.path(index) for index in sorted(scan.errors)],
         val_images_in_data=validation.pretrained_on if validation else [],
+        near_copies=crossing,
         retrieval=outlook and outlook.retrieval,
         batch_size=batch_size,
         lr=setup.optim_wrapper.base['lr'],
@@ -113,6 +124,45 @@ def check(
         host_free_gb=estimate.host.free / 1e9,
         problems=problems,
     )
+
+
+def _check_data_alone(
+    cfg_options: Mapping[str, Any] | None,
+    data: Any = None,
+    val_data: Any = None,
+    **others: Any,
+) -> dict[str, Any]:
+    from selfsup.evaluation.data_check import (
+        check_data,  # It imports the detectors' readers.
+    )
+
+    if data is None or others:
+        raise UserError(
+            'Pass a CONFIG to check a run, or only --data and --val-data to check '
+            'those.'
+        )
+    options = apply_options(dict(data={}, num_workers='auto'), cfg_options)
+    for key in options:
+        check_choice('option', key, ['data', 'num_workers'])
+    with distributed_context():
+        sets = as_data(data, 'data'), as_data(val_data, 'val_data')
+        found = check_data(
+            *sets, options['data'], resolve_workers(options['num_workers'])
+        )
+        _print_lines(found.lines())
+    return dict(asdict(found), problems=[title for title, _ in found.problems()])
+
+
+def _crossing(runner: SelfSupRunner) -> list[tuple[str, str]]:
+    """Print and return the near-copies between samples of the two sets."""
+    if not (runner.val_loop and (val := runner.val_loop.images)):
+        return []
+    train, val = (
+        random_subset(x, _COMPARED_IMAGES) for x in (runner.samples.dataset, val)
+    )
+    pairs = crossing_copies(train, val, runner.setup.stream.workers)
+    _print_lines(describe_crossing(pairs, len(val)))
+    return pairs
 
 
 def _outlook(runner: SelfSupRunner) -> Outlook | None:

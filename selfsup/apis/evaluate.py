@@ -9,11 +9,13 @@ from mmengine.dist import get_rank
 from selfsup.apis.options import with_image_size
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.weights import Weights
+from selfsup.checkpoints.work_dir import check_no_pretraining_run
 from selfsup.config import import_modules, read_benchmark
 from selfsup.datasets.sources.in_memory import as_data
 from selfsup.distributed.process_group import distributed_context
 from selfsup.engine.settings import Randomness
 from selfsup.errors import UserError, construct
+from selfsup.evaluation.analysis import describe_model
 from selfsup.evaluation.protocols import Protocol, Task
 from selfsup.evaluation.protocols.dataset_layout import DatasetLayout
 from selfsup.evaluation.protocols.run import (
@@ -21,8 +23,9 @@ from selfsup.evaluation.protocols.run import (
     describe_sources,
     run_protocol,
 )
+from selfsup.evaluation.protocols.supervised import Supervised
 from selfsup.evaluation.protocols.training import Training
-from selfsup.evaluation.results import as_json, write_result
+from selfsup.evaluation.results import as_json, finish_work_dir, write_result
 from selfsup.fileio import check_work_dir, prepare_output
 from selfsup.ops.precision import resolve_precision
 from selfsup.sizes import Size
@@ -56,13 +59,15 @@ def evaluate(
     Args:
         protocol: A name in the registry `PROTOCOLS`, or a subclass of `Protocol`.
         data: Labelled training images, or the folder of `dataset`.
-        val_data: Labelled images to evaluate on.
+        val_data: Labelled images to evaluate on. Defaults to the validation split of
+            `data`, which is made if there is none.
         recipe: A file with the protocol's settings, or the name of a shipped one.
         dataset: A file that describes a public dataset, or the name of a shipped one.
         out: A JSON file to write the result to.
         compare: For `saliency`, the weights of the other encoder.
-        work_dir: For `linear` and `finetune`, the folder for checkpoints and logs.
-        resume: For `linear` and `finetune`, resume the run in `work_dir`.
+        work_dir: For `logistic`, `linear` and `finetune`, the folder for the model.
+        resume: For `linear` and `finetune`, resume the run in `work_dir`. With more
+            `epochs`, a finished run is trained longer.
         cfg_options: Overrides of the recipe. The named arguments take precedence.
 
     Returns:
@@ -75,10 +80,13 @@ def evaluate(
     cfg_options = with_image_size(cfg_options, image_size)
     evaluator = build_protocol(protocol, recipe, cfg_options, given)
     name = getattr(protocol, '__name__', protocol)
-    if (work_dir or resume) and not isinstance(evaluator, Training):
+    if work_dir and not isinstance(evaluator, Supervised):
         raise UserError(
-            f'{name} trains nothing, so it takes no --work-dir or --resume.'
+            f'{name} trains no model to keep, so it takes no --work-dir. Use logistic, '
+            'linear or finetune.'
         )
+    if resume and not isinstance(evaluator, Training):
+        raise UserError(f'{name} has no checkpoints, so it takes no --resume.')
     layout_options = read_benchmark('datasets', dataset, 'data set') if dataset else {}
     layout = construct(DatasetLayout, layout_options, 'dataset')
     inputs = (data, val_data, weights, compare)
@@ -88,9 +96,10 @@ def evaluate(
     folder = Path(work_dir).expanduser() if work_dir else None
     if folder:
         check_work_dir(folder, (data, val_data))
+        check_no_pretraining_run(folder)
 
     with distributed_context() as device:
-        splits = layout.open(evaluator, data, val_data)
+        splits, data, val_data = layout.open(evaluator, data, val_data, folder)
         task = Task(
             seed=Randomness(seed or 0).seed,
             **splits,
@@ -119,6 +128,11 @@ def evaluate(
             )
         )
         if get_rank() == 0:
-            print(f'{name}: {evaluator.summary(result)}\n{describe_sources(result)}')
+            summary = f'{name}: {evaluator.summary(result)}\n{describe_sources(result)}'
+            print(summary, *describe_model(result), sep='\n')
+            if 'model' in result:
+                finish_work_dir(result)
+            elif 'by_class' in result:
+                print('To keep the classifier for `selfsup predict`, pass --work-dir.')
         write_result(result, target)
     return result

@@ -8,6 +8,7 @@ from selfsup.checkpoints.weights import Weights, read_weights
 from selfsup.config import import_modules
 from selfsup.errors import UserError
 from selfsup.models.encoder import Encoder
+from selfsup.prediction.model_file import with_head
 from selfsup.sizes import Size
 
 
@@ -21,6 +22,9 @@ def load(
     backbone: nn.Module | None = None,
 ) -> Encoder:
     """Return the encoder in `weights`, on the CPU and in eval mode.
+
+    For a model from `eval` or `transfer` it is a `Predictor`, which also has `classes`
+    and `predict`.
 
     Args:
         weights: A work dir (for its last checkpoint), a checkpoint from selfsup or a
@@ -38,7 +42,7 @@ def load(
     encoder = read_weights(weights, branch, seed, backbone=backbone)
     if backbone is not None and backbone not in encoder.modules():
         raise UserError('Only a checkpoint of selfsup can be loaded into a backbone.')
+    encoder = with_head(encoder)
     if image_size is not None:
-        encoder.preprocessing = encoder.preprocessing.resized(image_size)
-        encoder.backbone.check_size(*encoder.preprocessing.shape)
+        encoder.set_image_size(image_size)
     return encoder

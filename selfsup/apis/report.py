@@ -13,10 +13,12 @@ from selfsup.checkpoints.weights import Weights
 from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.config import apply_options, import_modules
 from selfsup.datasets import ImageSource
+from selfsup.datasets.declared_splits import open_declared_splits
 from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.datasets.screening import format_examples, read_ids
+from selfsup.datasets.sources.archive_paths import data_exists
 from selfsup.datasets.sources.build import open_dataset
-from selfsup.datasets.sources.in_memory import as_data
+from selfsup.datasets.sources.in_memory import as_data, is_source_list
 from selfsup.datasets.sources.skip_unreadable import check_listing
 from selfsup.datasets.splits import random_subset, sample
 from selfsup.distributed.console import printable
@@ -30,12 +32,18 @@ from selfsup.errors import (
     construct,
     explain_dead_workers,
 )
+from selfsup.evaluation.near_copies import crossing_copies, describe_crossing
 from selfsup.evaluation.protocols.base import as_list
 from selfsup.evaluation.report.accuracy import LowShotSplit, make_low_shot_split
 from selfsup.evaluation.report.advice import Commands
 from selfsup.evaluation.report.builder import ReportBuilder
 from selfsup.evaluation.report.comparison import Comparison
 from selfsup.evaluation.report.run import Run
+from selfsup.evaluation.report.transfer_page import (
+    TransferRun,
+    transfer_page,
+    transfer_result,
+)
 from selfsup.fileio import prepare_output, unused_name, write_atomic
 from selfsup.models import Encoder
 from selfsup.sizes import Size, format_size
@@ -62,6 +70,8 @@ def report(
 
     Args:
         work_dirs: The work dir of each run to show. Other weights count as `compare`.
+            Work dirs of `transfer` are compared on their own task, unless there is
+            `data` or `val_data`. For one alone, a baseline is trained.
         out: The HTML file. Defaults to report.html in the first work dir, or else in
             `work_dirs`.
         data: Training images. Defaults to those that the first run trained on.
@@ -75,6 +85,9 @@ def report(
             'A report is made by one process. Run `selfsup report` without a launcher.'
         )
     import_modules(imports)
+    given = [*as_list(work_dirs), *as_list(compare)]
+    if given and all(map(transfer_result, given)) and data is None and val_data is None:
+        return _report_transfer([Path(each).expanduser() for each in given], out)
     data, val_data = as_data(data, 'data'), as_data(val_data, 'val_data')
     options = apply_options({}, with_image_size(cfg_options, image_size))
     max_images, seed = options.pop('max_images', _MAX_SCORED), Randomness(seed).seed
@@ -92,11 +105,10 @@ def report(
         data, val_data = _data_of(runs[0], data, val_data, notes)
     elif not (data or val_data):
         raise UserError(f'{compare[0]} holds no checkpoint of a run. Pass --data.')
-    is_partial, eval_data = bool(notes), val_data or data
+    is_partial = bool(notes)
     folder = runs[0].folder if runs else Path('work_dirs')
     target = prepare_output(out or folder / 'report.html', '.html')
-    source = open_dataset(eval_data)
-    train = open_dataset(data) if data and val_data else None
+    train, source, where = _open_sets(data, val_data)
     datasets = [train, source] if train else [source]
     notes += [
         n for each in datasets for n in check_listing(each, extraction.max_unreadable)
@@ -104,14 +116,15 @@ def report(
     with explain_dead_workers():
         others = _load_all(compare, datasets, extraction)
         encoders = {run.name: run.encoder for run in runs} | others
+        workers = resolve_workers(extraction.num_workers)
         size = _use_one_size(extraction, encoders, notes)
         screen = partial(extraction.screened, encoder=next(iter(encoders.values())))
         split, shown = None, screen(sample(source, min(_MAX_SHOWN, max_images), seed))
         if len(shown) < 2:
-            raise UserError(f'{eval_data} has one image. A report needs two or more.')
+            raise UserError(f'{where} has one image. A report needs two or more.')
         try:
             split = make_low_shot_split(
-                train, source, eval_data, max_images, seed, screen
+                train, source, where, max_images, seed, screen, workers, folder
             )
         except UserError as reason:
             if needs_labels:
@@ -119,14 +132,20 @@ def report(
             notes += [*shown.remarks(), f'{reason} Then pass that as --val-data.']
         if split:
             notes += split.notes
+            if train and not split.halved:
+                pairs = crossing_copies(
+                    random_subset(train, _MAX_COMPARED), split.test, workers
+                )
+                notes += describe_crossing(pairs, len(split.test))
             notes += filter(
                 None, (_overlap_note(run, split, extraction) for run in runs)
             )
         is_one_set = not val_data or bool(split and split.halved)
         commands = Commands(
-            _argument(data or val_data, 'IMAGES'),
-            'TRAIN' if is_one_set else _argument(data, 'TRAIN'),
-            'VAL' if is_one_set else _argument(val_data, 'VAL'),
+            _arguments('--data', data or val_data),
+            _arguments('--data', val_data or data)
+            if is_one_set
+            else [*_arguments('--data', data), *_arguments('--val-data', val_data)],
             ['--image-size', format_size(size)],
             {run.name: branch for run in runs if branch},
         )
@@ -142,6 +161,38 @@ def report(
     lines = [builder.verdict, *builder.advice, *notes, *steps, f'Wrote {target}']
     print(printable('\n'.join(lines)))
     return target
+
+
+def _report_transfer(folders: Sequence[Path], out: str | Path | None) -> Path:
+    from selfsup.evaluation.transfer import baseline  # torchvision is slow to import.
+
+    target = prepare_output(out or folders[0] / 'report.html', '.html')
+    results: list[Any] = list(map(transfer_result, folders))
+    runs = [
+        TransferRun(x['weights'], f, x) for f, x in zip(folders, results, strict=True)
+    ]
+    if is_alone := len(runs) == 1:
+        name, result = baseline.train_baseline(folders[0], results[0])
+        runs.append(TransferRun(name, folders[0] / baseline.FOLDER, result))
+    html, lines = transfer_page(runs, is_alone)
+    write_atomic(target, html)
+    print(printable('\n'.join([*lines, f'Wrote {target}'])))
+    return target
+
+
+def _open_sets(data: Any, val_data: Any) -> tuple[ImageSource | None, ImageSource, Any]:
+    """Return any training images, and the images to score with their name."""
+    train, val = open_declared_splits(data) if data else (None, None)
+    if val_data and not (val and val_data == data):
+        return train and train.images, open_dataset(val_data), val_data
+    assert train is not None
+    return (train.images, *val) if val else (None, *train)
+
+
+def _arguments(option: str, data: Any) -> list[str]:
+    """Return the command-line arguments that give `data`, or a placeholder for it."""
+    sources = data if is_source_list(data) else [data]
+    return [word for each in sources for word in (option, _argument(each, 'IMAGES'))]
 
 
 def _is_run(weights: Weights) -> bool:
@@ -197,8 +248,8 @@ def _use_one_size(
     return size
 
 
-def _if_present(path: str | None, option: str, notes: list[str]) -> str | None:
-    if path is None or Path(path).expanduser().exists():
+def _if_present(path: Any, option: str, notes: list[str]) -> Any:
+    if path is None or all(map(data_exists, as_list(path))):
         return path
     notes.append(f"The run's {option}, {path}, was not found. Pass {option} to use it.")
     return None
@@ -208,7 +259,7 @@ def _overlap_note(
     run: Run, split: LowShotSplit, extraction: ExtractionOptions
 ) -> str | None:
     """Return a note on how many evaluation images `run` was pretrained on, if any."""
-    if run.supervised or not (run.data and Path(run.data).expanduser().exists()):
+    if run.supervised or not (run.data and all(map(data_exists, as_list(run.data)))):
         return None
     images = open_dataset(run.data)
     subset = random_subset(images, _MAX_COMPARED)

@@ -7,7 +7,7 @@ from typing import Any
 from selfsup.checkpoints.weights import Weights
 from selfsup.config import ConfigLike, custom_imports, import_modules, load_config
 from selfsup.config.load import DATA_ROOT, changed_config
-from selfsup.datasets.sources.in_memory import as_data
+from selfsup.datasets.sources.in_memory import as_data, is_source_list
 from selfsup.engine import SelfSupRunner
 from selfsup.errors import UserError, check_subclass
 from selfsup.registry import RUNNERS, find_component
@@ -74,4 +74,6 @@ def absolute_data(data: Any, name: str) -> Any:
     """
     if isinstance(data, str | Path) and data:
         return str(Path(data).expanduser().absolute())
+    if is_source_list(data):
+        return [absolute_data(each, name) for each in data]
     return as_data(data, name)

@@ -45,17 +45,18 @@ def transfer(
 
     Args:
         config: A file, or the name of a config in configs/benchmarks/transfer.
-        data: A folder with a training split and an evaluation split.
+        data: A folder of annotated images. If it has no validation split, one is made.
         val_data: Another folder to evaluate on.
         out: A JSON file to write the result to.
         epochs: The length of the run, which replaces the config's number of steps.
         image_size: The short side of the test images. The training sizes are scaled in
             proportion. With a height and a width, the longer one limits the long side.
-        resume: Resume the run. If it has finished, only evaluate it.
+        resume: Resume the run. If it has finished, evaluate it, or train it longer if
+            `epochs` is larger.
 
     Returns:
         The scores, with a description of the config, weights and data. The result is
-        also saved in the work dir, with the checkpoint and images of a few predictions.
+        also saved in the work dir, with the model and pictures of its mistakes.
     """
     train_cfg = None if epochs is None else dict(_delete_=True, max_epochs=epochs)
     named = {

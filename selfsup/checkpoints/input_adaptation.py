@@ -192,6 +192,18 @@ def load_encoder_for(
         options = _untrained_options(sets, config, user_range, measure_range)
         return read_weights(weights, branch, seed, options)
     encoder = read_weights(weights, branch, seed)
+    check_images_suit(encoder, sets, changes, measure_range)
+    return encoder
+
+
+def check_images_suit(
+    encoder: Encoder, sets: Sequence[ImageSource], changes: Any, measure_range: bool
+) -> None:
+    """Check the images' channels and values, and set an 8-bit encoder's value range.
+
+    See `load_encoder_for` for the arguments.
+    """
+    user_range = changes.get('value_range') if isinstance(changes, Mapping) else None
     preprocess = encoder.preprocessing
     stats = _measure_all(sets, model_channels := len(preprocess.mean))
     image_channels = stats.channels if stats else 3
@@ -202,16 +214,15 @@ def load_encoder_for(
             '--init.'
         )
     if user_range or not stats or stats.eight_bit:
-        return encoder
+        return
     if not preprocess.eight_bit:
         _check_value_range(stats, preprocess, encoder.source)
-        return encoder
+        return
     low, high = (
         stats.value_range() if measure_range else _dtype_range(stats, encoder.source)
     )
     encoder.preprocessing = preprocess.changed(dict(value_range=(low, high)))
     print_notes(f'Using the value range {low} (black) to {high} (white).')
-    return encoder
 
 
 def _untrained_options(

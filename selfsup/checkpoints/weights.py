@@ -17,7 +17,7 @@ from selfsup.checkpoints.formats.selfsup import (
     read_checkpoint,
     restore_encoder,
 )
-from selfsup.checkpoints.work_dir import find_checkpoint, newest_checkpoint
+from selfsup.checkpoints.work_dir import find_checkpoint, model_in, newest_checkpoint
 from selfsup.config import check_backbone, custom_imports, load_config, values_of
 from selfsup.distributed.console import print_notes
 from selfsup.errors import UserError, construct
@@ -78,6 +78,7 @@ def read_weights(
         if scheme == 'hf' and name:
             return folders.read_hub(name)
         path, file_options = split_options(source)
+        path = model_in(path) or path
         if path.is_dir() and not newest_checkpoint(path):
             if (path / 'config.json').is_file() and not file_options:
                 return folders.read_folder(path, source)
@@ -115,7 +116,8 @@ def read_weights(
 def _encoder_of_module(module: nn.Module) -> Encoder:
     """Wrap a module as an `Encoder`, with the preprocessing that it declares."""
     if isinstance(module, Encoder):
-        module.run_checkpoint = None  # The weights may have changed since loading.
+        # The weights may have changed since loading.
+        module.run_checkpoint = module.model_file = None
         return module.eval()
     name = type(module).__name__
     with torch.random.fork_rng(devices=[]):

@@ -12,15 +12,18 @@ from typing import IO
 import torch
 
 from selfsup.checkpoints.formats.selfsup import (
+    is_intact,
     read_checkpoint,
     restore_encoder,
     write_encoder,
 )
 from selfsup.errors import UserError
-from selfsup.fileio import PARTIAL_SUFFIX, make_work_dir
+from selfsup.fileio import PARTIAL_SUFFIX, make_work_dir, read_result
 from selfsup.models.encoder import Encoder
 
 BEST = 'best.pth'  # the best kNN score on the run's validation images
+MODEL = 'model.pth'  # the model that `eval` or `transfer` has trained
+RESULT = 'result.json'  # its scores
 START = 'init.pth'  # the backbone that the run started from, if it was given one
 
 
@@ -43,6 +46,23 @@ def step_of(checkpoint: Path) -> int:
 def newest_checkpoint(work_dir: Path) -> Path | None:
     """Return the checkpoint with the highest step, or None if there is none."""
     return next(reversed(list_checkpoints(work_dir)), None)
+
+
+def model_in(work_dir: Path) -> Path | None:
+    """Return the model that `eval` or `transfer` has left in a work dir, if any."""
+    # A pretraining run's folder may hold an export with the same name.
+    is_ours = 'model' in (read_result(work_dir / RESULT) or ())
+    return work_dir / MODEL if is_ours and (work_dir / MODEL).is_file() else None
+
+
+def check_no_pretraining_run(work_dir: Path) -> None:
+    """Raise `UserError` if a model would hide a pretraining run in `work_dir`."""
+    if (
+        (newest := newest_checkpoint(work_dir))
+        and is_intact(newest)
+        and not read_checkpoint(newest).get('task')
+    ):
+        raise UserError(f'{work_dir} holds a pretraining run. Pass another --work-dir.')
 
 
 def resumable_checkpoints(work_dir: Path) -> list[Path]:

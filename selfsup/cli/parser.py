@@ -23,7 +23,7 @@ _FORMATS = (
 )
 
 
-_DATA = 'a folder of images, a list file or shards'
+_DATA = 'a folder of images, a list file, or tar, zip or parquet files'
 
 
 _CONFIG = (
@@ -47,11 +47,28 @@ class _StoreOnce(argparse.Action):
         self, parser: Any, namespace: Any, value: Any, option: Any = None
     ) -> None:
         if getattr(namespace, self.dest) not in (None, value):
-            raise UserError(
-                f'{option} was given twice. To use several folders, symlink them into '
-                'one folder or put their files in a list file.'
-            )
+            raise UserError(f'{option} was given twice, but takes one path here.')
         setattr(namespace, self.dest, value)
+
+
+class _StoreOneOrMore(argparse.Action):
+    """Stores a path, or a list of them if the option is repeated."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, value: Any, option: Any = None
+    ) -> None:
+        earlier = getattr(namespace, self.dest) or []
+        paths = [
+            *dict.fromkeys(
+                [*([earlier] if isinstance(earlier, str) else earlier), value]
+            )
+        ]
+        setattr(namespace, self.dest, paths if len(paths) > 1 else value)
+
+
+def _add_data(command: argparse.ArgumentParser, option: str, help: str) -> None:
+    help += '; repeat it for several sources'
+    command.add_argument(option, action=_StoreOneOrMore, metavar='PATH', help=help)
 
 
 def _add_path(command: argparse.ArgumentParser, option: str, **kwargs: Any) -> None:
@@ -64,9 +81,11 @@ def _add_run(
     command = commands.add_parser(name, parents=parents, help=summary)
     command.set_defaults(function=name)
     add = command.add_argument
-    add('config', metavar='CONFIG', help=_CONFIG)
-    _add_path(command, '--data', help=f'{_DATA}; labels are not needed')
-    _add_path(command, '--val-data', help='labelled images, for a kNN curve')
+    add(
+        'config', metavar='CONFIG', nargs='?' if name == 'check' else None, help=_CONFIG
+    )
+    _add_data(command, '--data', f'{_DATA}; labels are not needed')
+    _add_data(command, '--val-data', 'labelled images, for a kNN curve')
     add('--init', metavar='WEIGHTS', help=f'initial weights: {_WEIGHTS}')
     add('--teacher', metavar='WEIGHTS', help='for distill/*, the weights to learn from')
     return add
@@ -79,14 +98,19 @@ def _add_test(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     add = command.add_argument
     add('config', metavar='CONFIG', help=_CONFIG)
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
-    _add_path(command, '--data', help="labelled kNN images (default: the config's)")
-    _add_path(command, '--val-data', help="labelled test set (default: the config's)")
+    _add_data(command, '--data', "labelled kNN images (default: the config's)")
+    _add_data(command, '--val-data', "labelled test set (default: the config's)")
     add('--work-dir', metavar='DIR', help='where to keep the log')
     add('--out', metavar='F.json', help='output file for the metrics')
 
 
 def _add_check(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
-    add = _add_run(commands, parents, 'check', "test a run's data, memory and speed")
+    add = _add_run(
+        commands,
+        parents,
+        'check',
+        "test a dataset, or with a CONFIG a run's data, memory and speed",
+    )
     add('--out', metavar='F.jpg', help='image of sample views (default: in work_dirs)')
     add('--seconds', type=float, metavar='N', help='time to spend (default: 40)')
 
@@ -131,14 +155,59 @@ def _add_embed(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     )
 
 
+def _add_predict(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
+    command = commands.add_parser(
+        'predict', parents=parents, help='apply a trained model to images'
+    )
+    command.set_defaults(function='predict')
+    add = command.add_argument
+    add('model', metavar='MODEL', help='the work dir of `eval` or `transfer`')
+    add('path', metavar='PATH', help=f'an image, or {_DATA}')
+    add(
+        '--out',
+        required=True,
+        metavar='F.csv|F.json|DIR',
+        help='a folder for class or depth maps, and otherwise a file',
+    )
+    add('--overlays', metavar='DIR', help='also draw the predictions on the images')
+    add(
+        '--threshold',
+        type=float,
+        metavar='F',
+        help="the lowest confidence of a detection or tag (default: the model's)",
+    )
+
+
+def _add_duplicates(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
+    command = commands.add_parser(
+        'duplicates', parents=parents, help='list copies and near-copies of images'
+    )
+    command.set_defaults(function='duplicates')
+    add = command.add_argument
+    add('weights', metavar='WEIGHTS', help=_WEIGHTS)
+    add('path', metavar='PATH', help=_DATA)
+    add('--out', required=True, metavar='F.csv', help='F.jpg gets a contact sheet')
+    _add_data(command, '--against', 'list only copies between PATH and these images')
+    add(
+        '--min-similarity',
+        type=float,
+        metavar='F',
+        help='lower it to find looser matches (default: 0.97)',
+    )
+
+
 def _add_eval(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     command = commands.add_parser('eval', parents=parents, help='evaluate an encoder')
     command.set_defaults(function='evaluate')
     add = command.add_argument
     add('protocol', metavar='PROTOCOL', help=_PROTOCOLS)
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
-    _add_path(command, '--data', help='labelled training images')
-    _add_path(command, '--val-data', help='labelled images to evaluate on')
+    _add_data(command, '--data', 'labelled training images')
+    _add_data(
+        command,
+        '--val-data',
+        'labelled images to evaluate on (default: a split of --data)',
+    )
     add('--out', metavar='F.json', help='output file for the scores and settings')
     add('--recipe', metavar='NAME', help="a paper's settings, such as byol, or a file")
     add('--dataset', metavar='NAME', help='the public dataset in --data, e.g. food101')
@@ -155,8 +224,8 @@ def _add_report(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     add = command.add_argument
     add('work_dirs', nargs='*', metavar='WEIGHTS', help='work dirs, or other weights')
     add('--out', metavar='F.html', help='default: report.html in the first work dir')
-    _add_path(command, '--data', help="training images (default: the run's)")
-    _add_path(command, '--val-data', help="images to evaluate on (default: the run's)")
+    _add_data(command, '--data', "training images (default: the run's)")
+    _add_data(command, '--val-data', "images to evaluate on (default: the run's)")
     add(
         '--compare',
         nargs='+',
@@ -173,7 +242,7 @@ def _add_transfer(commands: Any, parents: list[argparse.ArgumentParser]) -> None
     add = command.add_argument
     add('config', metavar='CONFIG', help='a file, or a name such as small_detection')
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
-    _add_path(command, '--data', required=True, help='annotated images, in two splits')
+    _add_path(command, '--data', required=True, help='a folder of annotated images')
     _add_path(
         command, '--val-data', help='evaluate on this folder, not the second split'
     )
@@ -267,7 +336,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_eval(commands, [compute_args, branch_args, train_args])
     _add_transfer(commands, [compute_args, branch_args, train_args])
     _add_convert(commands, [config_args, branch_args])
+    _add_predict(commands, [compute_args])
     _add_report(commands, [compute_args, branch_args])
+    _add_duplicates(commands, [compute_args, branch_args])
     return parser
 
 

@@ -179,6 +179,8 @@ def _with_options(values: dict[str, Any], options: dict[str, Any]) -> dict[str, 
         options = {'train_cfg.max_iters': None} | options
     values = apply_options(values, options)
     dataset = values['train_dataloader']['dataset'] if DATA_ROOT in options else {}
+    if dataset.pop('datasets', None) is not None:  # --data replaces the sources.
+        dataset['type'] = 'ImageFolder'
     if dataset.get('data_root'):
         dataset['data_root'] = dataset['root']
     return values

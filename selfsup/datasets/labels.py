@@ -47,11 +47,14 @@ def match_classes(
 
     `where` names the training set in error messages.
     """
-    if scored.labels.ndim != train.labels.ndim:
+    if scored.labels.ndim > train.labels.ndim:
         raise UserError(
-            'Only one of the two datasets has several labels per image. Both must be '
-            'single-label, or both multi-label.'
+            f'The images to score have several labels each, but those of {where} have '
+            'one. Write both lists in the same form.'
         )
+    if scored.labels.ndim < train.labels.ndim:  # Each happens to have a single tag.
+        scored = copy.copy(scored)
+        scored.labels = scored.label_matrix()
     if missing := missing_classes(scored, train):
         raise UserError(
             f'{where} has no images of {len(missing)} class(es) that are to be scored: '

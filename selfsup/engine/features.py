@@ -61,9 +61,11 @@ class FeatureExtractor:
 
     Attributes:
         shows_progress: Whether to show a progress bar.
+        action: The first word of its text.
     """
 
     shows_progress = True
+    action = 'Embedding'
 
     def __init__(
         self,
@@ -101,15 +103,19 @@ class FeatureExtractor:
             return self._map(images, lambda x, _: self.backbone(x), then)
 
     def extract_readable(
-        self, images: ImageSource, max_unreadable: float
+        self,
+        images: ImageSource,
+        max_unreadable: float,
+        then: Callable[[Tensor], Tensor] | None = None,
     ) -> tuple[Tensor, ReadErrors]:
         """Return the (N, D) features of the readable images, and the others' errors.
 
         Args:
             max_unreadable: The largest allowed fraction of unreadable images.
+            then: As for calling the extractor.
         """
         errors: ReadErrors = {}
-        rows = self._map(images, lambda x, _: self.backbone(x), None, errors)
+        rows = self._map(images, lambda x, _: self.backbone(x), then, errors)
         check_usable(images, errors, max_unreadable)
         # Remove the unreadable rows in place, because a copy would double the memory.
         bounds = [*errors, len(images)] if get_rank() == 0 else []
@@ -258,7 +264,7 @@ class FeatureExtractor:
         pairs: Iterable[tuple[range, Any]] = zip(batch_indices, batches, strict=True)
         if self.shows_progress:
             pairs = progress_bar(
-                pairs, f'Embedding {len(images):,} images', len(batch_indices)
+                pairs, f'{self.action} {len(images):,} images', len(batch_indices)
             )
         for indices, (views, errors) in pairs:
             all_errors |= errors

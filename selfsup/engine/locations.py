@@ -10,7 +10,9 @@ from mmengine.config import Config
 from selfsup.checkpoints.work_dir import START, lock, save_initial_weights
 from selfsup.config import values_of
 from selfsup.datasets import ImageSource
+from selfsup.datasets.sources.archive_paths import data_exists
 from selfsup.datasets.sources.build import open_dataset
+from selfsup.datasets.sources.in_memory import is_source_list
 from selfsup.distributed.host_group import on_rank0
 from selfsup.distributed.job import claim_work_dir, job_ids
 from selfsup.errors import UserError
@@ -29,6 +31,8 @@ def work_dir_of(cfg: Config) -> Path:
 
 
 def _root_of(dataset: Any) -> Any:
+    if isinstance(dataset, Mapping) and 'datasets' in dataset:
+        return list(map(_root_of, dataset['datasets']))
     if isinstance(dataset, Mapping):
         return dataset.get('data_root') or dataset.get('root')
     return dataset
@@ -48,10 +52,12 @@ def open_train_data(cfg: Config) -> ImageSource:
     """
     root, _ = roots = data_roots(cfg)
     check_work_dir(work_dir_of(cfg), roots)
-    if isinstance(root, str | Path) and not (root and Path(root).expanduser().exists()):
-        raise UserError(
-            f'There is no data at {str(root)!r}. Pass --data with a folder of images.'
-        )
+    for each in root if is_source_list(root) else [root]:
+        if isinstance(each, str | Path) and not (each and data_exists(each)):
+            raise UserError(
+                f'There is no data at {str(each)!r}. Pass --data with a folder of '
+                'images.'
+            )
     return open_dataset(values_of(cfg)['train_dataloader'].get('dataset'))
 
 

@@ -59,6 +59,7 @@ _IGNORED_KEYS = frozenset(
         'work_dir',
     }
 )
+_LENGTH = 'train_cfg.max_epochs'
 _DEFAULT_SAMPLER = 'train_dataloader.sampler', dict(type='EpochSampler')
 _TOP_LEVEL_DEFAULTS = dict(accumulate=1, norm_eval=False)
 # The class that takes the options of each config section without a `type`.
@@ -105,7 +106,10 @@ def _normalize(value: Any) -> Any:
 
 def _flatten(value: Any, path: str = '') -> Iterator[tuple[str, Any]]:
     """Yield (dotted key, value) pairs, without defaults and ignored keys."""
-    if path in _IGNORED_KEYS or (path, value) == _DEFAULT_SAMPLER:
+    if (
+        re.sub(r'\.datasets\.\d+', '', path) in _IGNORED_KEYS
+        or (path, value) == _DEFAULT_SAMPLER
+    ):
         return
     if isinstance(value, Mapping):
         defaults = _defaults(value, path)
@@ -177,6 +181,8 @@ def check_same_recipe(
         The index in `some_images` of the one changed image, or None.
     """
     before, now = map(_recipe_of_run, (saved, current))
+    if _extends_finished_task(saved, before[_LENGTH], now[_LENGTH]):
+        before[_LENGTH] = now[_LENGTH]
     changes = [
         f'{key} was {_describe(before, key)} and is {_describe(now, key)}'
         for key in sorted(before.keys() | now.keys())
@@ -204,6 +210,15 @@ def check_same_recipe(
             'or start a new run in another --work-dir.'
         )
     return differing[0] if differing else None
+
+
+def _extends_finished_task(saved: Mapping[str, Any], before: float, now: float) -> bool:
+    """Return whether a finished `eval` or `transfer` run is given more epochs."""
+    per_epoch = (
+        saved['data']['images'] // saved['config']['train_dataloader']['batch_size']
+    )
+    is_finished = saved['step'] >= round(before * per_epoch)
+    return bool(saved.get('task')) and is_finished and now > before
 
 
 def _describe(recipe: Mapping[str, Any], key: str) -> str:

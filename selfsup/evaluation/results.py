@@ -1,14 +1,17 @@
 """Result helpers shared by `eval`, `test` and `transfer`."""
 
 import json
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mmengine.dist import get_rank
 
+from selfsup.checkpoints.work_dir import RESULT
 from selfsup.config import storable
-from selfsup.fileio import write_atomic
+from selfsup.evaluation.analysis import write_curve
+from selfsup.fileio import read_result, unused_name, write_atomic
 from selfsup.models import Encoder
 from selfsup.version import __version__
 
@@ -34,3 +37,32 @@ def write_result(result: Mapping[str, Any], *paths: Path | None) -> None:
     if get_rank() == 0:
         for path in filter(None, paths):
             write_atomic(path, text.encode())
+
+
+def finish_work_dir(result: Mapping[str, Any]) -> None:
+    """On rank 0, write a model's result to its work dir, and print what is there.
+
+    An earlier result for other images or settings is kept under a new name.
+    """
+    if get_rank():
+        return
+    path = (folder := Path(result['work_dir'])) / RESULT
+    if (earlier := read_result(path)) and any(
+        earlier[key] != result[key]
+        for key in ('val_data', 'settings', 'weights_fingerprint')
+    ):
+        print(f'The earlier result was moved to {path.rename(unused_name(path))}')
+    write_result(result, path)
+    if 'validation' in result:
+        write_curve(folder, result['validation'])
+    command = predict_command(folder, result['metric'])
+    print(
+        f'The model, its scores and its worst mistakes are in {folder}. To use it:\n  '
+        f'{command}'
+    )
+
+
+def predict_command(work_dir: Path, metric: str) -> str:
+    """Return the command that applies the model of a task with this main metric."""
+    out = 'maps' if metric in ('mIoU', 'delta1') else 'predictions.csv'
+    return shlex.join(['selfsup', 'predict', str(work_dir), 'IMAGES', '--out', out])

@@ -12,7 +12,7 @@ from torch import Tensor
 
 Scores = dict[str, float]
 SINGLE_LABEL_METRICS = ('top1', 'top5', 'mean_per_class')
-MULTI_LABEL_METRICS = ('mAP',)
+MULTI_LABEL_METRICS = ('mAP', 'mAP_11_points')
 
 
 def predict(logits: Tensor, multi_label: bool = False) -> Tensor:
@@ -32,13 +32,12 @@ def score(predictions: Tensor, labels: Tensor) -> Scores:
     """Score the output of `predict` against the labels.
 
     Returns:
-        `mAP` for multi-label data, otherwise `top1`, `top5` and `mean_per_class`.
+        `mAP` and `mAP_11_points` for multi-label data, otherwise `top1`, `top5` and
+            `mean_per_class`.
     """
     if labels.ndim == 2:
-        present = (labels == 1).any(0)
-        pairs = zip(predictions.T[present], labels.T[present], strict=True)
-        class_aps = [eleven_point_precision(p[t >= 0], t[t >= 0]) for p, t in pairs]
-        return {'mAP': 100 * float(np.mean(class_aps))}
+        means = np.mean(list(class_precisions(predictions, labels).values()), 0)
+        return dict(zip(MULTI_LABEL_METRICS, means.tolist(), strict=True))
     hits = predictions == labels[:, None]
     counts = labels.bincount()
     recalls = (labels.bincount(hits[:, 0].double()) / counts)[counts > 0]
@@ -48,13 +47,26 @@ def score(predictions: Tensor, labels: Tensor) -> Scores:
     }
 
 
-def eleven_point_precision(confidence: Tensor, present: Tensor) -> float:
-    """Return the VOC 2007 AP of one class, from (N,) confidences and 0/1 labels."""
+def class_precisions(confidences: Tensor, labels: Tensor) -> dict[int, list[float]]:
+    """Return the AP and VOC 2007's 11-point AP of each class that is present.
+
+    Both arguments are (N, C).
+    """
     from sklearn.metrics import precision_recall_curve  # slow to import
 
-    precision, recall, _ = precision_recall_curve(present, confidence)
-    # Drop the last point, which is the threshold at which nothing is predicted.
-    return eleven_point_mean(precision[:-1], recall[:-1])
+    scores = {}
+    for index in (labels == 1).any(0).nonzero()[:, 0].tolist():
+        counted = labels[:, index] >= 0
+        precision, recall, _ = precision_recall_curve(
+            labels[counted, index], confidences[counted, index]
+        )
+        # The last point is the threshold at which nothing is predicted.
+        area = float(-np.diff(recall) @ precision[:-1])
+        scores[index] = [
+            100 * area,
+            100 * eleven_point_mean(precision[:-1], recall[:-1]),
+        ]
+    return scores
 
 
 def eleven_point_mean(precision: np.ndarray, recall: np.ndarray) -> float:

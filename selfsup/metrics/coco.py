@@ -13,8 +13,10 @@ _DEFAULT_MAX_DETECTIONS = 100
 
 def coco_scores(
     found: Objects, truths: Objects, sizes: np.ndarray, kind: str
-) -> dict[str, float | None]:
+) -> dict[str, Any]:
     """Return AP, AP50, AP75 and AP by object size, or None where there is no object.
+
+    `AP50_by_class` is keyed by category id.
 
     All detections count: there is no limit per image. The evaluator loops over every
     (image, class) pair, so it is run on one class at a time, with only the images where
@@ -29,19 +31,23 @@ def coco_scores(
     counts = Counter(each['image_id'] for each in found)
     max_detections = max([_DEFAULT_MAX_DETECTIONS, *counts.values()])
     detections = _by_class(found)
-    tables = [
-        _precision(detections[label], objects, sizes, kind, max_detections)
+    tables = {
+        label: _precision(detections[label], objects, sizes, kind, max_detections)
         for label, objects in _by_class(truths).items()
-    ]
+    }
     # (classes, IoU thresholds, recalls, areas), with −1 where there is no object
-    table = np.array(tables).reshape(-1, 10, 101, 4)
+    table = np.array(list(tables.values())).reshape(-1, 10, 101, 4)
     parts = dict(AP=table[..., 0], AP50=table[:, 0, :, 0], AP75=table[:, 5, :, 0])
     for area, name in enumerate(('small', 'medium', 'large'), 1):
         parts[f'AP_{name}'] = table[..., area]
-    return {
-        name: 100 * float(part[part >= 0].mean()) if (part >= 0).any() else None
-        for name, part in parts.items()
-    }
+    by_class = {label: _mean(each[0, :, 0]) for label, each in sorted(tables.items())}
+    return dict(
+        {name: _mean(part) for name, part in parts.items()}, AP50_by_class=by_class
+    )
+
+
+def _mean(part: np.ndarray) -> float | None:
+    return 100 * float(part[part >= 0].mean()) if (part >= 0).any() else None
 
 
 def _by_class(objects: Iterable[dict[str, Any]]) -> dict[int, Objects]:

@@ -42,7 +42,7 @@ def voc_scores(
             under the precision-recall curve.
     """
     outcomes = np.concatenate(
-        [_match(*pair) for pair in zip(found, truths, strict=True)]
+        [match(*pair) for pair in zip(found, truths, strict=True)]
     )
     labels, confidences = (np.concatenate([each[n] for each in found]) for n in (1, 2))
     order = np.argsort(-confidences, kind='stable')
@@ -65,7 +65,7 @@ def voc_scores(
     )
 
 
-def _match(detections: Boxes, truth: Boxes) -> np.ndarray:
+def match(detections: Boxes, truth: Boxes) -> np.ndarray:
     """Match the N detections of one image to its ground truth.
 
     Returns:

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,12 @@ from torch import Tensor, nn
 
 from selfsup.datasets import ImageSource
 from selfsup.datasets.io.bands import as_image
-from selfsup.datasets.io.decode import from_pillow, has_alpha_band, read_image
+from selfsup.datasets.io.decode import (
+    MaxDownscale,
+    from_pillow,
+    has_alpha_band,
+    read_image,
+)
 from selfsup.errors import InvalidPixels, UserError
 from selfsup.models.backbones import Backbone
 from selfsup.transforms import Preprocess
@@ -31,14 +36,16 @@ class Encoder(nn.Module):
         imports: The modules that register the backbone, if it is a custom one.
         picked_on: For the best checkpoint of a run, describes the validation images
             that were used to select it.
-        trained_on: The folder of the training images, if it is known.
+        trained_on: The folders of the training images, if they are known.
         run_checkpoint: The checkpoint file, if it contains the full training state and
             not only a backbone.
+        model_file: The file, if it also contains a trained head.
         collapse: The signs of collapse that the run showed when it was saved.
     """
 
-    trained_on: str | None = None
+    trained_on: Sequence[str] = ()
     run_checkpoint: Path | None = None
+    model_file: Path | None = None
     collapse: Sequence[str] = ()
     _fingerprint: str | None = None
 
@@ -70,24 +77,34 @@ class Encoder(nn.Module):
 
     def preprocess(self, image: Any) -> Tensor:
         """Convert a path, a PIL image or an H×W×C array to a (C, H, W) input."""
-        preprocessing, name = self.preprocessing, 'The image'
-        keep_alpha = has_alpha_band(len(preprocessing.mean))
+        view = self.preprocessing
+        pixels = self.read(image, view.test_view, view.max_downscale)
+        return view.normalize(torch.from_numpy(pixels.copy()))
+
+    def read[T](
+        self,
+        image: Any,
+        view: Callable[[np.ndarray], T],
+        max_downscale: MaxDownscale | None = None,
+    ) -> T:
+        """Decode a path, a PIL image or an H×W×C array, and apply `view` to it."""
+        keep_alpha, name = has_alpha_band(len(self.preprocessing.mean)), 'The image'
         try:
             if isinstance(image, str | Path):
-                image = read_image(
-                    name := str(image), preprocessing.max_downscale, keep_alpha
-                )
-            elif isinstance(image, Image.Image):
-                image = from_pillow(image, keep_alpha)
-            elif isinstance(image, np.ndarray) and image.ndim in (2, 3):
-                image = as_image(image, band_axis=2)
-            else:
-                raise UserError('Pass a path, a PIL image or an H×W×C array.')
-            return preprocessing.normalize(
-                torch.from_numpy(preprocessing.test_view(image).copy())
-            )
+                return view(read_image(name := str(image), max_downscale, keep_alpha))
+            if isinstance(image, Image.Image):
+                return view(from_pillow(image, keep_alpha))
+            if isinstance(image, np.ndarray) and image.ndim in (2, 3):
+                return view(as_image(image, band_axis=2))
         except InvalidPixels as reason:
             raise UserError(f'{name} {reason}') from reason
+        raise UserError('Pass a path, a PIL image or an H×W×C array.')
+
+    def set_image_size(self, size: Any) -> None:
+        """Give the test view this size: 224, (256, 128) or '256x128'."""
+        resized = self.preprocessing.resized(size)
+        self.backbone.check_size(*resized.shape)
+        self.preprocessing = resized
 
     def config_with_drop_path(self, drop_path_rate: float | None) -> dict[str, Any]:
         """Return a copy of `config` with a new drop path rate. None removes it."""
@@ -106,11 +123,13 @@ class Encoder(nn.Module):
         return (self.picked_on or {}).get('identity') == images.identity()
 
     def was_trained_on(self, path: object) -> bool:
-        """Return whether `path` is inside the folder of the training images."""
-        if not (isinstance(path, str | Path) and self.trained_on):
+        """Return whether `path` is inside a folder of the training images."""
+        if not isinstance(path, str | Path):
             return False
-        folder = Path(self.trained_on).resolve()
-        return Path(path).expanduser().resolve().is_relative_to(folder)
+        path = Path(path).expanduser().resolve()
+        return any(
+            path.is_relative_to(Path(each).resolve()) for each in self.trained_on
+        )
 
     def cache_fingerprint(self) -> None:
         """Cache the fingerprint, so that later weight changes do not affect it."""

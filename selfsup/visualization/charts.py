@@ -1,9 +1,7 @@
-"""Charts, returned as SVG bytes.
-
-The charts have no legend: user-supplied names go in a legend outside the SVG.
-"""
+"""Charts, returned as SVG bytes or, if they have user-supplied names, as PNG bytes."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -50,6 +48,24 @@ def curves(lines: Sequence[tuple[str, Line]], y_label: str) -> bytes:
         axes.plot(steps, values, color=colour, marker='.' if len(steps) < 30 else '')
     axes.locator_params('x', nbins=5, integer=True)
     return _svg(axes)
+
+
+def precision_recall(lines: Mapping[str, Line], title: str) -> bytes:
+    """Plot (recall, precision) in percent for each named class, as a PNG."""
+    axes = _axes('recall (%)', 'precision (%)', (8, 4.5))
+    drawn = [
+        axes.plot(*line, color=colour, marker='.', markersize=4)[0]
+        for line, colour in zip(lines.values(), COLOURS, strict=False)
+    ]
+    axes.set(xlim=(0, 102), ylim=(0, 102), title=title)
+    legend = axes.legend(drawn, list(lines), loc='upper left', bbox_to_anchor=(1, 1))
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    file = io.BytesIO()
+    assert isinstance(axes.figure, Figure)
+    with warnings.catch_warnings(action='ignore'):  # of letters that the font lacks
+        axes.figure.savefig(file, format='png')
+    return file.getvalue()
 
 
 def error_bars(shots: Sequence[int], scores: Sequence[tuple[str, np.ndarray]]) -> bytes:

@@ -4,8 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
+from PIL import Image, ImageDraw
 
-_MIN_CONFIDENCE = 0.5
+from selfsup.distributed.console import printable
+from selfsup.visualization.captions import font
+from selfsup.visualization.pictures import scaled
+
+_MIN_SIDE = 400
 
 
 def _colours(numbers: np.ndarray) -> np.ndarray:
@@ -15,32 +20,42 @@ def _colours(numbers: np.ndarray) -> np.ndarray:
     return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB).reshape(*numbers.shape, 3)
 
 
+def palette(count: int) -> np.ndarray:
+    """Return the (count, 3) colours of the first classes."""
+    return _colours(np.arange(count))
+
+
 def objects(
-    image: np.ndarray, found: Mapping[str, np.ndarray], names: Sequence[str]
+    image: np.ndarray,
+    found: Mapping[str, np.ndarray],
+    names: Sequence[str],
+    long_side: int | None = None,
 ) -> np.ndarray:
     """Draw detections or ground-truth objects on a copy of `image`.
 
     Args:
         found: (N, 4) `boxes` as x0, y0, x1, y1 in pixels, (N,) `labels`, and optionally
-            (N, H, W) `masks` and (N,) `scores`. Objects with a score below 0.5 are
-            skipped.
+            (N, H, W) `masks` and (N,) `scores`.
         names: The class names.
+        long_side: The size of the result. By default a small image is enlarged, so that
+            the text fits.
     """
-    canvas, scores = image.copy(), found.get('scores')
+    canvas, colours = image.copy(), palette(len(names))
+    for index, label in enumerate(found['labels'] if 'masks' in found else ()):
+        mask = found['masks'][index] > 0
+        canvas[mask] = canvas[mask] // 2 + colours[label] // 2
+    own_side = max(image.shape[:2])
+    long_side = long_side or max(own_side, _MIN_SIDE)
+    picture = Image.fromarray(scaled(canvas, factor := long_side / own_side))
+    draw, size = ImageDraw.Draw(picture), max(13, long_side // 60)
     for index, label in enumerate(found['labels']):
-        if scores is not None and scores[index] < _MIN_CONFIDENCE:
-            continue
-        colour = _colours(np.array(label))
-        if 'masks' in found:
-            mask = found['masks'][index] > 0
-            canvas[mask] = canvas[mask] // 2 + colour // 2
-        x0, y0, x1, y1 = found['boxes'][index].round().astype(int).tolist()
-        text = names[label] + ('' if scores is None else f' {scores[index]:.2f}')
-        cv2.rectangle(canvas, (x0, y0), (x1, y1), colour.tolist(), 2)
-        for text_colour, thickness in [((0, 0, 0), 3), (colour.tolist(), 1)]:
-            font = (cv2.FONT_HERSHEY_SIMPLEX, 0.45, text_colour, thickness, cv2.LINE_AA)
-            cv2.putText(canvas, text, (x0 + 3, y0 + 14), *font)
-    return canvas
+        box, colour = (found['boxes'][index] * factor).tolist(), tuple(colours[label])
+        text = printable(names[label])
+        text += f' {found["scores"][index]:.2f}' if 'scores' in found else ''
+        draw.rectangle(box, outline=colour, width=size // 6)
+        corner = max(0, box[0]) + 4, max(0, box[1]) + 2
+        draw.text(corner, text, colour, font(size), stroke_width=2, stroke_fill='black')
+    return np.array(picture)
 
 
 def classes(image: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -219,7 +219,7 @@ def test_a_collapse_is_told_wherever_the_weights_go(trained, tmp_path, capsys):
     selfsup.convert(tmp_path, 'selfsup', tmp_path / 'out.pth')
     said = capsys.readouterr()
     assert 'had collapsed: the embeddings are alike' in said.err
-    assert 'is not exported' in said.out
+    assert 'only the backbone' in said.out
     selfsup.load(tmp_path / 'out.pth')
     assert 'had collapsed' in capsys.readouterr().err
 

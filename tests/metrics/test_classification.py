@@ -32,7 +32,8 @@ def test_map_is_vocs_eleven_points_without_the_difficult_cases():
     labels = torch.randint(-1, 2, (90, 4))
     logits = torch.randn(90, 4) + labels.abs()
     each = map(voc_2007_precision, logits.T.numpy(), labels.T.numpy())
-    assert score(logits, labels) == pytest.approx({'mAP': 100 * np.mean(list(each))})
+    eleven_points = score(logits, labels)['mAP_11_points']
+    assert eleven_points == pytest.approx(100 * np.mean(list(each)))
 
 
 def test_a_tie_picks_the_middle():

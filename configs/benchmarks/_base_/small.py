@@ -1,6 +1,7 @@
 # For a few hundred annotated images and any backbone. It takes minutes on a CPU.
 _base_ = ['transfer.py']
 
+data = dict(holdout=0.1)
 train_dataloader = dict(batch_size=8)
 train_cfg = dict(max_steps=300)
 optim_wrapper = dict(

@@ -2,4 +2,4 @@
 train = dict(type='mmpretrain.VOC', split='trainval')
 tuning = dict(train, split='val')
 test = dict(train, split='test')
-metric = 'mAP'
+metric = 'mAP_11_points'

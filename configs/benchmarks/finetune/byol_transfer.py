@@ -10,3 +10,4 @@ epochs = None
 steps = 20000
 bn_by_epoch = True
 refit = True
+keep_best = False  # The paper scores the last epoch.

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,12 +34,23 @@ class Export:
         any_size: Whether the target handles other image sizes the same way as we do.
         only_size: The only image size for which it does, if it is known to fail
             or to compute other features at other sizes.
+        output: The variable that `lines` compute, in place of `features`.
     """
 
     lines: list[str]
     expected: Callable[[Tensor], Tensor] | None = None
     any_size: bool = True
     only_size: Size | None = None
+    output: str = 'features'
+
+
+class LinearClassifier(NamedTuple):
+    """A head to export: logits = features · `weight`ᵀ + `bias`."""
+
+    weight: Tensor
+    bias: Tensor
+    classes: list[str]
+    multi_label: bool
 
 
 def standard_backbone(encoder: Encoder, target: str) -> ResNet | MaskedViT:

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 
-def probe(code: str, path: str, inputs: list[torch.Tensor]) -> dict[str, Any]:
+def probe(
+    code: str, path: str, inputs: list[torch.Tensor], output: str
+) -> dict[str, Any]:
     """Run `code` on each of the (N, C, H, W) `inputs`.
 
     Args:
-        code: Python that reads `path` and `images`, and sets `features`.
+        code: Python that reads `path` and `images`, and sets the variable `output`.
 
     Returns:
         A dict with one key: `features` (a tensor for each input), `import_error` if the
@@ -34,7 +36,7 @@ def probe(code: str, path: str, inputs: list[torch.Tensor]) -> dict[str, Any]:
             namespace: dict[str, Any] = dict(path=path, images=images)
             with torch.no_grad():
                 exec(code, namespace)
-            features.append(torch.as_tensor(namespace['features']))
+            features.append(torch.as_tensor(namespace[output]))
     except Exception as error:
         return dict(error=f'{type(error).__name__}: {error}')
     return dict(features=features)

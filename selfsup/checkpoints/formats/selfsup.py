@@ -165,25 +165,40 @@ def restore_encoder(
     provenance = (str(source), branch, stored['imports'], checkpoint.get('picked_on'))
     encoder = Encoder(backbone, config, preprocessing, *provenance)
     encoder.run_checkpoint = source if 'optimizer' in checkpoint else None
+    encoder.model_file = source if 'model' in checkpoint else None
     encoder.collapse = checkpoint.get('collapse', ())
     loader = checkpoint.get('config', {}).get('train_dataloader', {})
-    root = loader.get('dataset', {}).get('root')
-    encoder.trained_on = root if isinstance(root, str) else None
+    encoder.trained_on = paths_of(loader.get('dataset', {}))
     return encoder
 
 
-def write_encoder(encoder: Encoder, path: Path) -> None:
-    """Write a checkpoint that contains only the backbone and its preprocessing."""
-    stored = dict(
+def paths_of(dataset: Any) -> list[str]:
+    """Return the path of each source in a stored dataset config."""
+    if isinstance(dataset, dict):
+        return paths_of(dataset.get('datasets') or dataset.get('root'))
+    if isinstance(dataset, list | tuple):
+        return [path for each in dataset for path in paths_of(each)]
+    return [dataset] if isinstance(dataset, str) else []
+
+
+def encoder_entry(encoder: Encoder, prefix: str) -> dict[str, Any]:
+    """Return a checkpoint's `encoder` entry, for backbone keys that have `prefix`."""
+    return dict(
         backbone=storable(encoder.config),
-        branches={encoder.branch: ''},
+        branches={encoder.branch: prefix},
         default_branch=encoder.branch,
         preprocess=asdict(encoder.preprocessing),
         imports=list(encoder.imports),
     )
+
+
+def write_encoder(encoder: Encoder, path: Path) -> None:
+    """Write a checkpoint that contains only the backbone and its preprocessing."""
     state = {key: value.cpu() for key, value in encoder.backbone.state_dict().items()}
     contents: dict[str, Any] = dict(
-        encoder=stored, state_dict=state, picked_on=encoder.picked_on
+        encoder=encoder_entry(encoder, ''),
+        state_dict=state,
+        picked_on=encoder.picked_on,
     )
     if encoder.collapse:
         contents['collapse'] = list(encoder.collapse)

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 
 from selfsup.checkpoints.formats.export import (
     Export,
+    LinearClassifier,
     fit_positions,
     format_call,
     has_default_periods,
@@ -31,7 +33,7 @@ from selfsup.sizes import as_pair
 _VIT_NAMES = {192: 'tiny', 384: 'small', 768: 'base', 1024: 'large'}
 
 
-def write(encoder: Encoder, path: Path) -> Export:
+def write(encoder: Encoder, path: Path, head: LinearClassifier | None = None) -> Export:
     """Write a state dict if `path` has a suffix, or else a model folder."""
     changes: list[str] = []
     # timm's ViTs resize their positions only for multiples of the patch size.
@@ -57,15 +59,20 @@ def write(encoder: Encoder, path: Path) -> Export:
         options['dynamic_img_size'] = True
     elif only_size and 'rope_temperature' in options:
         options['dynamic_img_size'] = False  # It is on by default for DINOv3.
+    classes, output = (head.classes, 'logits') if head else ([], 'features')
+    if head:
+        state |= _head_state(name, options, head)
 
     if path.suffix:
         save_state_dict(state, encoder, path)
-        model = format_call('timm.create_model', repr(name), num_classes=0, **options)
+        model = format_call(
+            'timm.create_model', repr(name), num_classes=len(classes), **options
+        )
         changes.append('model.load_state_dict(torch.load(path, weights_only=True))')
     else:
         path.mkdir()
         save_file(state, path / 'model.safetensors', dict(format='pt'))
-        model_config = _folder_config(encoder, name, options)
+        model_config = _folder_config(encoder, name, options, classes)
         (path / 'config.json').write_text(json.dumps(model_config, indent=2) + '\n')
         if changes:
             raise UserError(
@@ -78,10 +85,27 @@ def write(encoder: Encoder, path: Path) -> Export:
         'import timm, torch',
         f'model = {model}',
         *changes,
-        'features = model.eval()(images)',
+        f'{output} = model.eval()(images)',
     ]
     any_size = any_size or isinstance(encoder.backbone, ResNet)
-    return Export(lines, any_size=any_size, only_size=only_size)
+    return Export(lines, any_size=any_size, only_size=only_size, output=output)
+
+
+def _head_state(name: str, options: dict[str, Any], head: LinearClassifier) -> State:
+    """Return the head's weights under the name that this timm model gives them."""
+    import timm
+
+    with torch.device('meta'):
+        model: Any = timm.create_model(name, num_classes=len(head.classes), **options)
+    layer = model.get_classifier()
+    paths = [path for path, module in model.named_modules() if module is layer]
+    if not paths or layer.weight.numel() != head.weight.numel():
+        raise UserError(
+            f'In timm, {name} has a classifier of another form. Export the model to '
+            'onnx, or pass --cfg-options head=False.'
+        )
+    weight = head.weight.view(layer.weight.shape)  # It may be a 1×1 convolution.
+    return {f'{paths[0]}.weight': weight, f'{paths[0]}.bias': head.bias}
 
 
 # A timm model's name, its options, and code that modifies it after it is created.
@@ -178,7 +202,9 @@ def _vit_state(vit: MaskedViT) -> State:
     return VIT.theirs(state)
 
 
-def _folder_config(encoder: Encoder, name: str, options: dict[str, Any]) -> dict:
+def _folder_config(
+    encoder: Encoder, name: str, options: dict[str, Any], classes: list[str]
+) -> dict:
     """Return the contents of config.json for a model folder."""
     preprocess = encoder.preprocessing
     values = preprocess.for_hubs()
@@ -190,12 +216,13 @@ def _folder_config(encoder: Encoder, name: str, options: dict[str, Any]) -> dict
         interpolation=preprocess.interpolation,
         mean=values.pop('mean'),
         std=values.pop('std'),
-        num_classes=0,
+        num_classes=len(classes),
     )
     architecture = name.split('.')[0]
     return dict(
         architecture=architecture,
-        num_classes=0,
+        num_classes=len(classes),
+        **(dict(label_names=classes) if classes else {}),
         model_args=options,
         pretrained_cfg=pretrained,
         **values,

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from selfsup.checkpoints.formats.export import (
     Export,
+    LinearClassifier,
     fit_positions,
     has_default_periods,
     pooling_code,
@@ -32,6 +33,7 @@ from selfsup.checkpoints.formats.transformers import (
     RESNET,
     VIT,
 )
+from selfsup.errors import UserError
 from selfsup.models.backbones import MaskedViT, ResNet
 from selfsup.models.backbones.resnet import BLOCKS_PER_STAGE
 from selfsup.models.encoder import Encoder
@@ -45,13 +47,17 @@ _VIT_CLASSES = dict(
 )
 
 
-def write(encoder: Encoder, path: Path) -> Export:
-    """Write a folder that `transformers.AutoModel.from_pretrained` can load."""
+def write(encoder: Encoder, path: Path, head: LinearClassifier | None = None) -> Export:
+    """Write a folder that transformers' `from_pretrained` can load."""
     backbone = standard_backbone(encoder, 'transformers')
-    options, only_size = '', None
+    options, arguments, only_size, loader = '', '', None, 'AutoModel'
     if isinstance(backbone, MaskedViT):
-        model_type, arguments = _vit_type(backbone), ''
-        if not resizes_like(backbone, POSITION_RESIZE.get(model_type, 'bicubic')):
+        model_type = _vit_type(backbone)
+        # Pipelines give a classifier no option to resize the positions.
+        is_fixed = head is not None and model_type == 'vit'
+        if is_fixed or not resizes_like(
+            backbone, POSITION_RESIZE.get(model_type, 'bicubic')
+        ):
             only_size = fit_positions(encoder)
         if model_type == 'vit':
             options = ', add_pooling_layer=False'
@@ -65,6 +71,10 @@ def write(encoder: Encoder, path: Path) -> Export:
     else:
         config, state = _resnet_config(backbone), RESNET.theirs(state_of(backbone))
         output = ['features = model(images).pooler_output.flatten(1)']
+    if head:
+        state = _with_head(state, config, backbone, head)
+        options, loader = '', 'AutoModelForImageClassification'
+        output = [f'logits = model(images{arguments}).logits']
     path.mkdir()
     save_file(state, path / 'model.safetensors', dict(format='pt'))
     config['num_channels'] = backbone.in_channels
@@ -75,13 +85,45 @@ def write(encoder: Encoder, path: Path) -> Export:
         (path / f'{name}.json').write_text(json.dumps(contents, indent=2) + '\n')
     lines = [
         'import torch',
-        'from transformers import AutoModel',
-        'model, info = AutoModel.from_pretrained('
+        f'from transformers import {loader}',
+        f'model, info = {loader}.from_pretrained('
         f'path, output_loading_info=True{options})',
         'assert not any(info.values()), info',
         *output,
     ]
-    return Export(lines, only_size=only_size)
+    return Export(lines, only_size=only_size, output='logits' if head else 'features')
+
+
+def _with_head(
+    state: State, config: dict[str, Any], backbone: Any, head: LinearClassifier
+) -> State:
+    """Add the classes to `config`, and return the state dict of the classifier."""
+    model_type, pool, weight = (
+        config['model_type'],
+        getattr(backbone, 'pool', 'cls'),
+        head.weight,
+    )
+    if model_type.startswith('dinov2') and pool != 'mean':
+        # Its classifier takes CLS next to the mean of the patches.
+        halves = [weight, torch.zeros_like(weight)]
+        weight = torch.cat(halves if pool == 'cls' else halves[::-1], 1)
+    elif pool != 'cls' or model_type == 'dinov3_vit':
+        raise UserError(
+            'transformers has no classifier for this ViT and its pooling. Export the '
+            'model to onnx or timm, or pass --cfg-options head=False.'
+        )
+    labels = 'multi' if head.multi_label else 'single'
+    config.update(
+        architectures=[
+            config['architectures'][0].replace('Model', 'ForImageClassification')
+        ],
+        id2label=dict(enumerate(head.classes)),
+        label2id={name: index for index, name in enumerate(head.classes)},
+        problem_type=f'{labels}_label_classification',
+    )
+    layer = 'classifier.1' if model_type == 'resnet' else 'classifier'
+    state = {f'{model_type}.{key}': value for key, value in state.items()}
+    return state | {f'{layer}.weight': weight, f'{layer}.bias': head.bias}
 
 
 def _vit_type(vit: MaskedViT) -> str:

@@ -59,6 +59,14 @@ def check_backbone_config(
     return dict(_sanitize(options, parts, imports), type=name)
 
 
+def check_component_config(
+    cfg: Mapping[str, Any], base: type, imports: Sequence[str]
+) -> dict[str, Any]:
+    """Like `check_backbone_config`, for any registered subclass of `base`."""
+    check_subclass(_find_component(cfg.get('type'), {}, imports), base, base.__module__)
+    return _sanitize(cfg, {}, imports)
+
+
 def _imported_backbones(base: Any) -> dict[str, type]:
     """Return the imported subclasses of `base`, by their dotted names.
 

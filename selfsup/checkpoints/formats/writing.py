@@ -87,7 +87,12 @@ def check(
     inputs = [
         torch.randn(3, len(preprocess.mean), *s, generator=generator) for s in sizes
     ]
-    job: Any = dict(code='\n'.join(export.lines), path=str(path), inputs=inputs)
+    job: Any = dict(
+        code='\n'.join(export.lines),
+        path=str(path),
+        inputs=inputs,
+        output=export.output,
+    )
     result = _probe_in(python, job) if python else probe.probe(**job)
     if 'import_error' in result and not python:
         return dict(skipped=result['import_error'])
@@ -104,8 +109,9 @@ def check(
         errors[name] = error = relative_error(features, expected)
         if error >= TOLERANCE:
             raise UserError(
-                'The target library computes other features than selfsup does at '
-                f'{name} px (relative error {error:.2g}), so the export was not saved.'
+                f'The target library computes other {export.output} than selfsup does '
+                f'at {name} px (relative error {error:.2g}), so the export was not '
+                'saved.'
             )
     return dict(errors=errors)
 

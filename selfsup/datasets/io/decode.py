@@ -22,6 +22,14 @@ from selfsup.datasets.io.bands import (
     read_npy,
     read_tiff,
 )
+from selfsup.datasets.io.optional_formats import (
+    OPTIONAL_SUFFIXES,
+    SIGNATURE_BYTES,
+    is_dicom,
+    is_heic,
+    open_heic,
+    read_dicom,
+)
 from selfsup.errors import InvalidPixels, Unreadable
 
 IMAGE_SUFFIXES = tuple(
@@ -31,9 +39,9 @@ IMAGE_SUFFIXES = tuple(
 # Image formats from phones, cameras and scanners that selfsup cannot decode.
 UNSUPPORTED_SUFFIXES = tuple(
     f'.{suffix}'
-    for suffix in 'arw cr2 cr3 dcm dng exr heic heif jp2 jxl nef orf raf rw2'.split()  # noqa: SIM905
+    for suffix in 'arw cr2 cr3 dng exr jp2 jxl nef orf raf rw2'.split()  # noqa: SIM905
 )
-ALL_IMAGE_SUFFIXES = IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES
+ALL_IMAGE_SUFFIXES = IMAGE_SUFFIXES + OPTIONAL_SUFFIXES + UNSUPPORTED_SUFFIXES
 MAX_FILE_BYTES = 2 * 10**9
 # Maps an image's height and width to the largest factor it may be downscaled by.
 MaxDownscale = Callable[[int, int], float]
@@ -81,16 +89,20 @@ def has_alpha_band(channels: int) -> bool:
 
 
 def looks_like_image(path: str) -> bool:
-    """Return whether a file starts with a JPEG, PNG, GIF or WebP signature.
+    """Return whether a file starts with a JPEG, PNG, GIF, WebP or DICOM signature.
 
     TIFF is not checked, because camera raw files have the same signature.
     """
     try:
         with open(path, 'rb', buffering=0) as file:  # noqa: PTH123
-            start = file.read(12)
+            start = file.read(SIGNATURE_BYTES)
     except OSError:
         return False
-    return start.startswith((_JPEG, _PNG, b'GIF87a', b'GIF89a')) or start[8:] == b'WEBP'
+    if is_dicom(start):
+        return not path.endswith('DICOMDIR')  # the index of a disc
+    return (
+        start.startswith((_JPEG, _PNG, b'GIF87a', b'GIF89a')) or start[8:12] == b'WEBP'
+    )
 
 
 def decode(
@@ -117,6 +129,10 @@ def decode(
             return _png(data, keep_alpha)
         if data.startswith(b'\x93NUMPY'):
             return _as_displayed(read_npy(data))
+        if is_dicom(data):
+            return _as_displayed(read_dicom(data))
+        if is_heic(data):
+            return from_pillow(open_heic(data), keep_alpha)
         if data.startswith(_TIFF) and (tiff := read_tiff(data, keep_alpha)):
             return _as_displayed(*tiff)
         return _by_pillow(data, keep_alpha)

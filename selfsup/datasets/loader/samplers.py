@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from selfsup.datasets.sources.base import ImageSource
+from selfsup.datasets.sources.concat import ConcatDataset
 from selfsup.errors import UserError, check_count, check_instance
 from selfsup.ops.schedules import RunLength
 from selfsup.registry import DATA_SAMPLERS
@@ -68,6 +69,10 @@ class Sampler(ABC):
         return shuffle_index, self._shuffled[1][start : start + self.batch_size]
 
 
+def _is_weighted(dataset: ImageSource) -> bool:
+    return isinstance(dataset, ConcatDataset) and dataset.weights is not None
+
+
 def build_sampler(
     cfg: Any, dataset: ImageSource, batch_size: int, seed: int, length: RunLength
 ) -> Sampler:
@@ -80,6 +85,11 @@ def build_sampler(
         ),
     )
     check_instance(sampler, Sampler, 'selfsup.datasets')
+    if _is_weighted(dataset) and not isinstance(sampler, EpochSampler):
+        raise UserError(
+            f"{type(sampler).__name__} ignores the datasets' weights. Remove them, or "
+            'set train_dataloader.sampler=None.'
+        )
     sampler.prepare(dataset)
     sampler.steps = length.max_iters or sampler.steps
     return sampler
@@ -87,10 +97,55 @@ def build_sampler(
 
 @DATA_SAMPLERS.register_module()
 class EpochSampler(Sampler):
-    """Reshuffles the dataset in every epoch, and drops the last incomplete batch."""
+    """Reshuffles the dataset in every epoch, and drops the last incomplete batch.
+
+    If the dataset has weighted sources, each fills its fraction of every epoch. A
+    source repeats an image only after all its other images.
+    """
+
+    _counts: np.ndarray | None = None
+    _epoch = (-1, np.empty(0, int))
+
+    def prepare(self, dataset: Any) -> None:
+        super().prepare(dataset)
+        if _is_weighted(dataset):
+            ends = np.cumsum([0, *dataset.weights]) / sum(dataset.weights) * self.size
+            self._counts, self._starts = (
+                np.diff(ends.round()).astype(int),
+                dataset.starts,
+            )
+            if not self._counts.all():
+                raise UserError(
+                    f'With the weights {list(dataset.weights)}, one of the datasets '
+                    'would never be used. Raise its weight.'
+                )
 
     def batch(self, step: int) -> np.ndarray:
-        return self.shuffled_batch(step, self.size)[1]
+        epoch, slots = self.shuffled_batch(step, self.size)
+        if self._counts is None:
+            return slots
+        if epoch != self._epoch[0]:
+            parts = [
+                self._draw(n, epoch, c) for n, c in enumerate(self._counts.tolist())
+            ]
+            self._epoch = epoch, np.concatenate(parts)
+        return self._epoch[1][slots]
+
+    def _draw(self, source: int, epoch: int, count: int) -> np.ndarray:
+        """Return an epoch's `count` images of a source, from its repeated shuffles."""
+        start, end = self._starts[source : source + 2].tolist()
+        first, offset = divmod(epoch * count, end - start)
+        shuffles = [
+            np.random.default_rng([self.seed, n, source, 2]).permutation(end - start)
+            for n in range(first, first + math.ceil((offset + count) / (end - start)))
+        ]
+        return start + np.concatenate(shuffles)[offset : offset + count]
+
+    def describe(self) -> Iterator[str]:
+        if self._counts is not None:
+            pairs = zip(self._counts, np.diff(self._starts), strict=True)
+            draws = (f'{count:,} from {size:,} images' for count, size in pairs)
+            yield f'Each epoch draws {", ".join(draws)}'
 
 
 @DATA_SAMPLERS.register_module()

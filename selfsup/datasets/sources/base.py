@@ -75,6 +75,18 @@ class ImageSource(ABC):
         """Return the indices in a random order."""
         return rng.permutation(len(self))
 
+    def label_text(self, index: int) -> str:
+        """Return the name of an image's class, or of its classes separated by |."""
+        label = self.labels[index]
+        present = np.flatnonzero(label == 1) if label.ndim else [label]
+        return '|'.join(self.classes[each] for each in present if each >= 0)
+
+    def label_matrix(self) -> np.ndarray:
+        """Return the labels in the (N, C) form of multi-label data."""
+        if self.labels.ndim == 2:
+            return self.labels
+        return (self.labels[:, None] == np.arange(len(self.classes))).astype(np.int8)
+
     def labels_fingerprint(self) -> str | None:
         """Return a hash of the classes and labels, or None if there are none."""
         if not self.classes:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from selfsup.datasets.io.decode import ALL_IMAGE_SUFFIXES
 
@@ -40,6 +40,35 @@ def splits_among(names: Collection[str]) -> list[str]:
     else:
         splits = [name for name in names if _SPLIT.fullmatch(name)]
     return splits if len(splits) > 1 else []
+
+
+def split_role(name: str) -> str | None:
+    """Return 'train', 'val' or 'test' if `name` is that of a split, as in Val2017."""
+    match = _WITH_SPLIT.fullmatch(name)
+    roles = dict(train=TRAIN_NAMES, val=VAL_NAMES, test=TEST_NAMES)
+    return next((r for r in roles if match and match[2].lower() in roles[r]), None)
+
+
+def sorted_classes(names: Iterable[str]) -> list[str]:
+    """Return the distinct names in order, which is numeric if all are numbers."""
+    distinct = set(names)
+    numeric = all(name.isdecimal() for name in distinct)
+    return sorted(distinct, key=lambda name: (numeric and int(name), name))
+
+
+def why_not_classes(folders: Collection[str], root: object) -> str:
+    """Return why the subfolders of `root` are not classes, or '' if they may be."""
+    if splits := splits_among(folders):
+        return (
+            f'Its folders {", ".join(splits)} are splits, not classes. Pass one of '
+            f'them, such as {root}/{splits[-1]}.'
+        )
+    if image_dirs := [name for name in folders if name.lower() in IMAGE_FOLDERS]:
+        return (
+            f'Its folder {image_dirs[0]} is not a class. If the class folders are '
+            f'inside it, pass {root}/{image_dirs[0]}.'
+        )
+    return ''
 
 
 def first_non_class(labels: Collection[str]) -> str | None:

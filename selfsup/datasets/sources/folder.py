@@ -14,8 +14,14 @@ from selfsup.datasets.io.decode import (
     UNSUPPORTED_SUFFIXES,
     looks_like_image,
 )
-from selfsup.datasets.sources.class_names import IMAGE_FOLDERS, splits_among
+from selfsup.datasets.io.optional_formats import (
+    OPTIONAL_SUFFIXES,
+    extra_for,
+    is_installed,
+)
+from selfsup.datasets.sources.class_names import IMAGE_FOLDERS, why_not_classes
 from selfsup.datasets.sources.files import ImageFiles
+from selfsup.datasets.sources.skip_unreadable import advice_on_extras
 from selfsup.errors import UserError
 from selfsup.fileio import is_work_dir
 from selfsup.registry import DATASETS
@@ -37,12 +43,12 @@ _SYSTEM_FOLDERS = ('__MACOSX', '@eaDir', '$RECYCLE.BIN', 'lost+found', 'work_dir
 _HIDDEN = re.compile(r'\.(?!\d)')  # A name such as `.22 LR` is not hidden.
 # Folders and files with these names are annotations if they are next to an image folder
 # or next to the matching image.
-_MASK_FOLDER = re.compile(
+MASK_FOLDER = re.compile(
     r'(masks?|annotations?|labels?|gt(fine|coarse)?|ground[ _-]?truths?|trimaps?'
     r'|segmentations?(class|object)?(aug)?)/',
     re.IGNORECASE,
 )
-_MASK_FILE = re.compile(r'[_-](mask|gt|label|seg)(_\d+)?\.\w+$', re.IGNORECASE)
+MASK_FILE = re.compile(r'[_-](mask|gt|label|seg)(_\d+)?\.\w+$', re.IGNORECASE)
 
 
 @DATASETS.register_module()
@@ -75,20 +81,10 @@ class ImageFolder(ImageFiles):
             raise UserError(
                 f'There are no images ({" ".join(IMAGE_SUFFIXES)}) under {root}'
                 + (f', only {others} files.' if others else '.')
+                + advice_on_extras(self.skipped_files)
             )
         non_empty = {name: count for name, count in walk.counts.items() if count}
-        if splits := splits_among(non_empty):
-            self.unlabelled_because = (
-                f'Its folders {", ".join(splits)} are splits, not classes. Pass one of '
-                f'them, such as {root / splits[-1]}.'
-            )
-        elif image_dirs := [
-            name for name in non_empty if name.lower() in IMAGE_FOLDERS
-        ]:
-            self.unlabelled_because = (
-                f'Its folder {image_dirs[0]} is not a class. If the class folders are '
-                f'inside it, pass {root / image_dirs[0]}.'
-            )
+        self.unlabelled_because = why_not_classes(non_empty, root)
         if len(non_empty) < 2 or '' in non_empty or self.unlabelled_because:
             self.classes, self.labels = [], np.full(len(self.names), -1)
             return
@@ -100,7 +96,8 @@ class ImageFolder(ImageFiles):
         self.empty_classes = sorted(walk.counts.keys() - non_empty.keys())
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
+    """Return whether a file or folder is hidden, or belongs to the system."""
     return bool(_HIDDEN.match(name)) or name in _SYSTEM_FOLDERS
 
 
@@ -144,12 +141,13 @@ class _Walk:
     def _name(self, entry: os.DirEntry) -> str | None:
         """Return the name of an image or folder, or None to skip the entry.
 
-        A folder's name ends in a slash, and an unsupported image's in a null character.
+        A folder's name ends in a slash. That of an image in an optional or unsupported
+        format ends in a null character.
         """
         name, lower = entry.name, entry.name.lower()
         # Use Path for symlinks: DirEntry's methods raise on a link to itself.
         target = Path(entry) if entry.is_symlink() else entry
-        if _is_hidden(name):
+        if is_hidden(name):
             if name[0] == '.' and target.is_dir() and _contains_images(entry.path):
                 self.skipped_files[f'{name}/'] += 1
             return None
@@ -161,28 +159,37 @@ class _Walk:
             return name if broken else None
         if lower.endswith(IMAGE_SUFFIXES):
             return name
+        if lower.endswith(OPTIONAL_SUFFIXES):
+            return f'{name}\0'
         if not lower.endswith(_NON_IMAGE_SUFFIXES) and looks_like_image(entry.path):
             return name
+        if lower.endswith(UNSUPPORTED_SUFFIXES):
+            return f'{name}\0'
         self.skipped_files[Path(lower).suffix or 'suffixless'] += 1
-        return f'{name}\0' if lower.endswith(UNSUPPORTED_SUFFIXES) else None
+        return None
 
     def _without_unsupported(self, names: list[str]) -> list[str]:
-        """Remove and count the unsupported images, which `_name` has marked."""
-        if unsupported := [name for name in names if name[-1] == '\0']:
-            names = [name for name in names if name[-1] != '\0']
-            stems = set(map(_stem, names))  # Cameras save raw files next to JPEGs.
-            self.unsupported_images += sum(
-                _stem(name) not in stems for name in unsupported
-            )
-        return names
+        """Keep the images that `_name` has marked if they can be read and are new."""
+        if not (marked := [name[:-1] for name in names if name[-1] == '\0']):
+            return names
+        names = [name for name in names if name[-1] != '\0']
+        stems = set(map(_stem, names))  # Cameras save raw files next to JPEGs.
+        for name in marked:
+            is_new, extra = _stem(name) not in stems, extra_for(name)
+            if is_new and extra and is_installed(extra):
+                names.append(name)
+            else:
+                self.skipped_files[Path(name).suffix.lower()] += 1
+                self.unsupported_images += is_new
+        return sorted(names)
 
     def _without_masks(self, names: list[str]) -> list[str]:
         """Remove and count the annotation folders and mask files."""
         masks: dict[str, str] = {}
         folders = [name for name in names if name[-1] == '/']
         if any(name[:-1].lower() in IMAGE_FOLDERS for name in folders):
-            masks = {name: name for name in filter(_MASK_FOLDER.fullmatch, folders)}
-        if matches := list(filter(None, map(_MASK_FILE.search, names))):
+            masks = {name: name for name in filter(MASK_FOLDER.fullmatch, folders)}
+        if matches := list(filter(None, map(MASK_FILE.search, names))):
             stems = set(map(_stem, names))
             paired = (each for each in matches if each.string[: each.start()] in stems)
             masks |= {each.string: f'*_{each[1]}.*' for each in paired}
@@ -201,7 +208,7 @@ class _Walk:
         for ancestor in (real, *real.parents):
             if ancestor in self._trees:
                 return False
-            if _is_hidden(ancestor.name):
+            if is_hidden(ancestor.name):
                 break
         self._trees.add(real)
         return True

@@ -19,9 +19,12 @@ from selfsup.datasets.io.decode import (
     from_pillow,
     read_image,
 )
+from selfsup.datasets.sources.archive_paths import find_archives
 from selfsup.datasets.sources.base import ImageSource
 from selfsup.datasets.sources.class_names import normalize_name
 from selfsup.datasets.sources.files import ImageFiles
+from selfsup.datasets.sources.list_formats import has_image_suffix
+from selfsup.datasets.sources.lists import LIST_SUFFIXES
 from selfsup.datasets.sources.skip_unreadable import as_unreadable
 from selfsup.errors import InvalidPixels, UserError
 
@@ -67,10 +70,16 @@ class InMemoryImages(ImageFiles):
         if labels is None:
             return
         values = np.array([x.tolist() if isinstance(x, Tensor) else x for x in labels])
+        is_table = values.ndim == 2 and values.shape[1] > 1 and len(values) == len(self)
+        if is_table and np.isin(values, [0, 1]).all():
+            self.classes = list(map(str, range(values.shape[1])))
+            self.labels = values.astype(np.int8)
+            return
         if values.shape != self.labels.shape:
             raise UserError(
                 f'{self.name} has {len(self)} images, but labels of shape '
-                f'{values.shape}. Give each image one class number or name.'
+                f'{values.shape}. Give each image one class number or name, or a 0 or '
+                '1 for each class.'
             )
         if values.dtype.kind == 'f' and (values == values.round()).all():
             values = values.astype(int)
@@ -132,18 +141,40 @@ class InMemoryImages(ImageFiles):
 def as_data(data: Any, name: str) -> Any:
     """Wrap a Python object in `InMemoryImages`.
 
-    A path, an `ImageSource` or None is returned unchanged.
+    A path, a list of sources, an `ImageSource` or None is returned unchanged.
     """
-    if data is None or isinstance(data, str | Path | ImageSource):
+    if (
+        data is None
+        or isinstance(data, str | Path | ImageSource)
+        or is_source_list(data)
+    ):
         return data
     return InMemoryImages(data, name)
+
+
+def is_source_list(data: Any) -> bool:
+    """Return whether `data` is a list of folders, list files or archives."""
+
+    def is_source(item: Any) -> bool:
+        if not isinstance(item, str | Path) or has_image_suffix(str(item)):
+            return False
+        path = Path(item).expanduser()
+        is_data_file = path.suffix.lower() in LIST_SUFFIXES or find_archives(path)[0]
+        return bool(is_data_file) or not path.is_file()
+
+    return (
+        isinstance(data, list | tuple)
+        and all(isinstance(item, str | Path) for item in data)
+        and any(map(is_source, data[:_CHECKED_IMAGES]))
+    )
 
 
 def _is_labelled_pair(data: Any) -> bool:
     if type(data) is not tuple or len(data) != 2:
         return False
     is_image = isinstance(data[1], str | os.PathLike | Image.Image)
-    return not is_image and getattr(data[1], 'ndim', 1) == 1
+    is_table = getattr(data[1], 'ndim', 1) == 2 and getattr(data[0], 'ndim', 1) != 2
+    return not is_image and (getattr(data[1], 'ndim', 1) == 1 or is_table)
 
 
 def _indexable(items: Any, name: str) -> Any:

@@ -10,7 +10,16 @@ from selfsup.datasets.io.decode import ALL_IMAGE_SUFFIXES, IMAGE_SUFFIXES
 from selfsup.errors import UserError, check_choice
 
 _PATH_HEADER = re.compile(r'((image|img)s?[ _-]?)?(file[ _-]?)?(path|name|file)?s?')
-_LABEL_HEADERS = ('class', 'category', 'target', 'class_name', 'gt_label', 'labels')
+_LABEL_HEADERS = (
+    'class',
+    'category',
+    'target',
+    'class_name',
+    'gt_label',
+    'labels',
+    'tags',
+)
+_SPLIT_HEADERS = ('split', 'subset', 'set', 'is_valid')
 _OTHER_HEADER = re.compile(
     r'|id|index|unnamed: 0|split|(sub)?set|usage|is_valid|k?fold|caption|width|height'
 )
@@ -74,8 +83,7 @@ class ListFormat:
         path_column: The index of the column with the image paths.
         folder: The folder that relative paths start from.
         first: The number of rows before the first image.
-        header: The column names in lower case, from the last header row. Empty if there
-            is none.
+        header: The column names, from the last header row. Empty if there is none.
     """
 
     delimiter: str
@@ -85,17 +93,24 @@ class ListFormat:
     first: int
     header: list[str]
 
+    def title(self, column: int) -> str:
+        """Return the name of a column, or '' if it has none."""
+        return self.header[column] if column < len(self.header) else ''
+
+    def split_column(self) -> int | None:
+        """Return the index of the column that names each image's split, if any."""
+        names = [name.lower() for name in self.header]
+        return next((names.index(n) for n in _SPLIT_HEADERS if n in names), None)
+
     def label_columns(self, wanted: str | None) -> list[int]:
         """Return the indices of the columns that could contain the labels.
-
-        The labels are usable only if there is exactly one such column.
 
         Args:
             wanted: The name of the label column, if the user gave one.
         """
         if self.delimiter == ' ':
             return [1]
-        header = self.header
+        header = [name.lower() for name in self.header]
         if wanted is not None:
             check_choice('column', wanted.lower(), header)
             return [header.index(wanted.lower())]
@@ -124,7 +139,7 @@ def read_format(
         if any(has_image_suffix(path_in_row(row, n)) for row in rows)
     ]
     first = next(n for n, row in enumerate(rows) if _has_image_path(row))
-    header = _header(rows[:first])
+    header = [name.lower() for name in _header(rows[:first])]
     if path_column is not None:
         check_choice('column', path_column.lower(), header)
         columns = [header.index(path_column.lower())]
@@ -146,9 +161,9 @@ def read_format(
 
 
 def _header(leading_rows: list[list[str]]) -> list[str]:
-    """Return the last row with several cells, in lower case, skipping title rows."""
+    """Return the last row with several cells, skipping title rows."""
     rows = [row for row in leading_rows if ''.join(row[1:]).strip()]
-    return [cell.strip().lower() for cell in rows[-1]] if rows else []
+    return [cell.strip() for cell in rows[-1]] if rows else []
 
 
 def _has_image_path(row: list[str]) -> bool:

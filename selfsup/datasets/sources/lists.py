@@ -3,7 +3,9 @@
 import csv
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import numpy as np
 from selfsup.datasets.sources.class_names import (
     first_non_class,
     normalize_name,
+    sorted_classes,
+    split_role,
     splits_among,
 )
 from selfsup.datasets.sources.files import ImageFiles
@@ -23,6 +27,7 @@ from selfsup.datasets.sources.list_formats import (
     read_format,
     split_rows,
 )
+from selfsup.datasets.sources.tags import flags_of, split_tags, tags_to_labels
 from selfsup.errors import UserError
 from selfsup.registry import DATASETS
 
@@ -43,6 +48,9 @@ class ImageList(ImageFiles):
         label_column: The name of the label column, if it cannot be detected.
         short_side: Downscale larger images to this short side when reading them.
         path_column: The name of the image path column, if it cannot be detected.
+
+    Attributes:
+        split_rows: If the table has a column of splits, the indices of each by role.
     """
 
     def __init__(
@@ -54,37 +62,40 @@ class ImageList(ImageFiles):
         path_column: str | None = None,
     ) -> None:
         self.file = Path(root).expanduser()
-        self._label_ids: dict[str, int] = {}
+        self._label_ids: dict[tuple[str, ...], int] = {}
         labels = array('i')
+        self._rows_by_role: dict[str | None, array] = defaultdict(partial(array, 'q'))
         try:
             with self.file.open(encoding='utf-8-sig', newline='') as lines:
                 head = list(islice(lines, _HEAD_LINES))
                 layout = read_format(self.file, head, data_prefix, path_column)
                 columns = layout.label_columns(label_column)
-                column = columns[0] if len(columns) == 1 else None
-                names = self._read(chain(head, lines), layout, column, labels)
+                names = self._read(chain(head, lines), layout, columns, labels)
                 super().__init__(layout.folder, names, short_side)
         except (UnicodeDecodeError, csv.Error) as error:
             raise UserError(
                 f'{self.file} is not a UTF-8 list or table: {error}. In a spreadsheet, '
                 'save it as "CSV UTF-8".'
             ) from error
+        cells, self.classes = list(self._label_ids), []
+        self.labels = np.full(len(self.names), -1)
+        self.split_rows = {r: np.array(x) for r, x in self._rows_by_role.items() if r}
+        del self._label_ids, self._rows_by_role
         if len(columns) > 1:
-            self.unlabelled_because = (
-                'Several of its columns could contain the labels. Name the correct '
-                'one "label".'
-            )
-        self._set_classes(labels)
+            self._set_flags(cells, labels, [layout.title(n) for n in columns])
+        elif len(labels) == len(self.names):
+            title = layout.title(columns[0]).lower()
+            self._set_classes([cell for (cell,) in cells], labels, title)
 
     def _read(
         self,
         lines: Iterable[str],
         layout: ListFormat,
-        column: int | None,
+        columns: Sequence[int],
         labels: array,
     ) -> Iterator[str]:
-        """Yield each image path, and append an id for its raw label to `labels`."""
-        label_ids = self._label_ids
+        """Yield each image path, and append an id for its label cells to `labels`."""
+        label_ids, split, count = self._label_ids, layout.split_column(), 0
         rows = enumerate(split_rows(lines, layout.delimiter), 1)
         for line, row in islice(rows, layout.first, None):
             name = path_in_row(row, layout.path_column)
@@ -97,22 +108,41 @@ class ImageList(ImageFiles):
                         f'Line {line:,} of {self.file} has no image path: {excerpt!r}.'
                     )
             yield name
-            if column is not None:
-                label = row[column] if column < len(row) else ''
-                labels.append(label_ids.setdefault(label, len(label_ids)))
-                if len(label_ids) > _MAX_CLASSES:
-                    column = None
+            if split is not None and split < len(row):
+                self._rows_by_role[_role(row[split], layout.title(split))].append(count)
+            count += 1
+            if columns and len(label_ids) <= _MAX_CLASSES:
+                cells = tuple([row[n] if n < len(row) else '' for n in columns])
+                labels.append(label_ids.setdefault(cells, len(label_ids)))
 
-    def _set_classes(self, labels: array) -> None:
-        """Set `classes` and `labels`, unless the raw labels are not real classes."""
-        self.classes, self.labels = [], np.full(len(self.names), -1)
+    def _set_flags(
+        self, rows: list[tuple[str, ...]], labels: array, titles: list[str]
+    ) -> None:
+        """Treat several label columns as one 0/1 column for each class."""
+        flags = list(map(flags_of, rows))
+        is_named = all(titles) and len(set(titles)) == len(titles)
+        if None not in flags and is_named and len(labels) == len(self.names):
+            self.classes = list(map(normalize_name, titles))
+            self.labels = np.array(flags, np.int8)[np.asarray(labels)]
+            return
+        self.unlabelled_because = (
+            'Several of its columns could contain the labels. Name the correct one '
+            '"label". For several labels per image, give each class a named column '
+            'that has 0 or 1 in every row.'
+        )
+        if None in flags and any(flags):
+            name = self.names[labels.index(flags.index(None))]
+            self.unlabelled_because += f' The row of {name} has another value.'
+
+    def _set_classes(self, cells: list[str], labels: array, title: str) -> None:
+        """Set `classes` and `labels`, unless the distinct `cells` are not classes."""
         # pandas writes 3.0 for 3.
-        names = [
-            re.sub(r'^(-?\d+)\.0+$', r'\1', raw.strip()) for raw in self._label_ids
-        ]
+        names = [re.sub(r'^(-?\d+)\.0+$', r'\1', cell.strip()) for cell in cells]
         names = list(map(normalize_name, names))
-        del self._label_ids
-        if len(labels) < len(self.names) or not set(names) - {'', '-1'}:
+        if not set(names) - {'', '-1'}:
+            return
+        if tags := split_tags(names, title):
+            self.classes, self.labels = tags_to_labels(tags, labels)
             return
         if len(names) == len(labels) > _SHORT_LIST:
             self.unlabelled_because = 'Every image in it has a different label.'
@@ -123,11 +153,19 @@ class ImageList(ImageFiles):
         elif (name := first_non_class(names)) is not None:
             self.unlabelled_because = (
                 f'It gives {self.names[labels.index(names.index(name))]} the label '
-                f'{name!r}. Give every image one class.'
+                f'{name!r}. Give every image one class, or separate several with |.'
             )
         if self.unlabelled_because:
             return
-        numeric = all(name.isdecimal() for name in names)
-        self.classes = sorted(set(names), key=lambda n: (numeric and int(n), n))
+        self.classes = sorted_classes(names)
         indices = {name: index for index, name in enumerate(self.classes)}
         np.take([indices[name] for name in names], labels, out=self.labels, mode='clip')
+
+
+@lru_cache(64)
+def _role(cell: str, title: str) -> str | None:
+    """Return the split that a cell names. fastai's `is_valid` is true or false."""
+    if title.lower() == 'is_valid':
+        flags = flags_of([cell])
+        return ('train', 'val')[flags[0]] if flags else None
+    return split_role(cell.strip())

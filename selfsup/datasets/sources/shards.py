@@ -1,11 +1,8 @@
 """Images packed into a few large Arrow files, in the Hugging Face `datasets` layout.
 
-Arrow is used only to find the byte offset of each image. Each image is then read with
-one `pread` call, because a memory-mapped file is slow on a network file system and
-kills the process if the file is corrupt.
+Arrow is used only to find the byte offset of each image.
 """
 
-import io
 import json
 import os
 import re
@@ -15,23 +12,26 @@ from typing import Any
 
 import numpy as np
 
+from selfsup.datasets.io.byte_ranges import RangeReader
 from selfsup.datasets.sources.files import ImageFiles
-from selfsup.errors import Unreadable, UserError
+from selfsup.errors import UserError
 from selfsup.registry import DATASETS
 
 VERSION = 1
 _END_OF_STREAM = b'\xff\xff\xff\xff\0\0\0\0'
 _BATCH_BYTES = 64 * 2**20
-_MAX_OPEN = 128  # open files per process
 
 Row = tuple[str, bytes, int]  # name, file contents, label
 
 
-def _arrow() -> Any:
+def import_arrow() -> Any:
+    """Return the module `pyarrow`, or raise `UserError` if it is not installed."""
     try:
         import pyarrow
     except ImportError as error:
-        raise UserError("Shards need `pip install 'selfsup[shards]'`.") from error
+        raise UserError(
+            "Shards and parquet files need `pip install 'selfsup[shards]'`."
+        ) from error
     return pyarrow
 
 
@@ -62,7 +62,7 @@ class ImageShards(ImageFiles):
             raise UserError(
                 f'{root} has {len(self.files)} of {max(totals, default="its")} shards.'
             )
-        self._open_files: dict[int, io.FileIO] = {}
+        self._reader = RangeReader(self.files)
         self.classes = []
         # For each record batch: its shard index and the byte offsets of its images.
         self._batches: list[tuple[int, np.ndarray]] = []
@@ -78,7 +78,7 @@ class ImageShards(ImageFiles):
 
     def _index(self, shard: int, labels: list[np.ndarray]) -> Iterator[str]:
         """Yield a shard's image names, record their offsets and extend `labels`."""
-        arrow, file = _arrow(), self.files[shard]
+        arrow, file = import_arrow(), self.files[shard]
         try:
             mapped = arrow.memory_map(str(file)).read_buffer()
             if mapped[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
@@ -117,20 +117,7 @@ class ImageShards(ImageFiles):
         return self._locate(index)[2]
 
     def encoded(self, index: int, path: str) -> bytes:
-        shard, start, size = self._locate(index)
-        try:
-            if (file := self._open_files.get(shard)) is None:
-                if len(self._open_files) >= _MAX_OPEN:
-                    self._open_files.popitem()
-                file = self._open_files[shard] = io.FileIO(self.files[shard])
-            return os.pread(file.fileno(), size, start)
-        except OSError as error:
-            self._open_files.pop(
-                shard, None
-            )  # Reopening the file fixes a stale handle.
-            raise Unreadable(
-                f'{path} cannot be read from {self.files[shard]}: {error.strerror}.'
-            ) from error
+        return self._reader.read(*self._locate(index), path)
 
 
 def _read_metadata(metadata: dict[bytes, bytes], file: Path) -> list[str]:
@@ -154,7 +141,7 @@ def write_shards(
         classes: The class names. If empty, no labels are written.
         shard_bytes: A new shard is started once the current one reaches this size.
     """
-    arrow = _arrow()
+    arrow = import_arrow()
     fields = dict(image=arrow.struct(dict(bytes=arrow.binary(), path=arrow.string())))
     features: dict[str, Any] = dict(image=dict(_type='Image'))
     if classes:

@@ -1,11 +1,12 @@
 """Report and skip unusable images, and stop if there are too many."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from selfsup.datasets.io.decode import MaxDownscale
+from selfsup.datasets.io.optional_formats import extra_for, install_advice, is_installed
 from selfsup.datasets.sources.base import ImageSource
 from selfsup.distributed.console import print_notes
 from selfsup.distributed.host_group import gather_objects
@@ -136,6 +137,12 @@ def _raise_too_many(which: str, example: str) -> NoReturn:
     )
 
 
+def advice_on_extras(suffixes: Iterable[str]) -> str:
+    """Return a space and a sentence for each missing extra that would read them."""
+    extras = sorted(set(filter(None, map(extra_for, suffixes))))
+    return ''.join(f' {install_advice(e)}' for e in extras if not is_installed(e))
+
+
 def check_listing(images: ImageSource, fraction: float) -> list[str]:
     """Return a log line about the files that a folder listing skipped, if any.
 
@@ -146,14 +153,15 @@ def check_listing(images: ImageSource, fraction: float) -> list[str]:
         return []
     kinds = [f'{count:,} {kind}' for kind, count in images.skipped_files.items()]
     listed = ', '.join(kinds[:8]) + (', ...' if len(kinds) > 8 else '')
+    advice = advice_on_extras(images.skipped_files)
     total = len(images) + images.unsupported_images
     if images.unsupported_images > max_read_errors(total, fraction):
         _raise_too_many(
             f'{images.unsupported_images:,} of the {total:,} images',
             'Convert them to JPEG, PNG or TIFF, or set max_unreadable to 1. The files '
-            f'that were skipped near {images.path(0)} are {listed}.',
+            f'that were skipped near {images.path(0)} are {listed}.{advice}',
         )
-    return [f'Skipped as annotations or unsupported file types: {listed}']
+    return [f'Skipped as annotations or unsupported file types: {listed}.{advice}']
 
 
 class UnreadableLimit:

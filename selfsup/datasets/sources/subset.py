@@ -15,6 +15,7 @@ class Subset(ImageSource):
     def __init__(self, source: ImageSource, indices: np.ndarray) -> None:
         self.source, self.indices = source, np.asarray(indices, np.int64)
         self.classes = source.classes
+        self.unlabelled_because = source.unlabelled_because
         self.labels = source.labels[self.indices]
         if source.pixel_ids is not None:
             self.pixel_ids = source.pixel_ids[self.indices]

@@ -80,6 +80,8 @@ class Protocol(ExtractionOptions, ABC):
         keys = [key for key in known if key in result]
         keys = keys or [key for key in result if isinstance(result[key], float)]
         text = '  '.join(f'{key} {result[key]:.2f}' for key in keys)
+        if 'mean_per_class' in keys:
+            text += ' (the balanced accuracy)'
         if 'sweep' in result:
             chosen = ', '.join(f'{k}={v:.3g}' for k, v in result['chosen'].items())
             text += (

@@ -1,7 +1,9 @@
 """`eval finetune`: train all layers, on all labels or on a subset of them."""
 
+import glob
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,17 @@ from typing import Any
 import numpy as np
 
 from selfsup.checkpoints.work_dir import newest_checkpoint
+from selfsup.datasets import ImageSource
 from selfsup.datasets.sources.subset import Subset
+from selfsup.distributed.host_group import on_rank0
 from selfsup.engine.plan import limit_batch_size
 from selfsup.errors import Diverged, UserError, check_count
-from selfsup.evaluation.protocols.base import Result, Task, sweep_values
+from selfsup.evaluation.keep_best import KeepBestHook
+from selfsup.evaluation.protocols.base import Result, Task, as_list, sweep_values
 from selfsup.evaluation.protocols.supervised import TrainValSplit, choose
 from selfsup.evaluation.protocols.training import Training, default
+from selfsup.metrics.classification import Scores
+from selfsup.models import Encoder
 from selfsup.models.algorithms import Classifier
 from selfsup.registry import PROTOCOLS
 
@@ -34,6 +41,8 @@ class FineTune(Training):
         bn_by_epoch: Set the batch norm momentum so that the running statistics average
             over a tenth of an epoch, and at least 10 steps, as in BYOL's transfer
             recipe.
+        keep_best: Keep the weights that score best on held-out training images during
+            the run, instead of the last ones.
     """
 
     batch_size: int = 48
@@ -52,6 +61,7 @@ class FineTune(Training):
     drop_path_rate: float = 0.0
     batch_augments: Sequence[Mapping[str, Any]] = ()
     bn_by_epoch: bool = False
+    keep_best: bool = True
 
     def candidates(self) -> list[dict[str, float]]:
         """Return every combination of the swept settings."""
@@ -79,30 +89,64 @@ class FineTune(Training):
                 'multi-label data.'
             )
         candidates = self.candidates()
-        split = self.split_train_val(task, sweeps=len(candidates) > 1)
+        split = self._split(task, sweeps=len(candidates) > 1)
+        refits = len(candidates) > 1 and self.refits(task, split)
+        held_out = Subset(task.train, split.held_out)
+        # A refit has no images to choose an epoch on, so its rivals choose none either.
+        monitored = held_out if self.keep_best and not refits else None
         root_dir, train_indices = self.open_work_dir(task), split.fitted
         choice: Result = dict(chosen=candidates[0])
         work_dir, resume = root_dir, task.resume
         if len(candidates) > 1:
             scores = [
-                self._score_candidate(task, split, each, root_dir)
+                self._score_candidate(task, split, each, root_dir, monitored)
                 for each in candidates
             ]
-            choice = choose(candidates, scores, len(split.held_out))[1]
-            if self.refits(task, split):
+            choice = choose(candidates, scores, len(held_out))[1]
+            if refits:
                 train_indices, work_dir = split.labelled, root_dir / 'refit'
             else:  # Resuming a finished run only loads it.
                 work_dir, resume = root_dir / _dir_name(choice['chosen']), True
-        tuned = self._finetune(task, train_indices, choice['chosen'], work_dir, resume)
-        (result,) = self.score(task, tuned, task.test, slice(1))
+        hook = self._hook(task, monitored)
+        tuned = self._finetune(
+            task, train_indices, choice['chosen'], work_dir, resume, hook
+        )
+        start = task.encoder
+        config = start.config_with_drop_path(self.drop_path_rate)
+        parts = config, start.preprocessing, str(root_dir), 'online', start.imports
+        encoder = Encoder(tuned.online.backbone, *parts)
+        result = self.finish(task, encoder, tuned.heads[0], root_dir)
         return dict(
             result,
             **choice,
+            **(hook.result() if hook else {}),
             learned_from=len(train_indices),
             batch_size=limit_batch_size(self.batch_size, len(train_indices)),
-            work_dir=str(root_dir),
-            checkpoint=str(newest_checkpoint(work_dir)),
+            checkpoint=result['model'],
         )
+
+    def _split(self, task: Task, sweeps: bool) -> TrainValSplit:
+        """Hold out images for a sweep, or for the best epoch if there are enough."""
+        split = self.split_train_val(task, sweeps)
+        # With only some of the labels, holding out others would use more than those.
+        uses_all = len(split.labelled) == len(task.train)
+        if (
+            not sweeps
+            and self.keep_best
+            and uses_all
+            and self.holdout
+            and not self.refit
+        ):
+            with suppress(UserError):
+                return self.split_train_val(task, sweeps=True)
+        return split
+
+    def _hook(self, task: Task, held_out: ImageSource | None) -> KeepBestHook | None:
+        def measure(runner: Any) -> Scores:
+            assert held_out is not None
+            return self.score(task, runner.algorithm, held_out, slice(1), False)[0]
+
+        return KeepBestHook(measure, task.metric, len(held_out)) if held_out else None
 
     def _score_candidate(
         self,
@@ -110,12 +154,20 @@ class FineTune(Training):
         split: TrainValSplit,
         candidate: dict[str, float],
         root_dir: Path,
+        monitored: ImageSource | None,
     ) -> float | None:
         """Train one candidate and return its held-out score, or None if it diverged."""
-        work_dir = root_dir / _dir_name(candidate)
-        held_out = Subset(task.train, split.held_out)
+        work_dir, hook = root_dir / _dir_name(candidate), self._hook(task, monitored)
+        resume: bool | Path = task.resume
+        if resume and len(as_list(self.epochs or self.steps)) == 1:
+            resume = on_rank0(lambda: _shorter_run(work_dir, candidate)) or True
         try:
-            tuned = self._finetune(task, split.fitted, candidate, work_dir, task.resume)
+            tuned = self._finetune(
+                task, split.fitted, candidate, work_dir, resume, hook
+            )
+            if hook:
+                return hook.best[task.metric]
+            held_out = Subset(task.train, split.held_out)
             return self.score(task, tuned, held_out, slice(1))[0][task.metric]
         except Diverged:
             return None
@@ -126,7 +178,8 @@ class FineTune(Training):
         indices: np.ndarray,
         candidate: Mapping[str, float],
         work_dir: Path,
-        resume: bool,
+        resume: bool | Path,
+        hook: KeepBestHook | None,
     ) -> Classifier:
         """Fine-tune with one candidate's settings on the images at `indices`."""
         steps_per_epoch = len(indices) // limit_batch_size(
@@ -148,8 +201,22 @@ class FineTune(Training):
                 max_epochs=candidate.get('epochs'), max_iters=candidate.get('steps')
             ),
         }
-        return self.train(task, indices, work_dir, resume, options)
+        return self.train(task, indices, work_dir, resume, options, hook)
 
 
 def _dir_name(candidate: Mapping[str, float]) -> str:
     return '_'.join(f'{key}{value:g}' for key, value in candidate.items())
+
+
+def _shorter_run(work_dir: Path, candidate: Mapping[str, float]) -> Path | None:
+    """Return the last checkpoint of a shorter run that a new candidate can continue."""
+    if newest_checkpoint(work_dir):
+        return None
+    length = list(candidate.values())[-1]
+    stem = work_dir.name.removesuffix(f'{length:g}')
+    runs = {}
+    for folder in work_dir.parent.glob(f'{glob.escape(stem)}*'):
+        with suppress(ValueError):
+            runs[float(folder.name.removeprefix(stem))] = newest_checkpoint(folder)
+    shorter = [each for each in runs if each < length and runs[each]]
+    return runs[max(shorter)] if shorter else None

@@ -53,13 +53,14 @@ class Linear(Training):
             probe = self._probe(task, train_indices, [rates[best]], work_dir / 'refit')
             best = 0
         # Score only the chosen head, so that the test set cannot affect the choice.
-        (result,) = self.score(task, probe, task.test, slice(best, best + 1))
+        result = self.finish(
+            task, task.encoder, probe.heads[best], work_dir, self.before_norm
+        )
         return dict(
             result,
             **choice,
             learned_from=len(train_indices),
             batch_size=limit_batch_size(self.batch_size, len(train_indices)),
-            work_dir=str(work_dir),
         )
 
     def _probe(

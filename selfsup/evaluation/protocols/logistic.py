@@ -10,8 +10,10 @@ from torch import Tensor
 
 from selfsup.datasets.sources.subset import Subset
 from selfsup.distributed.console import progress_bar
+from selfsup.engine.features import ExtractionOptions
 from selfsup.errors import UserError, check_count, check_positive
 from selfsup.evaluation.protocols.base import Result, Task, labels_of, sweep_values
+from selfsup.evaluation.protocols.classifier_scores import score_classifier
 from selfsup.evaluation.protocols.supervised import Supervised, choose
 from selfsup.metrics.logistic import Fit, Solver, centre_and_normalize
 from selfsup.registry import PROTOCOLS
@@ -93,26 +95,28 @@ class Logistic(Regression, Supervised):
                 'take days on the CPU. Use linear, or --cfg-options labels=10%.'
             )
         extract = self.feature_extractor(task)
-        train_features, test_features = (
-            self.prepared(extract(images, self.before_norm))
-            for images in (needed, task.test)
-        )
+        train_features = self.prepared(extract(needed, self.before_norm))
 
         def select(indices: np.ndarray) -> Labelled:
             rows: Any = needed.indices.searchsorted(indices)
             return train_features[rows], labels_of(needed)[rows]
 
-        def solve() -> Result:
+        def solve() -> tuple[Result, Fit]:
             choice = self.tune(select(split.fitted), select(split.held_out), task)
-            fit = self.fit(select(split.labelled), choice, task)
-            return dict(
-                fit.score(test_features, labels_of(task.test)),
-                **choice,
-                learned_from=len(split.labelled),
-                converged=fit.converged,
-            )
+            return choice, self.fit(select(split.labelled), choice, task)
 
-        return self.on_rank0(solve)
+        choice, fit = self.on_rank0(solve)
+        # A LayerNorm as it is initialised subtracts each vector's own mean.
+        head = dict(type='LinearHead', norm='layer_l2' if self.normalize else 'none')
+        model = self.new_classifier(task, task.encoder, head, self.before_norm)
+        model.head.fc.load_state_dict(dict(weight=fit.weight, bias=fit.bias))  # type: ignore[union-attr]
+        options = ExtractionOptions(self.batch_size, self.num_workers)
+        return dict(
+            score_classifier(model, task, options, task.work_dir),
+            **choice,
+            learned_from=len(split.labelled),
+            converged=fit.converged,
+        )
 
     def summary(self, result: Result) -> str:
         suffix = '' if result['converged'] else '; the fit stopped at max_iter'

@@ -10,7 +10,7 @@ from selfsup.config import apply_options, read_benchmark
 from selfsup.datasets.screening import Screened
 from selfsup.engine.untrained_statistics import fit_if_untrained
 from selfsup.errors import UserError, check_subclass, construct
-from selfsup.evaluation.protocols.base import Protocol, Result, Task
+from selfsup.evaluation.protocols.base import Protocol, Result, Task, as_list
 from selfsup.evaluation.protocols.screening import screen_task
 from selfsup.evaluation.results import describe_weights
 from selfsup.registry import PROTOCOLS, find_component
@@ -47,6 +47,8 @@ def run_protocol(protocol: Protocol, task: Task, data: Any, val_data: Any) -> Re
     encoder = task.encoder
     fit_if_untrained(encoder, train, protocol.test_view(encoder), task.device)
     scores = protocol.run(task)
+    if task.metric == 'mAP_11_points':  # It is this dataset's definition of mAP.
+        scores['mAP'] = scores[task.metric]
     before_norm = (
         getattr(protocol, 'before_norm', False) and encoder.backbone.final_norm
     )
@@ -69,7 +71,7 @@ def run_protocol(protocol: Protocol, task: Task, data: Any, val_data: Any) -> Re
 
 def _describe_set(images: Screened, path: Any) -> dict[str, Any]:
     return dict(
-        path=str(path),
+        path=' + '.join(map(str, as_list(path))),
         images=len(images),
         unreadable=images.paths([*images.errors]),
         repeats=len(images.repeats),

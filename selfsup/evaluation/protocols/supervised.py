@@ -12,6 +12,8 @@ from selfsup.datasets.splits import Amount, SplitFiles, draw, draw_labelled, hol
 from selfsup.errors import UserError, check_count, check_range
 from selfsup.evaluation.protocols.base import Protocol, Result, Task
 from selfsup.metrics.classification import pick_best
+from selfsup.models import Encoder
+from selfsup.prediction import ImageClassifier
 
 
 class TrainValSplit(NamedTuple):
@@ -71,6 +73,17 @@ class Supervised(Protocol):
             held_out = hold_out(train, min(count, self.max_holdout), task.seed)
         check_can_choose(Subset(train, held_out), self.max_holdout)
         return TrainValSplit(np.setdiff1d(labelled, held_out), held_out, labelled)
+
+    def new_classifier(
+        self, task: Task, encoder: Encoder, head: Mapping[str, Any], before_norm: bool
+    ) -> ImageClassifier:
+        """Return a model for the task's classes and view, with an untrained head."""
+        multi_label = task.train.labels.ndim == 2
+        model = ImageClassifier(
+            encoder, task.train.classes, task.precision, head, multi_label, before_norm
+        )
+        model.preprocessing, model.branch = self.test_view(task.encoder), 'online'
+        return model
 
 
 def check_can_choose(held_out: Subset, max_holdout: int) -> None:

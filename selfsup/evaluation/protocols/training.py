@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.hooks import Hook
+from torch import nn
 
 from selfsup.checkpoints.resume import job_dir
 from selfsup.config import storable, with_defaults
@@ -18,13 +20,15 @@ from selfsup.datasets import ImageSource
 from selfsup.datasets.sources.subset import Subset
 from selfsup.distributed.host_group import on_rank0
 from selfsup.engine import SelfSupRunner
-from selfsup.engine.features import FeatureExtractor
+from selfsup.engine.features import ExtractionOptions, FeatureExtractor
 from selfsup.engine.plan import limit_batch_size
 from selfsup.errors import UserError, check_flag
-from selfsup.evaluation.protocols.base import Task, labels_of
+from selfsup.evaluation.protocols.base import Result, Task, labels_of
+from selfsup.evaluation.protocols.classifier_scores import score_classifier
 from selfsup.evaluation.protocols.supervised import Supervised, TrainValSplit
 from selfsup.fileio import make_work_dir
 from selfsup.metrics.classification import Scores, predict, score
+from selfsup.models import Encoder
 from selfsup.models.algorithms import Classifier
 
 # These do not affect what training computes, so the work dir's name ignores them.
@@ -114,14 +118,16 @@ class Training(Supervised):
         task: Task,
         indices: np.ndarray,
         work_dir: Path,
-        resume: bool,
+        resume: bool | Path,
         options: Mapping[str, Any],
+        hook: Hook | None = None,
     ) -> Classifier:
         """Train a classifier and return it in eval mode.
 
         Args:
             indices: The images of `task.train` to train on.
             options: Overrides for the runner config that is built from the settings.
+            hook: One more hook for the run.
         """
         encoder, view = task.encoder, self.test_view(task.encoder)
         size_defaults = {'RandomResizedCrop': dict(size=view.crop)}
@@ -156,7 +162,7 @@ class Training(Supervised):
                 collapse=None,
             ),
             work_dir=str(work_dir),
-            resume=resume,
+            resume=resume if isinstance(resume, bool) else str(resume),
         )
         # Reference cycles keep the cache and optimizer of an earlier run alive.
         gc.collect()
@@ -164,13 +170,35 @@ class Training(Supervised):
         runner = SelfSupRunner(
             with_defaults(values, options), start=encoder, task=identity
         )
+        runner.register_hook(hook)
         classifier = runner.train()
         assert isinstance(classifier, Classifier)
         classifier.eval()
         return classifier
 
+    def finish(
+        self,
+        task: Task,
+        encoder: Encoder,
+        head: nn.Module,
+        work_dir: Path,
+        before_norm: bool = False,
+    ) -> Result:
+        """Score the winning encoder and head on the test set, and save them."""
+        model = self.new_classifier(task, encoder, self.head, before_norm)
+        model.head.load_state_dict(head.state_dict())
+        options = ExtractionOptions(num_workers=self.num_workers)
+        return score_classifier(
+            model, task, options, work_dir, self.only_scored_classes
+        )
+
     def score(
-        self, task: Task, classifier: Classifier, images: ImageSource, copies: slice
+        self,
+        task: Task,
+        classifier: Classifier,
+        images: ImageSource,
+        copies: slice,
+        shows_progress: bool = True,
     ) -> list[Scores]:
         """Score the classifier heads selected by `copies` on `images`, in one pass."""
         labels = labels_of(images)
@@ -184,12 +212,10 @@ class Training(Supervised):
         extract.batch_size = min(
             extract.batch_size, classifier.online.micro_batch or self.batch_size
         )
-        class_mask = torch.zeros(len(images.classes), device=task.device)
-        if self.only_scored_classes and images is task.test and labels.ndim == 1:
-            class_mask.fill_(-torch.inf)[labels.unique()] = 0
+        extract.shows_progress = shows_progress
 
         def classify(features: torch.Tensor) -> torch.Tensor:
-            logits = classifier.logits(features)[:, copies] + class_mask
+            logits = classifier.logits(features)[:, copies]
             return predict(logits, multi_label=labels.ndim == 2)
 
         predictions = extract(images, then=classify)

@@ -20,10 +20,11 @@ from selfsup.datasets.labels import (
 from selfsup.datasets.screening import Screened, format_examples
 from selfsup.datasets.sources.class_names import normalize_name
 from selfsup.datasets.sources.subset import Subset
-from selfsup.datasets.splits import hold_out, sample, sample_per_class
+from selfsup.datasets.splits import sample, sample_per_class
 from selfsup.errors import UserError
 from selfsup.evaluation.protocols.base import Result, Task
 from selfsup.evaluation.protocols.lowshot import LowShot
+from selfsup.evaluation.seeded_split import announce_split, choose_held_out, copy_groups
 from selfsup.metrics.classification import score
 from selfsup.metrics.logistic import Fit
 from selfsup.models.encoder import Encoder
@@ -146,6 +147,8 @@ def make_low_shot_split(
     max_images: int,
     seed: int,
     screen: Callable[[ImageSource], Screened],
+    workers: int,
+    work_dir: Path,
 ) -> LowShotSplit:
     """Build the split on which the report measures accuracy.
 
@@ -156,8 +159,15 @@ def make_low_shot_split(
         where: The path of `source`, for messages.
         max_images: The maximum number of test images. It also limits the shots.
         screen: Removes unreadable and duplicate images from a set.
+        workers: The number of processes that read images.
+        work_dir: Where to save the halves.
     """
     check_labelled(source, where)
+    if source.labels.ndim == 2:
+        raise UserError(
+            f'The images of {where} have several labels each. Score those with '
+            '`selfsup eval logistic`, or make a set with one label for each image.'
+        )
     notes: list[str] = []
     scored, train = source, train if train and train.classes else None
     if max(len(each.classes) for each in (source, train or source)) > _MAX_CLASSES:
@@ -180,7 +190,9 @@ def make_low_shot_split(
         notes += bank.remarks(copied='scored')
         train, test = bank, match_classes(test, bank, '--data')
     else:
-        half = hold_out(test, len(test) // 2, seed)
+        half = np.flatnonzero(
+            choose_held_out(test.labels, copy_groups(test, workers), 0.5)
+        )
         if len(half) < 2:
             raise UserError(
                 f'The classes in {where} have too few images to split into training '
@@ -188,6 +200,7 @@ def make_low_shot_split(
             )
         train = Subset(test, np.setdiff1d(np.arange(len(test)), half))
         test = Subset(test, half)
+        notes.append(announce_split(train, test, where, work_dir))
     max_shots = min(
         np.median(np.bincount(train.labels)), max_images // len(train.classes)
     )

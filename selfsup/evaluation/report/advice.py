@@ -17,21 +17,20 @@ class Commands:
     """Builds shell commands for the data and the image size of a report.
 
     Attributes:
-        images: The path of the images to pretrain on, or a placeholder.
-        data, val_data: The same for the labelled training and test images.
+        images: The arguments that give the images to pretrain on.
+        labelled: Those that give the labelled training and test images.
         options: More arguments for every command.
         branches: The `--branch` of each run for which the user chose one.
     """
 
-    images: str
-    data: str
-    val_data: str
+    images: Sequence[str]
+    labelled: Sequence[str]
     options: Sequence[str]
     branches: Mapping[str, str]
 
     def finetune(self, weights: str) -> str:
         """Return the command that trains and scores a classifier."""
-        sets = ['--data', self.data, '--val-data', self.val_data]
+        sets = [*self.labelled, '--work-dir', 'model']
         if weights in self.branches:
             sets += ['--branch', self.branches[weights]]
         return self._join('eval', 'finetune', weights, *sets)
@@ -49,7 +48,7 @@ class Commands:
         return self._join('report', *weights, '--val-data', 'LABELLED')
 
     def _train(self, *arguments: str) -> str:
-        return self._join('train', *arguments, '--data', self.images)
+        return self._join('train', *arguments, *self.images)
 
     def _join(self, *arguments: str) -> str:
         return shlex.join(['selfsup', *arguments, *self.options])

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from selfsup.evaluation.report.accuracy import TOO_EASY, LowShotSplit, deciding_level
 from selfsup.evaluation.report.advice import Commands, next_steps, recommend
 from selfsup.evaluation.report.comparison import Comparison
@@ -122,13 +124,15 @@ class ReportBuilder:
         encoder = self.comparison.encoders[chosen]
         hits = [each.predictions.hits[level] for each in entries]
         view = self.comparison.extraction.test_view(encoder)
+        classes = class_accuracies(split.test, hits, entries.index(chosen))
         bars = [(each.colour, each.scores) for each in entries]
         return dict(
             chart=charts.error_bars(split.shots, bars),
             reference=baseline or chosen,
             chosen=chosen,
             level=level,
-            classes=class_accuracies(split.test, hits, entries.index(chosen)),
+            classes=classes,
+            balanced=np.mean([row['scores'] for row in classes], 0),
             confusions=confusions(split.test, chosen.predictions.classes[level]),
             mistakes=worst_mistakes(split.test, chosen.predictions, level, view),
         )

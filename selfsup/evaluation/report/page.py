@@ -45,8 +45,8 @@ def _data_uri(contents: bytes, kind: str) -> str:
     return f'data:image/{kind};base64,{base64.b64encode(contents).decode()}'
 
 
-def render(**values: Any) -> bytes:
-    """Fill the page.html template with `values`, and return it as UTF-8."""
+def render(template: str = 'page.html', **values: Any) -> bytes:
+    """Fill a template with `values`, and return it as UTF-8."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader('selfsup.evaluation.report', '.'),
         autoescape=True,
@@ -55,5 +55,5 @@ def render(**values: Any) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters['uri'] = _data_uri
-    page = environment.get_template('page.html').render(colour=colour, **values)
+    page = environment.get_template(template).render(colour=colour, **values)
     return page.encode(errors='replace')  # File names may not be valid Unicode.

@@ -15,7 +15,14 @@ from selfsup.errors import UserError
 from selfsup.metrics.collapse import signs_of_collapse
 from selfsup.models.encoder import Encoder
 
-_PATH_SOURCES = ('ImageFolder', 'ImageList', 'ImageShards')
+_PATH_SOURCES = (
+    'ImageFolder',
+    'ImageList',
+    'ImageShards',
+    'ImageArchives',
+    'ImageParquet',
+    'ConcatDataset',
+)
 
 
 class Run:
@@ -53,13 +60,13 @@ class Run:
             self.best = dict(best['picked_on'], step=best['step'])
 
     @property
-    def data(self) -> str | None:
-        """The path of the training images, or None if a path cannot describe them."""
+    def data(self) -> str | list[str] | None:
+        """The paths of the training images, or None if paths cannot describe them."""
         dataset = self.config['train_dataloader'].get('dataset', {})
         return _path_of(dataset)
 
     @property
-    def val_data(self) -> str | None:
+    def val_data(self) -> str | list[str] | None:
         """The path of the monitor hook's validation images, or None."""
         monitor = self.config['default_hooks'].get('monitor') or {}
         return _path_of(monitor.get('val_data'))
@@ -107,13 +114,16 @@ class Run:
         return next(reversed(self.curves.get(key, {}).values()), None)
 
 
-def _path_of(dataset: Any) -> str | None:
+def _path_of(dataset: Any) -> Any:
     """Return a dataset config's path, if the path alone is enough to open it."""
     if (
         isinstance(dataset, dict)
         and dataset.get('type', 'ImageFolder') in _PATH_SOURCES
     ):
-        dataset = dataset.get('root')
+        dataset = dataset.get('datasets') or dataset.get('root')
+    if isinstance(dataset, list | tuple):
+        paths = list(map(_path_of, dataset))
+        return paths if paths and all(paths) else None
     return dataset if isinstance(dataset, str) else None
 
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from torchvision.transforms import v2
 
 from selfsup.errors import (
     UserError,
-    check_count,
     check_positive,
     construct,
 )
@@ -25,7 +24,6 @@ from selfsup.transforms.build import (
     to_array,
     to_tensor,
 )
-from selfsup.transforms.geometry import resize
 
 _Sample = dict[str, Any]
 
@@ -142,44 +140,3 @@ class Pipeline:
 
 def _to_image(array: np.ndarray) -> tv_tensors.Image:
     return tv_tensors.Image(to_tensor(array))
-
-
-@dataclass(frozen=True)
-class ScoredView:
-    """The `test_view` section of a config: how test images are cropped and resized.
-
-    Predictions are resized back and scored at the original resolution.
-
-    Attributes:
-        crop: Score only a centre window of at most this height and width.
-        scale: A factor that multiplies the size of the network input.
-        short_side: Resize the short side to this many pixels, or to fewer if the long
-            side would exceed `max_side`.
-        max_side: The limit on the long side, in pixels. Used only with `short_side`.
-    """
-
-    crop: Sequence[int] | None = None
-    scale: float = 1.0
-    short_side: int | None = None
-    max_side: int = 1333
-
-    def __post_init__(self) -> None:
-        check_positive('scale', self.scale)
-        if self.crop is not None and len(self.crop) != 2:
-            raise UserError('crop must be (height, width).')
-        for side in (*(self.crop or ()), self.short_side or 1, self.max_side):
-            check_count('A side', side)
-
-    def window(self, image: np.ndarray) -> tuple[slice, slice]:
-        """Return the row and column slices to score in an (H, W, C) image."""
-        sides = zip(image.shape[:2], self.crop or image.shape[:2], strict=True)
-        rows, columns = (slice(max(0, (a - b) // 2), (a + b) // 2) for a, b in sides)
-        return rows, columns
-
-    def resized(self, image: np.ndarray) -> np.ndarray:
-        """Resize an (H, W, C) image to the size of the network input."""
-        size, factor = image.shape[:2], self.scale
-        if self.short_side:
-            factor *= min(self.short_side / min(size), self.max_side / max(size))
-        height, width = (max(1, round(side * factor)) for side in size)
-        return resize(image, height, width, 'bilinear')

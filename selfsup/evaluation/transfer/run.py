@@ -11,39 +11,45 @@ from selfsup.checkpoints.formats.writing import to_builtin
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.resume import job_dir
 from selfsup.checkpoints.weights import Weights
+from selfsup.checkpoints.work_dir import MODEL, START
 from selfsup.config import (
     storable,
     values_of,
 )
 from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.datasets.screening import (
-    Screened,
-    check_few_copies,
     format_examples,
-    screen,
 )
-from selfsup.datasets.sources.skip_unreadable import MAX_UNREADABLE
-from selfsup.distributed.console import print_notes
+from selfsup.datasets.sources.skip_unreadable import (
+    MAX_UNREADABLE,
+)
 from selfsup.distributed.node_memory import build_once_per_node
 from selfsup.distributed.process_group import distributed_context
 from selfsup.engine.plan import limit_batch_size
 from selfsup.engine.recipe import recipe_of
 from selfsup.engine.untrained_statistics import fit_if_untrained
 from selfsup.errors import UserError, check_count, check_subclass, construct
-from selfsup.evaluation.results import as_json, describe_weights, write_result
-from selfsup.evaluation.transfer.data.base import Annotated, DataOptions
+from selfsup.evaluation.analysis import describe_model
+from selfsup.evaluation.keep_best import KeepBestHook
+from selfsup.evaluation.results import (
+    as_json,
+    describe_weights,
+    finish_work_dir,
+    write_result,
+)
+from selfsup.evaluation.transfer.data.base import DataOptions, Split
 from selfsup.evaluation.transfer.data.opening import are_same_files, open_splits
 from selfsup.evaluation.transfer.models import DenseTask
-from selfsup.evaluation.transfer.pipeline import ScoredView
 from selfsup.evaluation.transfer.runner import TransferRunner
-from selfsup.evaluation.transfer.scoring import score
+from selfsup.evaluation.transfer.scoring import DEFAULT_THRESHOLD, predict_split
+from selfsup.evaluation.transfer.splits import divide
+from selfsup.evaluation.transfer.trained_model import as_model, save_and_score
 from selfsup.fileio import (
     check_work_dir,
     prepare_output,
-    read_result,
-    unused_name,
 )
 from selfsup.models.encoder import Encoder
+from selfsup.prediction.dense_inference import DenseInference, ScoredView
 from selfsup.registry import MODELS, find_component
 from selfsup.transforms import Preprocess
 
@@ -74,24 +80,29 @@ def run_transfer(
         )
     inputs = (data, val_data, weights)
     out_path = None if out is None else prepare_output(out, '.json', inputs)
-    if cfg.get('work_dir'):
-        check_work_dir(Path(cfg.work_dir).expanduser(), (data, val_data))
+    if work_dir := Path(cfg.work_dir).expanduser() if cfg.get('work_dir') else None:
+        check_work_dir(work_dir, (data, val_data))
     folders = Path(data).expanduser(), Path(val_data).expanduser() if val_data else None
 
     with distributed_context() as device:
-        train, test = build_once_per_node(lambda: open_splits(kind, *folders, options))
+        source, test = build_once_per_node(lambda: open_splits(kind, *folders, options))
+        sets = [source, test] if test else [source]
         encoder = to_builtin(
-            load_encoder_for(
-                [train, test], weights, branch, seed, cfg.get('preprocess')
-            )
+            load_encoder_for(sets, weights, branch, seed, cfg.get('preprocess'))
         )
-        _complete_config(cfg, encoder, train)
-        preprocess = Preprocess(**cfg.preprocess)
-        score_train = bool(val_data or options.test_split) and are_same_files(
-            train, test
+        preprocess = encoder.preprocessing.changed(cfg.get('preprocess', {}))
+        was_asked = bool(val_data or options.test_split)
+        scores_train = was_asked and test is not None and are_same_files(source, test)
+        loader = cfg.train_dataloader
+        limits = (
+            resolve_workers(loader.get('num_workers', 'auto')),
+            loader.get('max_unreadable', MAX_UNREADABLE),
         )
-        scored = _screen(cfg, train, test, preprocess, score_train)
-        print_notes(*train.remarks, *test.remarks, *scored.remarks())
+        splits = divide(
+            source, test, scores_train, preprocess, *limits, folders[0], work_dir
+        )
+        train, scored = splits.train, splits.scored
+        _complete_config(cfg, encoder, train, preprocess)
         fit_if_untrained(encoder, train, preprocess, device)
         task = dict(
             weights=encoder.fingerprint(),
@@ -99,15 +110,23 @@ def run_transfer(
             labels=_label_settings(train, options),
         )
         job = [recipe_of(storable(values_of(cfg))), task]
-        folder = cfg.get('work_dir') or job_dir(Path(name).stem, job, resume)
-        cfg.work_dir = str(folder := Path(folder).expanduser())
+        cfg.work_dir = str(
+            work_dir := work_dir or job_dir(Path(name).stem, job, resume)
+        )
         settings = dict(values_of(cfg), data=asdict(options), test_view=asdict(view))
         cfg.resume, cfg.train_dataloader.dataset = resume, train
         runner = TransferRunner(cfg, start=encoder, task=task)
+        if hook := splits.held_out and _keep_best(splits.held_out, view):
+            runner.register_hook(hook)
         runner.train()
-        scores = score(runner, test, scored, view)
+        threshold = None
+        if kind in ('boxes', 'instances'):
+            threshold = hook.best['threshold'] if hook else DEFAULT_THRESHOLD
+        model = as_model(runner, encoder, splits, view, threshold, options)
+        scores = save_and_score(model, runner, splits)
         result = dict(
             scores,
+            **(hook.result() if hook else {}),
             config=name,
             **describe_weights(encoder),
             precision=runner.precision,
@@ -115,46 +134,55 @@ def run_transfer(
             data=dict(path=str(data), split=train.split, images=len(train)),
             val_data=dict(
                 path=str(val_data or data),
-                split=test.split,
+                split=splits.test.split,
                 images=len(scored) - len(scores['unreadable']) + len(scored.errors),
                 copies=scored.paths(scored.copies),
+                identity=scored.pixels_fingerprint(),
             ),
-            images_in_both_sets=len(scored if score_train else scored.copies),
-            remarks=[*train.remarks, *test.remarks],
+            images_in_both_sets=len(scored if scores_train else scored.copies),
+            remarks=splits.remarks,
             settings=settings,
-            work_dir=str(folder),
+            work_dir=str(work_dir),
+            model=str(work_dir / MODEL),
+            pretrained_from=_start_of_pretraining(encoder),
+            folders=[each and str(each.absolute()) for each in folders],
         )
         result = as_json(result)
         if runner.rank == 0:
             print(_summary(scores, result))
-            _preserve_earlier_result(folder / 'result.json', result)
-        write_result(result, folder / 'result.json', out_path)
+        finish_work_dir(result)
+        write_result(result, out_path)
     return result
 
 
-def _screen(
-    cfg: Config, train: Annotated, test: Annotated, view: Preprocess, score_train: bool
-) -> Screened:
-    """Return the usable test images, without copies of training images.
+def _keep_best(held_out: Split, view: ScoredView) -> KeepBestHook:
+    """Return the hook that validates on `held_out`, and chooses a threshold."""
 
-    If `score_train` is true, the user asked to score the training set, so it is
-    returned instead.
-    """
-    loader = cfg.train_dataloader
-    workers = resolve_workers(loader.get('num_workers', 'auto'))
-    screen_args = (view.conform, workers, loader.get('max_unreadable', MAX_UNREADABLE))
-    for images in (train, test):
-        images.expect_channels(len(view.mean))
-    screened_train = screen(train, *screen_args)
-    train.pixel_ids = screened_train.ids
-    if score_train:
-        return screened_train
-    scored = screen(test, *screen_args).drop_copies_of(screened_train)
-    check_few_copies(scored, f'Remove them from {train.split} or {test.split}.')
-    return scored
+    def measure(runner: Any) -> dict[str, Any]:
+        runner.algorithm.expect_objects(held_out.most_objects)
+        how = runner.device, runner.precision, runner.setup.stream.workers
+        inference = DenseInference(runner.algorithm, runner.preprocess, view, *how)
+        outcomes = predict_split(
+            inference, held_out, range(len(held_out)), shows_progress=False
+        )
+        scores = {held_out.metric: outcomes.scores()[held_out.metric]}
+        if runner.algorithm.annotations == 'boxes':
+            has_hits = outcomes.tally.counts[1].any()
+            scores['threshold'] = (
+                outcomes.tally.best_threshold() if has_hits else DEFAULT_THRESHOLD
+            )
+        return scores
+
+    return KeepBestHook(measure, held_out.metric, len(held_out))
 
 
-def _label_settings(train: Annotated, options: DataOptions) -> list[Any]:
+def _start_of_pretraining(encoder: Encoder) -> str | None:
+    """Return the file of the weights that `encoder` was adapted from, if it is kept."""
+    start = encoder.run_checkpoint and encoder.run_checkpoint.with_name(START)
+    return str(start.absolute()) if start and start.is_file() else None
+
+
+def _label_settings(train: Split, options: DataOptions) -> list[Any]:
     """Return the label settings that must not change on resume, in their stored form.
 
     Settings that only affect scoring are omitted, so they may change.
@@ -165,14 +193,6 @@ def _label_settings(train: Annotated, options: DataOptions) -> list[Any]:
     return [train.classes, void, unit, options.annotated_on]
 
 
-def _preserve_earlier_result(path: Path, result: Mapping[str, Any]) -> None:
-    """Rename an earlier result for other images or settings, to avoid replacing it."""
-    if (earlier := read_result(path)) and any(
-        earlier[key] != result[key] for key in ('val_data', 'settings')
-    ):
-        print(f'The earlier result was moved to {path.rename(unused_name(path))}')
-
-
 def _annotation_type(cfg: Config) -> str:
     """Return the annotation type that the config's model needs."""
     task: Any = find_component(MODELS, cfg.model.get('type'))
@@ -180,7 +200,9 @@ def _annotation_type(cfg: Config) -> str:
     return 'instances' if cfg.model.get('masks') else task.annotations
 
 
-def _complete_config(cfg: Config, encoder: Encoder, train: Annotated) -> None:
+def _complete_config(
+    cfg: Config, encoder: Encoder, train: Split, preprocess: Preprocess
+) -> None:
     """Fill in the config values that depend on the weights and the data."""
     if set(changes := cfg.model.get('backbone', {})) - {'drop_path_rate'}:
         raise UserError(
@@ -190,7 +212,7 @@ def _complete_config(cfg: Config, encoder: Encoder, train: Annotated) -> None:
     cfg.model.backbone = encoder.config_with_drop_path(changes.get('drop_path_rate'))
     if train.classes:
         cfg.model.num_classes = len(train.classes)
-    cfg.preprocess = asdict(encoder.preprocessing.changed(cfg.get('preprocess', {})))
+    cfg.preprocess = asdict(preprocess)
     loader = cfg.train_dataloader
     loader.batch_size = limit_batch_size(loader.get('batch_size'), len(train))
     if (steps := cfg.train_cfg.pop('max_steps', None)) is not None:
@@ -225,5 +247,12 @@ def _summary(scores: Mapping[str, Any], result: Mapping[str, Any]) -> str:
             f'{shared:,} of them are training images, so the score shows only the fit '
             'to the training data.'
         )
-    lines.append(f'Pictures are in {Path(result["work_dir"], "predictions")}')
+    if chosen := result.get('at_threshold'):
+        how = 'chosen on held-out images' if 'validation' in result else 'the default'
+        lines.append(
+            f'With a confidence of {chosen["threshold"]:g} or more ({how}), precision '
+            f'is {chosen["precision"] or 0:.1f}% and recall '
+            f'{chosen["recall"] or 0:.1f}%.'
+        )
+    lines += describe_model(result)
     return '\n'.join(lines)

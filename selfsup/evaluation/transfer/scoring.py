@@ -1,133 +1,150 @@
-"""Score a trained dense task, and draw a few of its predictions."""
+"""Score a dense task on annotated images, and count its mistakes."""
 
-from pathlib import Path
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from mmengine.dist import get_rank, get_world_size
 
-from selfsup.datasets.loader.workers import map_in_workers
-from selfsup.datasets.screening import Screened
-from selfsup.datasets.sources.skip_unreadable import (
-    check_usable,
-    gather_read_errors,
-    print_skipped,
-    read_as,
-)
-from selfsup.distributed.allocator import reuse_host_memory
+from selfsup.datasets.sources.skip_unreadable import ReadErrors, gather_read_errors
 from selfsup.distributed.console import progress_bar
 from selfsup.distributed.host_group import (
     gather_objects,
     on_rank0_with_all_cores,
     with_heartbeat,
 )
-from selfsup.errors import Unreadable, UserError
-from selfsup.evaluation.transfer.data.base import Annotated, Target
-from selfsup.evaluation.transfer.data.masks import PastedMasks
-from selfsup.evaluation.transfer.models import DenseTask
-from selfsup.evaluation.transfer.pipeline import ScoredView
-from selfsup.evaluation.transfer.runner import TransferRunner
-from selfsup.fileio import write_atomic
-from selfsup.ops.precision import full_fp32
-from selfsup.visualization import predictions as drawing
-from selfsup.visualization.pictures import encode
+from selfsup.errors import UserError
+from selfsup.evaluation.transfer.data.base import Split
+from selfsup.metrics.pixels import depth_sums
+from selfsup.metrics.tally import NOTHING, Tally
+from selfsup.metrics.voc import Boxes
+from selfsup.prediction.base import Prediction
+from selfsup.prediction.dense_inference import DenseInference
 
-_NUM_PICTURES = 8
+DEFAULT_THRESHOLD = 0.5
+_PARTS = 10
 
 
-@torch.no_grad()
-def score(
-    runner: TransferRunner, images: Annotated, scored: Screened, view: ScoredView
-) -> dict[str, Any]:
-    """Score the runner's model, and save sample pictures. Call on all ranks.
+@dataclass
+class Outcomes:
+    """What a task predicted for the images of a split.
 
-    Images are predicted one at a time, so the scores depend neither on the number of
-    ranks nor on padding.
+    Attributes:
+        records: The data for the split's metrics, by image index.
+        mistakes: For each image with any, their severity and a description.
+        errors: The errors of unreadable images.
+    """
+
+    images: Split
+    tally: Tally
+    records: dict[int, Any] = field(default_factory=dict)
+    mistakes: dict[int, tuple[float, str]] = field(default_factory=dict)
+    errors: ReadErrors = field(default_factory=dict)
+
+    def scores(self) -> dict[str, Any]:
+        """Return the split's metrics. Call it on all ranks."""
+        return on_rank0_with_all_cores(lambda: self.images.score(self.records))
+
+    def scores_without_each_part(self) -> list[float | None]:
+        """Return the main metric without each tenth of the images. Call on all ranks.
+
+        Two runs' values give the jackknife error of the difference of their scores.
+        """
+        items, count = list(self.records.items()), min(_PARTS, len(self.records))
+
+        def without(part: int) -> float | None:
+            rest = dict(item for n, item in enumerate(items) if n % count != part)
+            try:
+                return self.images.score(rest)[self.images.metric] if rest else None
+            except UserError:  # Only void pixels are left.
+                return None
+
+        return on_rank0_with_all_cores(lambda: list(map(without, range(count))))
+
+    def add(self, index: int, prediction: Prediction, threshold: float) -> None:
+        """Record one image's prediction."""
+        window = prediction['window']
+        self.records[index] = self.images.record(index, prediction, window)
+        truth = self.images.target(index, prediction['size'])
+        if 'boxes' in prediction:
+            found = Boxes(*(prediction[key] for key in ('boxes', 'labels', 'scores')))
+            true = Boxes(
+                truth['boxes'], truth['labels'], np.zeros(len(truth['labels']), bool)
+            )
+            mistake = _box_mistakes(self.tally.add_boxes(found, true, threshold))
+        elif self.images.classes:
+            mistake = self._add_class_map(prediction, truth['map'][window])
+        else:
+            count, *_, error = depth_sums(prediction['map'], truth['map'][window])
+            error /= max(count, 1)
+            mistake = error, f'mean relative error {error:.0%}'
+        if mistake[0]:
+            self.mistakes[index] = mistake
+
+    def _add_class_map(
+        self, prediction: Prediction, truth: np.ndarray
+    ) -> tuple[float, str]:
+        true, predicted = truth[valid := truth >= 0], prediction['map'][valid]
+        confidence = (
+            prediction['confidence'][valid] if 'confidence' in prediction else 1
+        )
+        self.tally.add_predictions(predicted, confidence, predicted == true)
+        pairs = self.tally.add_classes(true, predicted).most_common()
+        if not (
+            wrong := [(pair, count) for pair, count in pairs if pair[0] != pair[1]]
+        ):
+            return 0, ''
+        fraction = sum(count for _, count in wrong) / len(true)
+        names = [self.images.classes[each] for each in wrong[0][0]]
+        return (
+            fraction,
+            f'{fraction:.0%} of pixels wrong, most of all {names[0]} as {names[1]}',
+        )
+
+
+def _box_mistakes(confusions: Counter) -> tuple[float, str]:
+    counts = Counter[str]()
+    for (true, predicted), count in confusions.items():
+        if true != predicted:
+            kind = 'missed' if predicted == NOTHING else 'with a wrong class'
+            counts['false' if true == NOTHING else kind] += count
+    return counts.total(), ', '.join(
+        f'{count} {kind}' for kind, count in counts.items()
+    )
+
+
+def predict_split(
+    inference: DenseInference,
+    images: Split,
+    indices: Sequence[int],
+    threshold: float = DEFAULT_THRESHOLD,
+    shows_progress: bool = True,
+) -> Outcomes:
+    """Predict the images at `indices`. Call it on all ranks, which share the work.
 
     Args:
-        images: The test split.
-        scored: The subset of `images` to score.
-        view: How to crop and resize each image.
-
-    Returns:
-        The metrics, and the paths of unreadable images under 'unreadable'.
+        threshold: The confidence from which a detection counts in the confusions.
     """
-    task = runner.algorithm.eval()
-    assert isinstance(task, DenseTask)
-    task.expect_objects(images.most_objects)
-    preprocess, indices = runner.preprocess, scored.indices.tolist()
-    folder = Path(runner.work_dir, 'predictions')
-    folder.mkdir(exist_ok=True)
-    to_draw = {indices[position] for position in scored.evenly_spaced(_NUM_PICTURES)}
-
-    def load(index: int) -> tuple[Any, ...] | str:
-        try:
-            image = read_as(images, index, preprocess.conform)
-        except Unreadable as error:
-            return str(error)
-        cropped = image[window := view.window(image)]
-        pixels = torch.from_numpy(view.resized(cropped))
-        return pixels, cropped.shape[:2], window, cropped if index in to_draw else None
-
-    rank_indices = indices[get_rank() :: get_world_size()]
-    loaded = map_in_workers(
-        load, rank_indices, min(runner.setup.stream.workers, len(rank_indices) // 16)
-    )
-    records, errors = {}, {}
-    with (
-        with_heartbeat(),
-        full_fp32(runner.precision),
-        reuse_host_memory(runner.device),
-    ):
-        for index, item in progress_bar(
-            zip(rank_indices, loaded, strict=True), 'Scoring', len(rank_indices)
+    outcomes = Outcomes(images, Tally(len(images.classes)))
+    own = indices[get_rank() :: get_world_size()]
+    pairs: Any = zip(inference.each(images, own), own, strict=True)
+    with with_heartbeat():
+        for prediction, index in (
+            progress_bar(pairs, 'Scoring', len(own)) if shows_progress else pairs
         ):
-            if isinstance(item, str):
-                errors[index] = item
-                continue
-            pixels, size, window, shown = item
-            inputs = preprocess.normalize(pixels[None].to(runner.device))
-            prediction: Target = {
-                k: v.cpu().numpy() for k, v in task.predict(inputs, tuple(size)).items()
-            }
-            if 'mask_patches' in prediction:
-                prediction['masks'] = PastedMasks(
-                    prediction['mask_patches'], prediction['boxes'], size
-                )
-            records[index] = images.record(index, prediction, window)
-            if shown is not None:
-                shown = preprocess.to_display(preprocess.normalize(torch.tensor(shown)))
-                picture = _draw(shown, prediction, images, index, window)
-                name = f'{index}_{Path(images.path(index)).stem[:100]}.jpg'
-                write_atomic(folder / name, encode(picture))
-    for others in gather_objects(records):
-        records |= others
-    errors = gather_read_errors(errors)
-    print_skipped(errors)
+            if isinstance(prediction, str):
+                outcomes.errors[index] = prediction
+            else:
+                outcomes.add(index, prediction, threshold)
+    parts = gather_objects((outcomes.tally, outcomes.records, outcomes.mistakes))
+    tallies, *tables = zip(*parts, strict=True)
+    records, mistakes = (
+        dict(sorted(pair for each in table for pair in each.items()))
+        for table in tables
+    )
     if not records:
         raise UserError(f'None of the images of {images.split} is usable.')
-    errors = scored.errors | errors
-    check_usable(images, errors, runner.setup.stream.unreadable_limit.fraction)
-    scores = on_rank0_with_all_cores(
-        lambda: images.score(dict(sorted(records.items())))
-    )
-    return dict(scores, unreadable=[images.path(index) for index in sorted(errors)])
-
-
-def _draw(
-    image: np.ndarray, prediction: Target, images: Annotated, index: int, window: tuple
-) -> np.ndarray:
-    """Return a picture with the prediction on the left and the target on the right."""
-    truth = images.target(index, image.shape[:2])
-    if 'boxes' in prediction:
-        sides = [
-            drawing.objects(image, each, images.classes) for each in (prediction, truth)
-        ]
-    elif images.classes:
-        sides = [
-            drawing.classes(image, m) for m in (prediction['map'], truth['map'][window])
-        ]
-    else:
-        sides = drawing.depths(prediction['map'], truth['map'][window])
-    return np.hstack(sides)
+    errors = gather_read_errors(outcomes.errors)
+    return Outcomes(images, sum(tallies[1:], tallies[0]), records, mistakes, errors)

@@ -73,13 +73,13 @@ def test_each_folder_is_listed_once_however_it_is_linked(tmp_path):
 def test_contents_count_more_than_names(tmp_path):
     for name in ('a.jpg', 'b', 'c.jpg_large', os.fsdecode(b'\xff.PNG'), '写真 1.tif'):
         save(tmp_path / 'made.png', picture(0)).rename(tmp_path / name)
-    for name in ('Thumbs.db', 'README', 'phone.HEIC'):
+    for name in ('Thumbs.db', 'README', 'camera.CR2'):
         (tmp_path / name).write_text('no picture')
     images = ImageFolder(tmp_path)
     assert len(images) == 5 and all(
         (images.read(i) == picture(0)).all() for i in range(5)
     )
-    assert images.skipped_files == {'.db': 1, 'suffixless': 1, '.heic': 1}
+    assert images.skipped_files == {'.db': 1, 'suffixless': 1, '.cr2': 1}
 
 
 def test_short_side_only_shrinks(images):

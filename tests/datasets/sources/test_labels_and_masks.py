@@ -10,7 +10,6 @@ from PIL import Image
 
 import selfsup
 from selfsup import UserError
-from selfsup.cli.main import main
 from selfsup.config import load_config
 from selfsup.datasets import ImageFolder, ImageList
 from selfsup.datasets.pixel_stats import measure_pixels
@@ -65,7 +64,7 @@ def test_the_header_picks_the_column_whichever_files_are_missing(table):
         ('label', ['"crane, bird"', 'crane', 'cat'], ['cat', 'crane', 'crane, bird']),
         ('part', ['train', 'val', 'test'], []),
         ('fold', ['0', '1', '2'], []),
-        ('labels', ['Mass', 'Edema', 'Mass|Edema'], []),
+        ('labels', ['Mass', 'Edema', 'Mass|Edema'], ['Edema', 'Mass']),
         ('labels', ['Mass', 'Edema', '"Mass, Edema"'], []),
         ('label', ['a', 'b', '#N/A'], []),
         ('label', ['a', 'b', '#REF!'], []),
@@ -130,8 +129,8 @@ def test_pictures_of_unread_types_are_told_and_limited(trained, tmp_path, capsys
         verb(*arguments)
         assert '20 .cr2' in capsys.readouterr().err
     for number in range(20):
-        (data / f'IMG_{number}.HEIC').write_bytes(b'\0\0\0\x18ftypheic')
-    with pytest.raises(UserError, match=r'20 of the 40 .* 20 \.heic'):
+        (data / f'IMG_{number}.NEF').write_bytes(b'II*\0')
+    with pytest.raises(UserError, match=r'20 of the 40 .* 20 \.nef'):
         selfsup.embed(trained, data)
     assert (
         len(selfsup.embed(trained, data, cfg_options=dict(max_unreadable=1))['paths'])
@@ -151,12 +150,6 @@ def test_data_root_beats_an_inherited_root_and_data_beats_both(images, hard, tmp
     assert 'Data: 45 images' in log_of(
         train_small(config, hard['data'], tmp_path / 'b', epochs=0.2)
     )
-
-
-def test_a_second_data_is_refused(capsys):
-    with pytest.raises(SystemExit):
-        main(['train', 'msn/tiny', '--data', 'a', '--data', 'b'])
-    assert '--data was given twice' in capsys.readouterr().err
 
 
 def test_a_name_that_is_not_utf8_reaches_the_log(tmp_path, capsys):

@@ -163,7 +163,7 @@ def test_mistakes_are_named(trained, hard, tmp_path):
     with pytest.raises(UserError, match="Did you mean 'byol'"):
         selfsup.evaluate('logistic', trained, **hard, recipe='boyl')
     with pytest.raises(UserError, match='Pass --data'):
-        selfsup.evaluate('knn', trained, data=hard['data'])
+        selfsup.evaluate('knn', trained, val_data=hard['data'])
     for name in ('red', 'green'):
         save(tmp_path / name / '0.png', picture(0))
     (tmp_path / 'blue').mkdir()

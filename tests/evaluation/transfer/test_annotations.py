@@ -15,8 +15,9 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from selfsup import UserError
 from selfsup.evaluation.transfer.data.base import DataOptions
-from selfsup.evaluation.transfer.data.masks import LayeredMasks, PastedMasks
+from selfsup.evaluation.transfer.data.masks import LayeredMasks
 from selfsup.evaluation.transfer.data.opening import open_splits
+from selfsup.prediction.dense_inference import PastedMasks
 
 TRUTH = np.zeros((32, 48), np.uint8)
 TRUTH[4:14, 4:20], TRUTH[18:30, 24:44] = 1, 2

@@ -15,7 +15,8 @@ from selfsup.evaluation.transfer.data.base import DataOptions
 from selfsup.evaluation.transfer.data.maps import read_values
 from selfsup.evaluation.transfer.data.masks import LayeredMasks
 from selfsup.evaluation.transfer.data.opening import open_splits
-from selfsup.evaluation.transfer.pipeline import Pipeline, ScoredView
+from selfsup.evaluation.transfer.pipeline import Pipeline
+from selfsup.prediction.dense_inference import ScoredView
 from selfsup.transforms import Preprocess
 
 
@@ -132,7 +133,7 @@ def test_faulty_annotations_are_named(layout):
     with pytest.raises(UserError, match=r'val/12\.png is in colour'):
         opened('classes', root)
     (root / 'annotations/val/12.png').unlink()
-    with pytest.raises(UserError, match="annotations/val has no file for '12'"):
+    with pytest.raises(UserError, match='no annotation file, such as images/val/12'):
         opened('classes', root)
 
     root = layout('voc')

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -11,7 +12,7 @@ from sklearn.metrics import jaccard_score
 
 from selfsup.evaluation.transfer.data.base import DataOptions
 from selfsup.evaluation.transfer.data.opening import open_splits
-from selfsup.metrics.classification import eleven_point_precision
+from selfsup.metrics.classification import score as score_labels
 from selfsup.metrics.voc import Boxes, voc_scores
 
 WHOLE = (slice(None), slice(None))
@@ -107,7 +108,8 @@ def test_boxes_and_classes_have_one_11_point_ap(hits):
         [precision[found >= n].max() for n in range(11)]
     )  # of 10 objects
     confidences = np.linspace(1, 0, len(hits))
-    assert eleven_point_precision(confidences, hits) == pytest.approx(expected)
+    columns = (torch.tensor(each)[:, None] for each in (confidences, hits))
+    assert score_labels(*columns)['mAP_11_points'] == pytest.approx(100 * expected)
     boxes = np.array([[10.0 * n, 0, 10 * n + 9, 9] for n in range(len(hits))])
     truth = Boxes(boxes[hits > 0], np.zeros(10, int), np.zeros(10, bool))
     scores = voc_scores([Boxes(boxes, 0 * hits, confidences)], [truth], ['a'], True)

@@ -5,7 +5,7 @@ import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ from selfsup.datasets.io.decode import (
     undo_orientation,
 )
 from selfsup.datasets.sources.files import ImageFiles
+from selfsup.datasets.sources.subset import Subset
 from selfsup.distributed.limits import usable_cores
-from selfsup.errors import Unreadable, UserError, check_choice
+from selfsup.errors import Unreadable, UserError, check_choice, check_count, check_range
 
 # For detection: `boxes` (N, 4) as x0, y0, x1, y1 in pixels, `labels` (N,) from 0, and
 # optionally N `masks` (H, W). Otherwise: a `map` (H, W) of class indices or of depths
@@ -48,6 +49,12 @@ class DataOptions:
             'shown' by a viewer or as 'stored' in the file. By default this must be
             clear from the annotations.
         image_folder: The folder with a COCO file's images, relative to the data folder.
+        unannotated: What an image without an annotation file is: 'empty', which means
+            that it has no objects, or 'skip'. The default is 'empty' for YOLO, whose
+            convention that is, and otherwise an error.
+        holdout: The fraction of training images on which to choose the best step and a
+            detector's threshold. They are not trained on.
+        max_holdout: The largest number of such images.
     """
 
     train_split: str | None = None
@@ -59,11 +66,31 @@ class DataOptions:
     metres_per_unit: float | None = None
     annotated_on: str | None = None
     image_folder: str | None = None
+    unannotated: str | None = None
+    holdout: float = 0.0
+    max_holdout: int = 500
 
     def __post_init__(self) -> None:
         check_choice('annotated_on', self.annotated_on or 'shown', ['shown', 'stored'])
         if isinstance(self.void, str):
             check_choice('void', self.void, ['auto'])
+        check_choice('unannotated', self.unannotated or 'skip', ['empty', 'skip'])
+        check_range('holdout', self.holdout, 0, 0.9)
+        check_count('max_holdout', self.max_holdout)
+
+    def reject(self, error: UserError) -> None:
+        """Handle a fault in one image's annotation, by raising it."""
+        raise error
+
+
+@dataclass(frozen=True)
+class CheckingOptions(DataOptions):
+    """Options that collect the faults of annotations in `problems`, and carry on."""
+
+    problems: list[str] = field(default_factory=list)
+
+    def reject(self, error: UserError) -> None:
+        self.problems.append(str(error))
 
 
 class Packed[T]:
@@ -90,9 +117,11 @@ class Annotated(ImageFiles):
         split: The name of the split or of its annotation file, for logs and results.
         remarks: Notes for the user on any non-obvious reading of the annotations.
         most_objects: The largest number of objects in one image.
+        metric: The score by which models are compared.
     """
 
     most_objects = 0
+    metric: str
 
     def __init__(
         self, root: Path, names: Sequence[str], split: str, options: DataOptions
@@ -109,6 +138,28 @@ class Annotated(ImageFiles):
     def decoded(self, index: int, max_downscale: MaxDownscale | None) -> np.ndarray:
         orientation = int(self._orientations_to_undo[index])
         return undo_orientation(super().decoded(index, max_downscale), orientation)
+
+    def read_each[T](self, function: Callable[[int], T], fallback: Any) -> list[T]:
+        """Call `function` on each index, and `options.reject` on its errors.
+
+        Args:
+            fallback: The result for an image whose error does not stop the command.
+        """
+
+        def guarded(index: int) -> T:
+            try:
+                return function(index)
+            except UserError as error:
+                self.options.reject(error)
+            except FileNotFoundError as error:
+                self.options.reject(UserError(f'{error.filename} does not exist.'))
+            return fallback
+
+        return in_threads(guarded, range(len(self)))
+
+    def classes_in(self, index: int) -> np.ndarray:
+        """Return the class of each object in an image, or each class in its map."""
+        return np.empty(0, int)
 
     def note_annotations(self, annotations: Iterable[Any]) -> None:
         """Hash the annotations (plain data, one per image) to compare on resume."""
@@ -214,3 +265,34 @@ def in_threads[T](function: Callable[[Any], T], items: Iterable[Any]) -> list[T]
         return list(pool.map(function, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class AnnotatedSubset(Subset):
+    """Some images of a split, with the methods of `Annotated` that training uses."""
+
+    source: Any
+
+    def __init__(self, source: Any, indices: np.ndarray, split: str) -> None:
+        super().__init__(source, indices)
+        self.split, self.remarks = split, list[str]()
+        self.most_objects, self.metric = source.most_objects, source.metric
+
+    def labels_fingerprint(self) -> str:
+        return self.source.labels_fingerprint()
+
+    def classes_in(self, index: int) -> np.ndarray:
+        return self.source.classes_in(self.indices[index])
+
+    def target(self, index: int, size: tuple[int, ...]) -> Target:
+        return self.source.target(self.indices[index], size)
+
+    def record(
+        self, index: int, prediction: Target, window: tuple[slice, slice]
+    ) -> Any:
+        return self.source.record(int(self.indices[index]), prediction, window)
+
+    def score(self, records: dict[int, Any]) -> dict[str, Any]:
+        return self.source.score({int(self.indices[n]): x for n, x in records.items()})
+
+
+Split = Annotated | AnnotatedSubset

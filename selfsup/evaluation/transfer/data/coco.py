@@ -16,7 +16,6 @@ from selfsup.evaluation.transfer.data.base import (
     DataOptions,
     Packed,
     Target,
-    in_threads,
 )
 from selfsup.evaluation.transfer.data.layouts import TRAINVAL_SPLIT
 from selfsup.evaluation.transfer.data.masks import LayeredMasks
@@ -24,20 +23,36 @@ from selfsup.fileio import is_work_dir
 from selfsup.metrics.coco import coco_scores
 
 
+def _json_files(root: Path) -> list[Path]:
+    """List the JSON files at most two folders deep, or those named like instances."""
+    pattern = '[!.]*.[jJ][sS][oO][nN]'
+    files = [f for n in range(3) for f in sorted(root.glob('[!.]*/' * n + pattern))]
+    files = [
+        file
+        for file in files
+        if not any(is_work_dir(root / f) for f in file.relative_to(root).parents[:-1])
+    ]
+    return [file for file in files if 'instances' in file.name.lower()] or files
+
+
+def _is_coco(file: Path) -> bool:
+    """Return whether a JSON file has COCO's keys. Exporters add other JSON files."""
+    contents = file.read_bytes()
+    return all(key in contents for key in (b'"images"', b'"annotations"'))
+
+
 def find_file(root: Path, splits: Sequence[str]) -> Path | None:
-    """Find the JSON file with a split name in its path, at most one folder deep.
+    """Find the JSON file with a split name in its path.
 
     The names in `splits` are tried in order. Returns None if none matches.
     """
-    files = [*root.glob('[!.]*.json'), *root.glob('[!.]*/[!.]*.json')]
-    files = [f for f in files if not (f.parent != root and is_work_dir(f.parent))]
-    files = [file for file in files if 'instances' in file.name] or files
+    files = _json_files(root)
     for split in splits:
         named = [f for f in files if split.lower() in str(f.relative_to(root)).lower()]
         # Neither 'train' nor 'val' may match trainval.json.
         if TRAINVAL_SPLIT not in split:
-            named = [f for f in named if TRAINVAL_SPLIT not in f.name]
-        if len(named) > 1:
+            named = [f for f in named if TRAINVAL_SPLIT not in f.name.lower()]
+        if len(named) > 1 and len(named := list(filter(_is_coco, named))) > 1:
             raise UserError(
                 f'Both {named[0]} and {named[1]} could be the {split} split. Name one '
                 'with data.train_split and data.test_split, as in train2017.'
@@ -45,6 +60,17 @@ def find_file(root: Path, splits: Sequence[str]) -> Path | None:
         if named:
             return named[0]
     return None
+
+
+def find_unsplit_file(root: Path) -> Path | None:
+    """Return the only COCO file in a folder that has none for a training split."""
+    if len(files := list(filter(_is_coco, _json_files(root)))) > 1:
+        raise UserError(
+            f'{root} has several COCO files, such as {files[0].name} and '
+            f'{files[1].name}, and none is named like a training split. Name one with '
+            'data.train_split.'
+        )
+    return files[0] if files else None
 
 
 class COCOInstances(Annotated):
@@ -72,7 +98,6 @@ class COCOInstances(Annotated):
         train: Any,
         masks: bool,
     ) -> None:
-        classes = train and train.classes
         self.file, self.masks = file, masks
         try:
             content = json.loads(file.read_bytes())
@@ -83,26 +108,38 @@ class COCOInstances(Annotated):
             categories = dict(
                 sorted((c['id'], c['name']) for c in content['categories'])
             )
-            self.classes = list(classes or dict.fromkeys(categories.values()))
+            self.classes = list(
+                train.classes if train else dict.fromkeys(categories.values())
+            )
             self._sizes = np.array([[i['height'], i['width']] for i in images], int)
             ((number, count),) = Counter(i['id'] for i in images).most_common(1)
             if count > 1:
                 raise UserError(f'{file} gives {count} images the id {number!r}.')
             by_image = defaultdict(list)
             for annotation in content['annotations']:
-                by_image[annotation['image_id']].append(
-                    self._read(annotation, categories)
-                )
+                try:
+                    fields = self._read(annotation, categories)
+                    by_image[annotation['image_id']].append(fields)
+                except UserError as error:
+                    options.reject(error)
             objects = [by_image.pop(image['id'], []) for image in images]
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f'{file} is not a COCO instances file: {error!r}.'
             ) from error
-        if by_image:
-            raise UserError(
-                f'{file} annotates image {next(iter(by_image))}, which is not in its '
-                'list of images.'
+        for number in by_image:
+            options.reject(
+                UserError(
+                    f'{file} annotates image {number}, which is not in its list of '
+                    'images.'
+                )
             )
+        self.set_objects(objects, train)
+        self.read_each(self._check_sizes, None)
+
+    def set_objects(self, objects: list[list[dict[str, Any]]], train: Any) -> None:
+        """Check and keep each image's objects, in the form that `_read` returns."""
+        self.metric = 'mask_AP' if self.masks else 'AP'
         self.note_annotations(objects)
         self.most_objects = max(map(len, objects))
         all_objects = [each for image_objects in objects for each in image_objects]
@@ -111,7 +148,9 @@ class COCOInstances(Annotated):
         )
         self._resolve_crowds(all_objects, train)
         self._objects = Packed(objects)
-        in_threads(self._check_sizes, range(len(self)))
+
+    def classes_in(self, index: int) -> np.ndarray:
+        return np.array([each['category_id'] for each in self._objects[index]], int)
 
     def _resolve_crowds(self, objects: list[dict[str, Any]], train: Any) -> None:
         """Set `crowd_classes`, and clear `iscrowd` on the objects of these classes."""
@@ -234,6 +273,10 @@ class COCOInstances(Annotated):
                 each['area'] = float(rle.area(each['segmentation']))
             mask_scores = coco_scores(detections, truths, self._sizes, 'segm')
             scores |= {f'mask_{name}': value for name, value in mask_scores.items()}
+        for key in scores.keys() & {'AP50_by_class', 'mask_AP50_by_class'}:
+            scores[key] = {
+                self.classes[n]: x for n, x in scores[key].items() if x is not None
+            }
         counted = {each['category_id'] for each in truths if not each['iscrowd']}
         unscored = [name for n, name in enumerate(self.classes) if n not in counted]
         return dict(scores, unscored_classes=unscored)
@@ -258,23 +301,30 @@ def _image_folder(
         # scandir, because glob would inspect each of about 100,000 images.
         folders |= {Path(e.path) for f in folders for e in os.scandir(f) if e.is_dir()}
     candidates = [
-        folder for folder in sorted(folders) if (folder / first_image).is_file()
+        folder
+        for folder in sorted(folders)
+        if (folder / first_image).is_file() and not is_work_dir(folder)
     ]
     # Prefer where COCO and its exporters put images. Other folders may contain copies
     # with the annotations drawn on them.
-    standard_dirs = (start, start / 'images')
+    standard_dirs = [
+        start,
+        *(f for f in folders if f.parent == start and f.name.lower() == 'images'),
+    ]
     usual = [
         folder
         for folder in candidates
         if folder in (file.parent, *standard_dirs)
-        or (folder.parent in standard_dirs and folder.name in file.name)
+        or (folder.parent in standard_dirs and folder.name.lower() in file.name.lower())
     ]
     # If a folder is named like the annotation file, its siblings are other splits.
     named = {f.parent: f for f in candidates if f.name in file.name}
     others = [
         folder for folder in candidates if named.get(folder.parent, folder) == folder
     ]
-    if len(found := usual or others) != 1:
+    # In train/annotations/x.json, the images of that split are in train/images.
+    near = [f for f in others if f.is_relative_to(file.parent.parent)]
+    if len(found := usual or near or others) != 1:
         location = (
             f'in {" and in ".join(map(str, found))}'
             if found

@@ -1,7 +1,7 @@
 """Find the images and annotation files of a split, in each supported layout."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +19,15 @@ _VOC_TRAIN_SPLITS = ('train_aug', 'trainaug', TRAIN_SPLIT)
 
 
 class Listing(NamedTuple):
-    """A split's name, and its image and annotation paths relative to the data root."""
+    """A split's name, and its image and annotation paths relative to the data root.
+
+    An image without objects may have '' as its annotation.
+    """
 
     split: str
     images: list[str]
     annotations: list[str]
+    remarks: Sequence[str] = ()
 
 
 def split_names(role: str, options: DataOptions) -> tuple[str, ...]:
@@ -75,6 +79,50 @@ def _find(stems: Iterable[str], files: dict[str, str], folder: Path) -> list[str
         raise UserError(f'{folder} has no file for {stem}.') from stem
 
 
+def listing_of(
+    root: Path,
+    split: str,
+    pairs: Mapping[str, str],
+    options: DataOptions,
+    default: str | None = None,
+) -> Listing:
+    """Apply `data.unannotated` to images and their annotation files, or '' for none."""
+    missing = [image for image, file in pairs.items() if not file]
+    if not missing:
+        return Listing(split, list(pairs), list(pairs.values()))
+    problem = (
+        f'{len(missing):,} of the {len(pairs):,} images of {split} in {root} have no '
+        f'annotation file, such as {missing[0]}.'
+    )
+    if len(missing) == len(pairs):
+        raise UserError(problem)
+    if not (how := options.unannotated or default):
+        options.reject(
+            UserError(
+                f'{problem} Set data.unannotated=empty if they have no objects, or '
+                'data.unannotated=skip to leave them out.'
+            )
+        )
+    if how == 'empty':
+        remark = f'{problem} They count as images without objects.'
+        return Listing(split, list(pairs), list(pairs.values()), [remark])
+    kept = {image: file for image, file in pairs.items() if file}
+    remarks = [f'{problem} They are left out.'] if how else []
+    return Listing(split, list(kept), list(kept.values()), remarks)
+
+
+def _child(folder: Path, *names: str) -> Path:
+    """Return `folder / names`, in whatever letter case those exist."""
+    for name in names:
+        if not (folder / name).exists() and folder.is_dir():
+            name = next(
+                (x.name for x in folder.iterdir() if x.name.lower() == name.lower()),
+                name,
+            )
+        folder = folder / name
+    return folder
+
+
 def paired(
     root: Path, role: str, options: DataOptions, suffixes: Sequence[str]
 ) -> Listing | None:
@@ -92,9 +140,8 @@ def paired(
             files := _annotations(root, annotation_dir, suffixes)
         ):
             images = _images(root, image_dir)
-            return Listing(
-                split, list(images.values()), _find(images, files, annotation_dir)
-            )
+            pairs = {image: files.get(stem, '') for stem, image in images.items()}
+            return listing_of(root, split, pairs, options)
     return None
 
 
@@ -123,11 +170,11 @@ def voc(root: Path, role: str, options: DataOptions, boxes: bool) -> Listing | N
     if absent := [year_dir for year_dir in year_dirs if not year_dir.is_dir()]:
         raise UserError(f'{absent[0]} does not exist. Add it, or set data.years.')
     year_dirs = year_dirs or [root]
-    lists = Path('ImageSets', 'Main' if boxes else 'Segmentation')
+    lists = 'ImageSets', 'Main' if boxes else 'Segmentation'
 
     def first_existing(year_dir: Path, names: Iterable[str]) -> str | None:
         return next(
-            (n for n in names if (year_dir / lists / f'{n}.txt').is_file()), None
+            (n for n in names if _child(year_dir, *lists, f'{n}.txt').is_file()), None
         )
 
     # The standard detection protocol scores the test split, so it can train on val too.
@@ -137,7 +184,7 @@ def voc(root: Path, role: str, options: DataOptions, boxes: bool) -> Listing | N
     scored = first_existing(year_dirs[0], test_names)
     if options.train_split:
         train_names = [options.train_split]
-    elif scored == _TEST_SPLIT:
+    elif scored in (_TEST_SPLIT, None):
         train_names = [TRAINVAL_SPLIT, *_VOC_TRAIN_SPLITS]
     else:
         train_names = list(_VOC_TRAIN_SPLITS)
@@ -148,21 +195,24 @@ def voc(root: Path, role: str, options: DataOptions, boxes: bool) -> Listing | N
             if year_dir == year_dirs[0]:
                 return None
             raise UserError(
-                f'{year_dir / lists} has no {train_names[0]}.txt. Set data.years.'
+                f'{_child(year_dir, *lists)} has no {train_names[0]}.txt. Set '
+                'data.years.'
             )
-        folder = year_dir / ('Annotations' if boxes else 'SegmentationClass')
+        folder = _child(year_dir, 'Annotations' if boxes else 'SegmentationClass')
         if not boxes and 'aug' in split:
-            folder = year_dir / 'SegmentationClassAug'
-        images = _images(root, year_dir / 'JPEGImages')
+            folder = _child(year_dir, 'SegmentationClassAug')
+        if not (image_dir := _child(year_dir, 'JPEGImages')).is_dir():
+            image_dir = _child(year_dir, 'images')
+        images = _images(root, image_dir)
         lines = (
             line.replace('\\', '/')
-            for line in read_lines(year_dir / lists / f'{split}.txt')
+            for line in read_lines(_child(year_dir, *lists, f'{split}.txt'))
         )
         # A line is an image name, or a file path as in the augmented list.
         stems = [
             n if n in images else Path(n.split()[0]).stem for n in dict.fromkeys(lines)
         ]
-        listing.images.extend(_find(stems, images, year_dir / 'JPEGImages'))
+        listing.images.extend(_find(stems, images, image_dir))
         files = _annotations(root, folder, ['.xml' if boxes else '.png'])
         listing.annotations.extend(_find(stems, files, folder))
         name = os.path.relpath(year_dir / split, root)

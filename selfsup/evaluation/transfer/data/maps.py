@@ -63,6 +63,12 @@ class _Maps(Annotated):
 
     def __init__(self, root: Path, listing: Listing, options: DataOptions) -> None:
         super().__init__(root, listing.images, listing.split, options)
+        self.remarks += listing.remarks
+        if '' in listing.annotations:
+            raise UserError(
+                f'{self.path(listing.annotations.index(""))} has no map, and a map '
+                'cannot be empty. Set data.unannotated=skip.'
+            )
         self._files = Packed(listing.annotations)
 
     def file(self, index: int) -> Path:
@@ -92,6 +98,7 @@ class ClassMaps(_Maps):
     """
 
     class_values: ClassValues
+    metric = 'mIoU'
 
     def __init__(
         self,
@@ -101,25 +108,32 @@ class ClassMaps(_Maps):
         train: 'ClassMaps | None',
     ) -> None:
         super().__init__(root, listing, options)
-        files, ids = zip(*in_threads(self._scan, range(len(self))), strict=True)
+        files, ids = zip(
+            *self.read_each(self._scan, (MapValues([], [], {}), 0)), strict=True
+        )
         if train:
             self.class_values = train.class_values
         elif listing.annotations[0].endswith('_gtFine_labelIds.png'):
             self.class_values = ClassValues.of_cityscapes(root)
         else:
             self.class_values = ClassValues(files, options, root)
-            self.remarks = self.class_values.remarks
+            self.remarks += self.class_values.remarks
         self.classes = self.class_values.classes
-        tables = [
-            (each.present, self.class_values.numbers_in(each, self.file(index)))
-            for index, each in enumerate(files)
-        ]
+
+        def table(index: int) -> tuple[list[int], list[int]]:
+            numbers = self.class_values.numbers_in(files[index], self.file(index))
+            return files[index].present, numbers
+
+        tables = self.read_each(table, ([], []))
         self._tables = Packed(tables)
         self.note_annotations(zip(ids, tables, strict=True))
 
     def _scan(self, index: int) -> tuple[MapValues, int]:
         values = self.checked_values(index)
         return MapValues.of(values, _read_palette(self.file(index))), pixel_id(values)
+
+    def classes_in(self, index: int) -> np.ndarray:
+        return np.setdiff1d(self._tables[index][1], [VOID]).astype(int)
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:
         present, class_indices = self._tables[index]
@@ -150,6 +164,7 @@ class DepthMaps(_Maps):
     """
 
     dtype: np.dtype
+    metric = 'delta1'
 
     def __init__(
         self,

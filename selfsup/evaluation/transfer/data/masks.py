@@ -1,11 +1,10 @@
 """Compact instance masks: about the memory of one mask, for any number of objects."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 
 @dataclass
@@ -44,37 +43,3 @@ class LayeredMasks:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         return self.members[index].take(self.regions, axis=-1)
-
-
-@dataclass
-class PastedMasks:
-    """Predicted masks that are pasted into a full-size (H, W) array on access.
-
-    Attributes:
-        patches: (N, 1, M, M) mask probabilities, each relative to its box.
-        boxes: (N, 4) boxes as x0, y0, x1, y1 in pixels.
-        size: The height and width of the image.
-    """
-
-    patches: np.ndarray
-    boxes: np.ndarray
-    size: tuple[int, ...]
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return map(self.__getitem__, range(len(self.boxes)))
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        from torchvision.models.detection.roi_heads import paste_masks_in_image
-
-        box = self.boxes[index]
-        margin = (box[2:] - box[:2]) / self.patches.shape[-1] + 2
-        left, top = (box[:2] - margin).clip(0).astype(int)
-        right, bottom = np.minimum(box[2:] + margin, self.size[::-1]).astype(int)
-        moved = torch.tensor(box - [left, top, left, top])[None]
-        patch = torch.from_numpy(self.patches[index : index + 1])
-        window = paste_masks_in_image(
-            patch, moved, (int(bottom - top), int(right - left))
-        )
-        mask = np.zeros(self.size, np.uint8, 'F')
-        mask[top:bottom, left:right] = window[0, 0] > 0.5
-        return mask

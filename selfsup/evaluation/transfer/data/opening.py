@@ -1,29 +1,39 @@
 """Detect the layout of a data folder, and open its training and test splits."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from selfsup.errors import UserError
 from selfsup.evaluation.transfer.data import layouts
+from selfsup.evaluation.transfer.data.any_layout import by_name
 from selfsup.evaluation.transfer.data.base import Annotated, DataOptions
-from selfsup.evaluation.transfer.data.coco import COCOInstances, find_file
+from selfsup.evaluation.transfer.data.coco import (
+    COCOInstances,
+    find_file,
+    find_unsplit_file,
+)
 from selfsup.evaluation.transfer.data.maps import MAP_SUFFIXES, ClassMaps, DepthMaps
 from selfsup.evaluation.transfer.data.voc import VOCBoxes
+from selfsup.evaluation.transfer.data.yolo import open_yolo
 
-_PAIRED = 'images/train with annotations/train'
 _LAYOUTS = {
-    'boxes': f'Pascal VOC, COCO, or {_PAIRED} of VOC XML files',
-    'instances': 'COCO',
-    'classes': f'Pascal VOC, Cityscapes, or {_PAIRED}',
-    'depth': _PAIRED,
+    'boxes': 'Pascal VOC XML files, a COCO file, or YOLO text files',
+    'instances': 'a COCO file, or YOLO polygons',
+    'classes': 'images with maps of the same name in a folder such as annotations or '
+    'masks',
+    'depth': 'images with maps of the same name in a folder such as annotations or '
+    'depth',
 }
+
+
+class NoAnnotations(UserError):
+    """A folder has no annotations of the type that was asked for."""
 
 
 def open_splits(
     kind: str, data: Path, val_data: Path | None, options: DataOptions
-) -> tuple[Annotated, Annotated]:
-    """Return the training and test splits, with all annotations validated.
+) -> tuple[Annotated, Annotated | None]:
+    """Return the training split and any test split, with all annotations validated.
 
     Args:
         kind: The annotation type: 'boxes', 'instances', 'classes' or 'depth'.
@@ -35,19 +45,17 @@ def open_splits(
         if not folder.is_dir():
             raise UserError(f'{folder} is not a folder.')
     if (train := _open(kind, data, 'train', options, None)) is None:
-        raise UserError(
+        raise NoAnnotations(
             f'{data} has no training split in a layout that this task reads: '
             f'{_LAYOUTS[kind]}.'
         )
     test = _open(kind, val_data or data, 'test', options, train)
     if test is None and val_data and not options.test_split:
-        (train_split,) = layouts.split_names('train', options)
-        fallback = replace(options, test_split=train_split)
-        test = _open(kind, val_data, 'test', fallback, train)
-    if test is None:
+        test = _open(kind, val_data, 'train', options, train)
+    if test is None and (val_data or options.test_split):
         raise UserError(
-            f'{val_data or data} has no split to score, such as val. Pass one with '
-            '--val-data; to score the training images, pass the same folder.'
+            f'{val_data or data} has no split to score, such as '
+            f'{options.test_split or "val"}.'
         )
     return train, test
 
@@ -65,22 +73,31 @@ def _open(
     kind: str, root: Path, role: str, options: DataOptions, train: Any
 ) -> Annotated | None:
     """Open the 'train' or 'test' split in the first matching layout, if any."""
-    if kind == 'depth':
-        listing = layouts.paired(root, role, options, MAP_SUFFIXES)
-        return listing and DepthMaps(root, listing, options, train)
-    if kind == 'classes':
+    if kind in ('classes', 'depth'):
         listing = (
             layouts.paired(root, role, options, MAP_SUFFIXES)
             or layouts.cityscapes(root, role, options)
             or layouts.voc(root, role, options, boxes=False)
+            or by_name(root, role, options, MAP_SUFFIXES)
         )
-        return listing and ClassMaps(root, listing, options, train)
-    classes = train and train.classes
-    if kind == 'boxes' and (
+        maps: Any = ClassMaps if kind == 'classes' else DepthMaps
+        return listing and maps(root, listing, options, train)
+    classes, masks = train and train.classes, kind == 'instances'
+    if not masks and (
         listing := layouts.voc(root, role, options, boxes=True)
         or layouts.paired(root, role, options, ['.xml'])
     ):
         return VOCBoxes(root, listing, classes, options)
-    if not (file := find_file(root, layouts.split_names(role, options))):
-        return None
-    return COCOInstances(root, file, options, train, masks=kind == 'instances')
+    if file := find_file(root, layouts.split_names(role, options)):
+        return COCOInstances(root, file, options, train, masks)
+    if not masks and (listing := by_name(root, role, options, ['.xml'])):
+        return VOCBoxes(root, listing, classes, options)
+    if yolo := open_yolo(root, role, options, train, masks):
+        return yolo
+    if (
+        role == 'train'
+        and not options.train_split
+        and (file := find_unsplit_file(root))
+    ):
+        return COCOInstances(root, file, options, train, masks)
+    return None

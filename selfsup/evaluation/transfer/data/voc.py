@@ -13,7 +13,6 @@ from selfsup.evaluation.transfer.data.base import (
     DataOptions,
     Packed,
     Target,
-    in_threads,
 )
 from selfsup.evaluation.transfer.data.layouts import Listing
 from selfsup.metrics.voc import Boxes, voc_scores
@@ -27,6 +26,8 @@ class VOCBoxes(Annotated):
             which collects the classes from its own annotations.
     """
 
+    metric = 'AP'
+
     def __init__(
         self,
         root: Path,
@@ -35,10 +36,9 @@ class VOCBoxes(Annotated):
         options: DataOptions,
     ) -> None:
         super().__init__(root, listing.images, listing.split, options)
-        files = [root / name for name in listing.annotations]
-        objects = in_threads(
-            lambda index: self._parse(index, files[index]), range(len(self))
-        )
+        self.remarks += listing.remarks
+        files = [root / name if name else None for name in listing.annotations]
+        objects = self.read_each(lambda index: self._parse(index, files[index]), [])
         self.classes = list(classes or sorted({o[0] for each in objects for o in each}))
         if not self.classes:
             raise UserError(
@@ -52,8 +52,12 @@ class VOCBoxes(Annotated):
         )
         self._truths = Packed(map(self._to_boxes, objects, files))
 
-    def _parse(self, index: int, file: Path) -> list[tuple[str, list[float], bool]]:
+    def _parse(
+        self, index: int, file: Path | None
+    ) -> list[tuple[str, list[float], bool]]:
         """Validate an XML file, and return each object's name, box and `difficult`."""
+        if file is None:
+            return []
 
         def number(node: Any, tag: str, default: str = '') -> float:
             if not np.isfinite(value := float(node.findtext(tag) or default)):
@@ -91,18 +95,24 @@ class VOCBoxes(Annotated):
                 )
         return objects
 
-    def _to_boxes(self, objects: list[tuple], file: Path) -> Boxes:
+    def _to_boxes(self, objects: list[tuple], file: Path | None) -> Boxes:
         """Convert parsed objects to arrays, with class indices and 0-based boxes."""
         for name, *_ in objects:
             if name not in self.classes:
-                raise UserError(
-                    f'{file} has an object of class {name!r}, which does not occur in '
-                    'the training split.'
+                self.options.reject(
+                    UserError(
+                        f'{file} has an object of class {name!r}, which does not occur '
+                        'in the training split.'
+                    )
                 )
+                objects = []
         boxes = np.array([o[1] for o in objects], float).reshape(-1, 4)
         boxes[:, :2] -= 1  # VOC counts pixels from 1, and includes both ends.
         labels = np.array([self.classes.index(o[0]) for o in objects], np.int64)
         return Boxes(boxes, labels, np.array([o[2] for o in objects], bool))
+
+    def classes_in(self, index: int) -> np.ndarray:
+        return self._truths[index].labels
 
     def target(self, index: int, size: tuple[int, ...]) -> Target:
         boxes, labels, _ = self._truths[index]

@@ -42,6 +42,10 @@ class DenseTask(Algorithm):
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
         """Predict the target of one (1, C, H, W) image, rescaled to `size` (H, W)."""
 
+    def outputs_for_export(self, image: Tensor) -> tuple[Tensor, ...]:
+        """Return the outputs of the ONNX graph for one (1, C, H, W) image."""
+        raise UserError(f'{type(self).__name__} does not define outputs_for_export.')
+
     def expect_objects(self, count: int) -> None:
         """Prepare to predict images with up to `count` objects. A no-op by default."""
 
@@ -61,10 +65,12 @@ class DenseTask(Algorithm):
         if (patch := getattr(backbone, 'patch_size', None)) is None:
             return backbone.feature_maps(images)
         # Resize, because a ViT would drop the pixels beyond its last full patch.
-        input_size = [max(1, round(side / patch)) * patch for side in size]
+        input_size = [_nearest_multiple(side, patch) for side in size]
         (tokens,) = backbone.feature_maps(resized(images, input_size)).values()
         stride = 2 ** round(math.log2(patch))
-        return {stride: resized(tokens, [math.ceil(side / stride) for side in size])}
+        return {
+            stride: resized(tokens, [(side + stride - 1) // stride for side in size])
+        }
 
     @torch.no_grad()
     def map_widths(self) -> dict[int, int]:
@@ -80,9 +86,15 @@ class DenseTask(Algorithm):
         return {stride: each.shape[1] for stride, each in maps.items()}
 
 
+def _nearest_multiple(side: int, step: int) -> int:
+    """Return `max(1, round(side / step)) * step` in integers, which ONNX can trace."""
+    is_odd = side // step % 2  # `round` takes a tie to the even number.
+    return torch.sym_max(1, (2 * side + step - 1 + is_odd) // (2 * step)) * step
+
+
 def resized(maps: Tensor, size: Any) -> Tensor:
     """Resize (N, C, H, W) maps bilinearly to `size` (height, width)."""
-    if tuple(maps.shape[-2:]) == tuple(size):
+    if not torch.compiler.is_exporting() and tuple(maps.shape[-2:]) == tuple(size):
         return maps
     return F.interpolate(maps, tuple(size), mode='bilinear')
 

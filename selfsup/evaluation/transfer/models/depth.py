@@ -79,5 +79,8 @@ class DepthEstimator(DenseTask):
         depth = self._depth(self.images_of(batch), truth.shape[1:])
         return {'loss': reverse_huber(depth, truth)}
 
+    def outputs_for_export(self, image: Tensor) -> tuple[Tensor, ...]:
+        return (self._depth(image, image.shape[2:]),)
+
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
         return {'map': self._depth(image, size)[0]}

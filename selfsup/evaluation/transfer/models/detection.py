@@ -20,6 +20,7 @@ from torchvision.ops.poolers import LevelMapper
 from selfsup.errors import UserError, check_choice
 from selfsup.evaluation.transfer.models.base import DenseTask, Size, padded
 from selfsup.evaluation.transfer.models.pyramid import Pyramid
+from selfsup.evaluation.transfer.models.rcnn_inference import detect, propose
 from selfsup.models.backbones import ResNet
 from selfsup.ops.precision import at_least_fp32
 from selfsup.registry import MODELS
@@ -45,10 +46,14 @@ class Detector(DenseTask):
     Attributes:
         multiple: Images are padded to a multiple of this size, so that the anchors
             align with the cells of the feature maps.
+        strides: The stride of each of the `levels`.
+        lowest_score: `predict` drops detections below it early, which saves time.
     """
 
     annotations = 'boxes'
     multiple = 32
+    strides: list[int]
+    lowest_score = 0.0
 
     def __init__(self, backbone: Any, frozen: bool, masks: bool) -> None:
         super().__init__(backbone, frozen)
@@ -94,21 +99,19 @@ class Detector(DenseTask):
     def levels(self, images: Tensor) -> list[Tensor]:
         """Return the (N, C, h, w) feature maps for region proposals, finest first."""
 
-    def _run(self, images: Tensor, sizes: list[Any], targets: Any) -> tuple[Any, dict]:
-        """Return the detections (in eval mode) and the losses (in training mode)."""
-        images = padded(images, self.multiple)
+    def _maps(self, images: Tensor) -> dict[str, Tensor]:
+        """Return the fp32 `levels` of padded images, named as torchvision needs."""
         with self.reduced():
             levels = self.levels(images)
-        named = {str(index): at_least_fp32(x) for index, x in enumerate(levels)}
-        proposals, rpn_losses = self.rpn(ImageList(images, sizes), named, targets)
-        detections, losses = self.roi_heads(named, proposals, sizes, targets)
-        return detections, rpn_losses | losses
+        return {str(index): at_least_fp32(x) for index, x in enumerate(levels)}
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         # torchvision reserves class 0 for the background.
         targets = [dict(each, labels=each['labels'] + 1) for each in batch['targets']]
         sizes = [each.pop('size') for each in targets]
-        losses = self._run(self.images_of(batch), sizes, targets)[1]
+        maps = self._maps(images := padded(self.images_of(batch), self.multiple))
+        proposals, losses = self.rpn(ImageList(images, sizes), maps, targets)
+        losses |= self.roi_heads(maps, proposals, sizes, targets)[1]
         parts = {name.removeprefix('loss_'): value for name, value in losses.items()}
         return {'loss': torch.stack(list(parts.values())).sum(), **parts}
 
@@ -119,16 +122,21 @@ class Detector(DenseTask):
             for limits in (self.rpn._pre_nms_top_n, self.rpn._post_nms_top_n):
                 limits['testing'] = max(limits['testing'], 10 * count)
 
+    def _detect(self, image: Tensor, threshold: Any) -> dict[str, Tensor]:
+        maps, size = self._maps(padded(image, self.multiple)), tuple(image.shape[2:])
+        proposals = propose(self.rpn, list(maps.values()), self.strides, size)
+        return detect(self.roi_heads, maps, proposals, size, threshold)
+
+    def outputs_for_export(  # type: ignore[override]
+        self, image: Tensor, threshold: Tensor
+    ) -> tuple[Tensor, ...]:
+        return tuple(self._detect(image, threshold).values())
+
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
-        (detections,), _ = self._run(image, [tuple(image.shape[2:])], None)
-        detections['boxes'] = resize_boxes(
-            detections['boxes'], list(image.shape[2:]), list(size)
-        )
-        detections['labels'] -= 1
-        if 'masks' in detections:
-            # Keep the masks as small patches: at full size they would take gigabytes.
-            detections['mask_patches'] = detections.pop('masks')
-        return detections
+        # The masks stay small patches: at full size they would take gigabytes.
+        found = self._detect(image, max(self.roi_heads.score_thresh, self.lowest_score))
+        found['boxes'] = resize_boxes(found['boxes'], list(image.shape[2:]), list(size))
+        return found
 
 
 class _Autocast(nn.Module):
@@ -181,9 +189,10 @@ class PyramidDetector(Detector):
         super().__init__(backbone, frozen, masks)
         self.pyramid = Pyramid(self.map_widths(), strides, channels)
         self.multiple = 2 * strides[-1]
+        self.strides = [*strides, self.multiple]
         self.assemble(
             channels,
-            [(anchor_scale * stride,) for stride in (*strides, self.multiple)],
+            [(anchor_scale * stride,) for stride in self.strides],
             rcnn or {},
             box_roi_pool=_pooler(strides, 7, 2),
             box_head=self.with_autocast(TwoMLPHead(channels * 7**2, hidden)),
@@ -234,13 +243,13 @@ class C4Detector(Detector):
             raise UserError(
                 'C4 needs a plain ResNet. Use a config with PyramidDetector.'
             )
-        width = resnet.out_channels
+        width, self.strides = resnet.out_channels, [4 * resnet.stem_stride]
         self.norm = nn.BatchNorm2d(width)
         self.assemble(
             width // 2,
             [tuple(anchors)],
             rcnn or {},
-            box_roi_pool=_pooler([4 * resnet.stem_stride], 14, 0),
+            box_roi_pool=_pooler(self.strides, 14, 0),
             box_head=self._box_head,
             box_predictor=FastRCNNPredictor(width, num_classes + 1),
         )

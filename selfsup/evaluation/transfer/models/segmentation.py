@@ -26,9 +26,14 @@ _MAX_LOGITS = 2**25
 
 
 class Segmenter(DenseTask):
-    """Base class of models that predict a class per pixel, with cross-entropy loss."""
+    """Base class of models that predict a class per pixel, with cross-entropy loss.
+
+    Attributes:
+        gives_confidence: Whether `predict` also returns each pixel's probability.
+    """
 
     annotations = 'classes'
+    gives_confidence = False
 
     @abstractmethod
     def logits(self, images: Tensor) -> Tensor:
@@ -42,16 +47,25 @@ class Segmenter(DenseTask):
         num_valid = mean_over_ranks((truth >= 0).sum().to(total.dtype))
         return {'loss': total / num_valid.clamp_min(1e-6)}
 
+    def outputs_for_export(self, image: Tensor) -> tuple[Tensor, ...]:
+        return (self.logits(image),)
+
     def predict(self, image: Tensor, size: Size) -> dict[str, Tensor]:
         logits = self.logits(image)
-        best = logits.new_full(size, -torch.inf)
+        best = total = logits.new_full(size, -torch.inf)
         labels = torch.zeros_like(best, dtype=torch.int64)
         # Resize a few classes at a time: all at once takes gigabytes for a large image.
         step = max(1, _MAX_LOGITS // best.numel())
         for first in range(0, logits.shape[1], step):
-            value, label = resized(logits[:, first : first + step], size)[0].max(0)
+            value, label = (
+                part := resized(logits[:, first : first + step], size)[0]
+            ).max(0)
+            if self.gives_confidence:
+                total = total.logaddexp(part.logsumexp(0))
             labels = torch.where(value > best, label + first, labels)
             best = torch.maximum(best, value)
+        if self.gives_confidence:
+            return {'map': labels, 'confidence': (best - total).exp()}
         return {'map': labels}
 
 
