@@ -1,11 +1,19 @@
 """The manual's examples, run as they are written."""
 
+import csv
 import re
 import shlex
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same_weights, last_checkpoint, on_ranks, train_small
+from helpers import (
+    ROOT,
+    assert_same_weights,
+    last_checkpoint,
+    log_of,
+    on_ranks,
+    train_small,
+)
 
 import selfsup
 from selfsup.cli.main import main
@@ -49,7 +57,56 @@ def test_the_readmes_commands_run(images, hard, tmp_path, monkeypatch):
             main(command)
     assert (tmp_path / 'run/report.html').exists()
     assert len(np.load('features.npz')['paths']) == 24
-    assert selfsup.load('backbone').fingerprint() == selfsup.load('run').fingerprint()
+    assert selfsup.load('classifier').fingerprint() == selfsup.load('run').fingerprint()
+    assert len((tmp_path / 'predictions.csv').read_text().splitlines()) == 1 + 24
+
+
+def follow(page, sets, folder, changes):
+    """Run a tutorial's commands in `folder`, and return its Python blocks."""
+    (folder / 'labelled').mkdir()
+    for name, images in sets.items():
+        (folder / name).symlink_to(images)
+    text = (ROOT / 'docs' / page).read_text()
+    for name, code in re.findall(r'as `(\w+\.py)`:\n\n```python\n(.*?)```', text, re.S):
+        (folder / name).write_text(code)
+    for command in commands_in(ROOT / 'docs' / page):
+        command = [changes.get(word, word) for word in command]
+        main(
+            command + ['--batch-size', '16', '--epochs', '1'] * (command[0] == 'train')
+        )
+    return re.findall('```python\n(.*?)```', text, re.S)
+
+
+@pytest.mark.slow
+def test_the_classifier_tutorial(images, hard, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sets = {
+        'photos': images,
+        **{f'labelled/{x.name}': x for x in hard['data'].iterdir()},
+    }
+    changes = {
+        'hf:facebook/dinov2-small': str(trained),
+        'timm:resnet18.a1_in1k': 'random:simclr/tiny',
+        '98': '32',
+    }
+    exec(follow('tutorial-classifier.md', sets, tmp_path, changes)[0], code := {})
+    rows = list(csv.DictReader((tmp_path / 'predictions.csv').read_text().splitlines()))
+    assert len(rows) == 24
+    for row in rows:
+        label, probability = code['classify'](row['path'])
+        assert label == row['label'] or probability < 0.55
+        assert probability == pytest.approx(float(row['probability']), abs=0.05)
+
+
+@pytest.mark.slow
+def test_the_method_tutorial(hard, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sets = {'labelled/train': hard['data'], 'labelled/val': hard['val_data']}
+    follow('tutorial-method.md', sets, tmp_path, {'1': '0'})
+    assert 'null' in (tmp_path / 'new/report.html').read_text()
+    # With the baseline's seed, the null experiment is the baseline.
+    assert_same_weights('null', 'baseline', atol=1e-4)
+    assert 'variance' in log_of('new')
 
 
 def test_the_example_of_own_components(images, tmp_path, monkeypatch, capsys):

@@ -50,6 +50,7 @@ def check(
     *,
     out: str | Path = 'work_dirs/views.jpg',
     seconds: float = 40,
+    device: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
     **arguments: Any,
@@ -63,7 +64,7 @@ def check(
         out: A JPEG file to write a grid of augmented views to.
         seconds: The approximate time to spend on reading images and timing steps, not
             counting compilation.
-        arguments: `data`, `val_data`, `epochs`, `batch_size`, `image_size`,
+        arguments: `data`, `val_data`, `epochs`, `batch_size`, `lr`, `image_size`,
             `precision`, `seed`, `init` and `teacher`, as for `train`.
 
     Returns:
@@ -72,11 +73,11 @@ def check(
     check_positive('seconds', seconds)
     if config is None:
         return _check_data_alone(cfg_options, **arguments)
-    with process_group_scope(), tempfile.TemporaryDirectory() as temp_dir:
+    with process_group_scope(device), tempfile.TemporaryDirectory() as temp_dir:
         options = {**(cfg_options or {}), **_DRY_RUN_OPTIONS}
         runner = build_runner(config, options, imports, work_dir=temp_dir, **arguments)
         target = prepare_output(out, '.jpg', data_roots(runner.cfg))
-        setup, device = runner.prepare_training(), runner.device
+        setup = runner.prepare_training()
         stream, batch_size = setup.stream, setup.stream.batch_size
         if validation := runner.val_loop:
             max_images = min(validation.options.max_images, _COMPARED_IMAGES)
@@ -87,7 +88,7 @@ def check(
         scan = on_rank0(lambda: scan_files(stream.dataset, *scan_args))
         _print_lines(_describe_files(scan, runner))
         crossing = on_rank0(lambda: _crossing(runner))
-        batch = make_batch(stream.first_images(6), runner.preprocess, device)
+        batch = make_batch(stream.first_images(6), runner.preprocess, runner.device)
         if get_rank() == 0:
             write_atomic(target, render_views(runner, batch))
         _print_lines([f'Views: {target}'])
@@ -144,7 +145,7 @@ def _check_data_alone(
     options = apply_options(dict(data={}, num_workers='auto'), cfg_options)
     for key in options:
         check_choice('option', key, ['data', 'num_workers'])
-    with distributed_context():
+    with distributed_context('cpu'):
         sets = as_data(data, 'data'), as_data(val_data, 'val_data')
         found = check_data(
             *sets, options['data'], resolve_workers(options['num_workers'])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from selfsup.apis.load import load
-from selfsup.apis.options import with_image_size
+from selfsup.apis.options import with_named_options
 from selfsup.checkpoints.formats.export import Export, fit_positions
 from selfsup.checkpoints.formats.writing import WRITERS, check, to_builtin
 from selfsup.checkpoints.weights import Weights
@@ -58,7 +58,7 @@ def convert(
     if path.suffix not in suffixes:
         kinds = ' or '.join(f'a {s} file' if s else 'a folder' for s in suffixes)
         raise UserError(f'For {to}, --out must be {kinds}, but got {path}.')
-    cfg_options = with_image_size(cfg_options, image_size)
+    cfg_options = with_named_options(cfg_options, image_size)
     options = apply_options(dict(preprocess={}, head=True), cfg_options)
     for key in options:
         check_choice('option', key, ['preprocess', 'head'])

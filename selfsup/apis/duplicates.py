@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mmengine.dist import get_rank
 
-from selfsup.apis.options import with_image_size
+from selfsup.apis.options import with_named_options
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.weights import Weights
 from selfsup.config import apply_options, import_modules
@@ -48,9 +48,11 @@ def duplicates(
     *,
     against: Any = None,
     min_similarity: float = MIN_SIMILARITY,
+    batch_size: int | None = None,
     image_size: Size | str | None = None,
     branch: str | None = None,
     precision: str = 'auto',
+    device: str | None = None,
     seed: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
@@ -75,10 +77,10 @@ def duplicates(
         prepare_output(target.with_suffix('.jpg'), '.jpg', [path, against])
         if target.with_suffix('.jpg').exists() and not target.exists():
             raise UserError(f'{target.with_suffix(".jpg")} exists. Pass another --out.')
-    values = apply_options({}, with_image_size(cfg_options, image_size))
+    values = apply_options({}, with_named_options(cfg_options, image_size, batch_size))
     options = construct(ExtractionOptions, values, 'duplicates')
     import_modules(imports)
-    with distributed_context() as device:
+    with distributed_context(device) as own_device:
         sets = [
             open_dataset(as_data(x, 'data')) for x in (path, against) if x is not None
         ]
@@ -96,7 +98,7 @@ def duplicates(
         ):
             with suppress(UserError):  # Some backbones take only one size.
                 encoder.set_image_size(_MAX_DEFAULT_SIZE)
-        extract = options.extractor(encoder, device, precision)
+        extract = options.extractor(encoder, own_device, precision)
         features, errors = extract.extract_readable(everything, options.max_unreadable)
         print_skipped(errors)
         images, is_rank0 = without(everything, errors), get_rank() == 0
@@ -106,7 +108,7 @@ def duplicates(
             thumbnails = read_thumbnails(images, extract.workers)
             boundary = None if against is None else first_size
             found = find_near_copies(
-                thumbnails, features, boundary, min_similarity, device
+                thumbnails, features, boundary, min_similarity, own_device
             )
             groups = _groups(found)
             if target and groups:

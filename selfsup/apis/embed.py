@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from mmengine.dist import get_rank
 
-from selfsup.apis.options import with_image_size
+from selfsup.apis.options import with_named_options
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.weights import Weights
 from selfsup.config import apply_options, import_modules
@@ -28,9 +28,11 @@ def embed(
     path: Any,
     out: str | Path | None = None,
     *,
+    batch_size: int | None = None,
     image_size: Size | str | None = None,
     branch: str | None = None,
     precision: str = 'auto',
+    device: str | None = None,
     seed: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
@@ -53,16 +55,16 @@ def embed(
         cfg_options: Options such as `batch_size`, `num_workers` and `preprocess.mean`.
     """
     target = None if out is None else prepare_output(out, '.npz')
-    cfg_options = with_image_size(cfg_options, image_size)
+    cfg_options = with_named_options(cfg_options, image_size, batch_size)
     options = construct(ExtractionOptions, apply_options({}, cfg_options), 'embed')
     import_modules(imports)
-    with distributed_context() as device:
+    with distributed_context(device) as own_device:
         images = open_dataset(as_data(path, 'data'))
         print_notes(*check_listing(images, options.max_unreadable))
         encoder = load_encoder_for(
             [images], weights, branch, seed, options.preprocess, False
         )
-        extract = options.extractor(encoder, device, precision)
+        extract = options.extractor(encoder, own_device, precision)
         extracted, read_errors = extract.extract_readable(
             images, options.max_unreadable
         )

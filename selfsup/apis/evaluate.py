@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine.dist import get_rank
 
-from selfsup.apis.options import with_image_size
+from selfsup.apis.options import with_named_options
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.weights import Weights
 from selfsup.checkpoints.work_dir import check_no_pretraining_run
@@ -44,10 +44,12 @@ def evaluate(
     work_dir: str | Path | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
+    lr: float | None = None,
     image_size: Size | str | None = None,
     resume: bool = False,
     branch: str | None = None,
     precision: str = 'auto',
+    device: str | None = None,
     seed: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
@@ -75,9 +77,9 @@ def evaluate(
     """
     import_modules(imports)
     data, val_data = as_data(data, 'data'), as_data(val_data, 'val_data')
-    named = dict(epochs=epochs, batch_size=batch_size, compare=compare)
+    named = dict(epochs=epochs, batch_size=batch_size, lr=lr, compare=compare)
     given = {key: value for key, value in named.items() if value is not None}
-    cfg_options = with_image_size(cfg_options, image_size)
+    cfg_options = with_named_options(cfg_options, image_size)
     evaluator = build_protocol(protocol, recipe, cfg_options, given)
     name = getattr(protocol, '__name__', protocol)
     if work_dir and not isinstance(evaluator, Supervised):
@@ -98,7 +100,7 @@ def evaluate(
         check_work_dir(folder, (data, val_data))
         check_no_pretraining_run(folder)
 
-    with distributed_context() as device:
+    with distributed_context(device) as own_device:
         splits, data, val_data = layout.open(evaluator, data, val_data, folder)
         task = Task(
             seed=Randomness(seed or 0).seed,
@@ -112,8 +114,8 @@ def evaluate(
                 seed,
                 evaluator.preprocess,
             ),
-            device=device,
-            precision=resolve_precision(precision, device),
+            device=own_device,
+            precision=resolve_precision(precision, own_device),
             weights=str(weights) if isinstance(weights, str | Path) else '',
             out=target,
             work_dir=folder,

@@ -48,7 +48,12 @@ def pack(
     read_errors: ReadErrors = {}
     with atomic_new_path(target := Path(out).expanduser()) as draft:
         images = open_dataset(path)
-        assert isinstance(images, ImageFiles)
+        if not isinstance(images, ImageFiles):
+            raise UserError('Pack each source on its own.')
+        if images.labels.ndim == 2:
+            raise UserError(
+                f'{path} has several labels per image, which shards cannot hold.'
+            )
         print_notes(*check_listing(images, max_unreadable))
         draft.mkdir()
         rows = progress_bar(

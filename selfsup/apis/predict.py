@@ -9,6 +9,7 @@ from typing import Any
 from mmengine.dist import get_rank
 
 from selfsup.apis.load import load
+from selfsup.apis.options import with_named_options
 from selfsup.checkpoints.input_adaptation import check_images_suit
 from selfsup.checkpoints.work_dir import MODEL
 from selfsup.config import apply_options
@@ -39,8 +40,10 @@ def predict(
     *,
     overlays: str | Path | None = None,
     threshold: float | None = None,
+    batch_size: int | None = None,
     image_size: Size | str | None = None,
     precision: str | None = None,
+    device: str | None = None,
     seed: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
@@ -63,7 +66,7 @@ def predict(
         `out`, to which the predictions are streamed. Without it, a list on rank 0 with
         each image's `path` and the entries that the model's `predict` returns.
     """
-    values = apply_options({}, cfg_options)
+    values = apply_options({}, with_named_options(cfg_options, None, batch_size))
     options = construct(ExtractionOptions, values, 'predict')
     predictor = _load(model, imports)
     predictor.preprocessing = options.test_view(predictor)
@@ -80,7 +83,7 @@ def predict(
             prepare_output(target, target.suffix, [path, model])
     precision = precision or ('fp32' if predictor.precision == 'fp32' else 'auto')
     errors: ReadErrors = {}
-    with distributed_context() as device, ExitStack() as stack:
+    with distributed_context(device) as own_device, ExitStack() as stack:
         images = open_dataset(as_data(path, 'data'))
         print_notes(*check_listing(images, options.max_unreadable))
         check_images_suit(predictor, [images], options.preprocess, measure_range=False)
@@ -92,7 +95,13 @@ def predict(
                 record['overlay'] = encode(predictor.overlay(images, index, prediction))
             return record
 
-        how = options, device, resolve_precision(precision, device), finish, errors
+        how = (
+            options,
+            own_device,
+            resolve_precision(precision, own_device),
+            finish,
+            errors,
+        )
         records: Iterable[Prediction] = predictor.predict_all(images, *how)
         if get_rank():
             return list(records)  # It takes part in the work, and gets no records.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.apis.options import with_image_size
+from selfsup.apis.options import with_named_options
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.weights import Weights
 from selfsup.checkpoints.work_dir import newest_checkpoint
@@ -22,7 +22,7 @@ from selfsup.datasets.sources.in_memory import as_data, is_source_list
 from selfsup.datasets.sources.skip_unreadable import check_listing
 from selfsup.datasets.splits import random_subset, sample
 from selfsup.distributed.console import printable
-from selfsup.distributed.devices import pick_device
+from selfsup.distributed.devices import chosen_device, pick_device
 from selfsup.distributed.ranks import local_world_size
 from selfsup.engine.features import ExtractionOptions
 from selfsup.engine.settings import Randomness
@@ -59,9 +59,11 @@ def report(
     data: Any = None,
     val_data: Any = None,
     compare: Weights | Sequence[Weights] = (),
+    batch_size: int | None = None,
     image_size: Size | str | None = None,
     branch: str | None = None,
     precision: str = 'auto',
+    device: str | None = None,
     seed: int = 0,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
@@ -87,9 +89,10 @@ def report(
     import_modules(imports)
     given = [*as_list(work_dirs), *as_list(compare)]
     if given and all(map(transfer_result, given)) and data is None and val_data is None:
-        return _report_transfer([Path(each).expanduser() for each in given], out)
+        with chosen_device(device):
+            return _report_transfer([Path(each).expanduser() for each in given], out)
     data, val_data = as_data(data, 'data'), as_data(val_data, 'val_data')
-    options = apply_options({}, with_image_size(cfg_options, image_size))
+    options = apply_options({}, with_named_options(cfg_options, image_size, batch_size))
     max_images, seed = options.pop('max_images', _MAX_SCORED), Randomness(seed).seed
     check_count('max_images', max_images, minimum=2)
     extraction = construct(ExtractionOptions, options, 'report')
@@ -113,7 +116,7 @@ def report(
     notes += [
         n for each in datasets for n in check_listing(each, extraction.max_unreadable)
     ]
-    with explain_dead_workers():
+    with explain_dead_workers(), chosen_device(device):
         others = _load_all(compare, datasets, extraction)
         encoders = {run.name: run.encoder for run in runs} | others
         workers = resolve_workers(extraction.num_workers)

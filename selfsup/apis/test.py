@@ -23,8 +23,10 @@ def test(
     val_data: Any = None,
     work_dir: str | Path | None = None,
     out: str | Path | None = None,
+    batch_size: int | None = None,
     image_size: Size | str | None = None,
     precision: str | None = None,
+    device: str | None = None,
     seed: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
@@ -44,9 +46,11 @@ def test(
         out: A JSON file to write the metrics to.
     """
     options = {**(cfg_options or {}), 'load_from': None}
+    if batch_size is not None:
+        options['test_cfg.batch_size'] = batch_size
     if val_data is not None:
         options['test_cfg.val_data'] = absolute_data(val_data, 'val_data')
-    with process_group_scope(), tempfile.TemporaryDirectory() as temp_dir:
+    with process_group_scope(device), tempfile.TemporaryDirectory() as temp_dir:
         runner = build_runner(
             config,
             options,

@@ -16,6 +16,7 @@ from selfsup.config import (
 )
 from selfsup.config.image_size import transfer_size_options
 from selfsup.config.load import changed_config
+from selfsup.distributed.devices import chosen_device
 from selfsup.errors import check_count
 from selfsup.evaluation.transfer.run import run_transfer
 from selfsup.sizes import Size, check_size
@@ -31,10 +32,12 @@ def transfer(
     out: str | Path | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
+    lr: float | None = None,
     image_size: Size | str | None = None,
     resume: bool = False,
     branch: str | None = None,
     precision: str | None = None,
+    device: str | None = None,
     seed: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
@@ -62,6 +65,7 @@ def transfer(
     named = {
         'train_cfg': train_cfg,
         'train_dataloader.batch_size': batch_size,
+        'optim_wrapper.optimizer.lr': lr,
         'randomness.seed': seed,
         'precision': precision,
         'work_dir': work_dir and str(work_dir),
@@ -75,9 +79,10 @@ def transfer(
     if 'train_cfg.max_steps' not in (cfg_options or {}):
         _keep_images_seen(cfg, load_transfer_config(config))
     cfg.custom_imports = dict(imports=[*custom_imports(cfg), *imports])
-    return run_transfer(
-        cfg, str(config), weights, data, val_data, out, resume, branch, seed
-    )
+    with chosen_device(device):
+        return run_transfer(
+            cfg, str(config), weights, data, val_data, out, resume, branch, seed
+        )
 
 
 def _keep_images_seen(cfg: Config, original: Config) -> None:

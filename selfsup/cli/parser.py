@@ -71,6 +71,13 @@ def _add_data(command: argparse.ArgumentParser, option: str, help: str) -> None:
     command.add_argument(option, action=_StoreOneOrMore, metavar='PATH', help=help)
 
 
+def _add_images(command: argparse.ArgumentParser, help: str) -> None:
+    """Add the argument PATH, which `--data` can give too, as in the other verbs."""
+    command.add_argument('path', nargs='?', metavar='PATH', help=help)
+    _add_data(command, '--data', 'the same as PATH')
+    command.set_defaults(takes_path=True)
+
+
 def _add_path(command: argparse.ArgumentParser, option: str, **kwargs: Any) -> None:
     command.add_argument(option, action=_StoreOnce, metavar='PATH', **kwargs)
 
@@ -119,7 +126,7 @@ def _add_pack(commands: Any) -> None:
     command = commands.add_parser('pack', help='copy images into a few large shards')
     command.set_defaults(function='pack')
     add = command.add_argument
-    add('path', metavar='PATH', help='a folder of images, or a list file')
+    _add_images(command, 'a folder of images, or a list file')
     add('--out', required=True, metavar='DIR', help='output folder; must not exist')
     add('--shard-gb', type=float, metavar='N', help='GB per shard (default: 2)')
     add(
@@ -132,11 +139,11 @@ def _add_pack(commands: Any) -> None:
 
 def _add_config(commands: Any) -> None:
     command = commands.add_parser(
-        'config', help='write a self-contained config to edit'
+        'config', help='list the shipped configs, or write one to edit'
     )
     command.set_defaults(function='write_config')
-    command.add_argument('config', metavar='NAME', help=_CONFIG)
-    command.add_argument('--out', required=True, metavar='F.py')
+    command.add_argument('config', nargs='?', metavar='NAME', help=_CONFIG)
+    command.add_argument('--out', metavar='F.py', help='default: print the config')
 
 
 def _add_embed(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
@@ -146,7 +153,7 @@ def _add_embed(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     command.set_defaults(function='embed')
     add = command.add_argument
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
-    add('path', metavar='PATH', help=f'an image, or {_DATA}')
+    _add_images(command, f'an image, or {_DATA}')
     add(
         '--out',
         required=True,
@@ -162,7 +169,7 @@ def _add_predict(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     command.set_defaults(function='predict')
     add = command.add_argument
     add('model', metavar='MODEL', help='the work dir of `eval` or `transfer`')
-    add('path', metavar='PATH', help=f'an image, or {_DATA}')
+    _add_images(command, f'an image, or {_DATA}')
     add(
         '--out',
         required=True,
@@ -185,7 +192,7 @@ def _add_duplicates(commands: Any, parents: list[argparse.ArgumentParser]) -> No
     command.set_defaults(function='duplicates')
     add = command.add_argument
     add('weights', metavar='WEIGHTS', help=_WEIGHTS)
-    add('path', metavar='PATH', help=_DATA)
+    _add_images(command, _DATA)
     add('--out', required=True, metavar='F.csv', help='F.jpg gets a contact sheet')
     _add_data(command, '--against', 'list only copies between PATH and these images')
     add(
@@ -300,6 +307,15 @@ def build_parser() -> argparse.ArgumentParser:
         help='the same as --precision amp: 16 bits, even where that is slower',
     )
     compute_args.add_argument(
+        '--device', metavar='cpu|cuda|cuda:N', help='default: a GPU if there is one'
+    )
+    compute_args.add_argument(
+        '--batch-size',
+        type=int,
+        metavar='N',
+        help='for training, the total over all ranks; otherwise, for each rank',
+    )
+    compute_args.add_argument(
         '--launcher',
         choices=LAUNCHERS,
         help="default: detected; 'none' runs each srun task as a separate run",
@@ -307,10 +323,15 @@ def build_parser() -> argparse.ArgumentParser:
     size_args = _Parser(add_help=False)
     add = size_args.add_argument
     add('--epochs', type=float, metavar='N', help='run length; schedules scale to it')
-    add('--batch-size', type=int, metavar='N', help='total batch size over all ranks')
+    add(
+        '--lr',
+        type=float,
+        metavar='F',
+        help="learning rate at the config's base batch size, from which it is scaled",
+    )
     train_args = _Parser(add_help=False, parents=[size_args])
     add = train_args.add_argument
-    add('--work-dir', metavar='DIR', help='folder for checkpoints and logs')
+    add('--work-dir', metavar='DIR', help='folder for checkpoints, logs and models')
     add(
         '--resume',
         action='store_const',
@@ -380,6 +401,10 @@ def parse_arguments(argv: Sequence[str] | None) -> dict[str, Any]:
     launcher.add_argument('--local-rank', '--local_rank', type=int)
     args = _with_plain_resume(launcher.parse_known_args(argv)[1])
     given = vars(build_parser().parse_args(args))
+    if given.pop('takes_path', False):
+        if len(paths := [x for x in (given['path'], given.pop('data')) if x]) != 1:
+            raise UserError('Give the images either as PATH or with --data.')
+        given['path'] = paths[0]
     return {name: value for name, value in given.items() if value is not None}
 
 

@@ -1,9 +1,11 @@
 """Device selection, with clear errors for unusable GPUs and for out of memory."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -15,16 +17,41 @@ from selfsup.errors import UserError, one_line
 _DEVICE_FILES = Path('/dev')
 _PCI_DEVICES = Path('/sys/bus/pci/devices')
 _NVIDIA, _DISPLAY_CONTROLLER = '0x10de', '0x03'  # a PCI vendor, and a PCI class
-_CPU_HINT = 'set CUDA_VISIBLE_DEVICES= to use the CPU'
+_CPU_HINT = 'pass --device cpu or set CUDA_VISIBLE_DEVICES= to use the CPU'
+_chosen = ContextVar('device', default='auto')
+
+
+@contextmanager
+def chosen_device(device: str | torch.device | None) -> Iterator[None]:
+    """Make `pick_device` return 'cpu', 'cuda' or 'cuda:N' during the block."""
+    name = _chosen.get() if device is None else str(device)
+    if not re.fullmatch(r'auto|cpu|cuda(:\d+)?', name):
+        raise UserError(f'--device must be cpu, cuda or cuda:N, not {name!r}.')
+    token = _chosen.set(name)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
 
 
 def pick_device() -> torch.device:
     """Select and return this rank's GPU, or the CPU if the machine has none."""
+    kind, _, number = _chosen.get().partition(':')
+    if kind == 'cpu':
+        return torch.device('cpu')
     if not torch.cuda.is_available():
         _check_for_unusable_gpu()
+        if kind == 'cuda':
+            raise UserError('--device asks for a GPU, but torch sees none.')
         return torch.device('cpu')
     gpus, index = torch.cuda.device_count(), local_rank()
-    if gpus == 1 and may_bind_gpus():
+    if number:
+        if local_world_size() > 1 or (index := int(number)) >= gpus:
+            raise UserError(
+                f'--device cuda:{number} needs one rank, and a number below {gpus}. '
+                'For several ranks, choose GPUs with CUDA_VISIBLE_DEVICES.'
+            )
+    elif gpus == 1 and may_bind_gpus():
         index = 0  # After the rendezvous, the ranks check that their GPUs differ.
     elif local_world_size() > gpus:
         raise UserError(

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from selfsup.distributed.devices import pick_device
+from selfsup.distributed.devices import chosen_device, pick_device
 from selfsup.distributed.launchers import adopt_launcher, may_bind_gpus
 from selfsup.distributed.limits import cores_per_rank
 from selfsup.distributed.network import interface_of, is_loopback, route_to
@@ -41,24 +41,30 @@ def init_distributed() -> torch.device:
 
 
 @contextmanager
-def process_group_scope() -> Iterator[None]:
+def process_group_scope(device: str | torch.device | None = None) -> Iterator[None]:
     """On exit, destroy any process group that was started inside the block.
 
     It also converts the error of a dead data loader worker to `LoaderFailed`.
+
+    Args:
+        device: The user's choice of device for the block, if any.
     """
     was_initialized = dist.is_initialized()
-    with explain_dead_workers():
-        yield
-    # Skipped after an error: it would wait for ranks that are stuck in a collective.
-    if dist.is_initialized() and not was_initialized:
-        _barrier(pick_device())
-        dist.destroy_process_group()
+    with chosen_device(device):
+        with explain_dead_workers():
+            yield
+        # Skipped after an error: it would wait for ranks stuck in a collective.
+        if dist.is_initialized() and not was_initialized:
+            _barrier(pick_device())
+            dist.destroy_process_group()
 
 
 @contextmanager
-def distributed_context() -> Iterator[torch.device]:
+def distributed_context(
+    device: str | torch.device | None = None,
+) -> Iterator[torch.device]:
     """Yield this rank's device. A process group started for the block ends with it."""
-    with process_group_scope():
+    with process_group_scope(device):
         yield init_distributed()
 
 

@@ -35,6 +35,7 @@ from selfsup.errors import Diverged, Unreadable, UserError, check_count
 from selfsup.metrics.saliency import saliency
 from selfsup.models.backbones import Backbone
 from selfsup.models.encoder import Encoder
+from selfsup.models.layers.fast_kernels import inference_kernels
 from selfsup.ops import seeds
 from selfsup.ops.precision import (
     at_least_fp32,
@@ -194,6 +195,7 @@ class FeatureExtractor:
             self.backbone.evaluating(),
             reuse_host_memory(self.device),
             full_fp32(self.precision),
+            inference_kernels(self.backbone, self.device, self.precision),
         ):
             for indices, inputs in self._batches(images, shard, new_errors):
                 if new_errors and errors is None:

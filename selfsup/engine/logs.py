@@ -40,9 +40,25 @@ def build_logger(name: str, file: Path, level: int | str) -> MMLogger:
     )
     logger.addFilter(_escape_file_names)
     console = logger.handlers[0]
-    console.setFormatter(logging.Formatter('%(asctime)s %(message)s', '%H:%M:%S'))
+    console.setFormatter(_ConsoleFormatter())
+    if console.level > logging.DEBUG:
+        console.addFilter(lambda record: getattr(record, 'console', None) != '')
     console.setStream(_CurrentStdout())
     return logger
+
+
+def on_console(text: str) -> dict[str, Any]:
+    """Return the logging arguments that give the console `text`, or nothing for ''.
+
+    The log file gets the whole message. At level DEBUG, no message is hidden.
+    """
+    return dict(extra=dict(console=text))
+
+
+class _ConsoleFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        text = getattr(record, 'console', None) or record.getMessage()
+        return f'{self.formatTime(record, "%H:%M:%S")} {text}'
 
 
 def build_visualizer(name: str, folder: str, cfg: Config) -> Visualizer:

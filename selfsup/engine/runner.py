@@ -63,11 +63,12 @@ from selfsup.engine.logs import (
     build_logger,
     build_visualizer,
     check_log_settings,
+    on_console,
     unique_name,
 )
 from selfsup.engine.placement import with_ddp
 from selfsup.engine.settings import EnvCfg, Randomness
-from selfsup.engine.summary import config_warnings, describe_run
+from selfsup.engine.summary import Detail, config_warnings, describe_run
 from selfsup.engine.train_loop import TrainLoop
 from selfsup.engine.train_setup import TrainSetup
 from selfsup.engine.val_loop import ValLoop, ValOptions
@@ -75,6 +76,7 @@ from selfsup.errors import UserError, check_choice, construct
 from selfsup.fileio import make_work_dir
 from selfsup.models import Algorithm, Encoder
 from selfsup.models.algorithms.base import build_algorithm
+from selfsup.models.layers.fast_kernels import training_kernels
 from selfsup.ops.precision import full_fp32, resolve_precision
 from selfsup.registry import RUNNERS
 from selfsup.transforms import MultiView, Preprocess
@@ -322,7 +324,9 @@ class SelfSupRunner(Runner):
         start = None if self.algorithm.frozen else self.initial_encoder
         with locked_work_dir(work_dir_of(self.cfg), self.resume_from, start):
             for line in describe_run(setup, self.initial_encoder):
-                self.logger.info(line)
+                self.logger.info(
+                    line, **on_console('') if isinstance(line, Detail) else {}
+                )
             self.logger.info(f'Work dir: {self.work_dir}')
             if self.rank == 0:
                 for line in self._warnings:
@@ -333,7 +337,9 @@ class SelfSupRunner(Runner):
                 reuse_host_memory(self.device),
                 reusing_frozen_outputs(setup),
                 explain_out_of_memory(setup.memory_advice()),
-                compiled(self.algorithm) if setup.plan.compile else nullcontext(),
+                compiled(self.algorithm)
+                if setup.plan.compile
+                else training_kernels(self.algorithm, self.device, self.precision),
             ):
                 self.train_loop.run()
         return self.algorithm

@@ -13,6 +13,10 @@ from selfsup.models.layers.batch_norm import batch_norms
 from selfsup.sizes import format_size
 
 
+class Detail(str):
+    """A summary line that `train` writes only to the log file."""
+
+
 def describe_run(setup: TrainSetup, start: Encoder | None = None) -> Iterator[str]:
     """Yield the summary lines of a run. `start` is its initial encoder, if any."""
     algorithm, plan, stream = setup.algorithm, setup.plan, setup.stream
@@ -38,7 +42,9 @@ def describe_run(setup: TrainSetup, start: Encoder | None = None) -> Iterator[st
         yield f'Start: the weights and normalisation of {start.source}'
     if frozen := (backbone := algorithm.online.backbone).frozen_blocks:
         trained = sum(p.numel() for p in backbone.parameters() if p.requires_grad)
-        yield f'Frozen: {frozen} block(s), leaving {trained / 1e6:.1f} M parameters'
+        yield Detail(
+            f'Frozen: {frozen} block(s), leaving {trained / 1e6:.1f} M parameters'
+        )
     yield from _describe_data(setup)
     yield from _describe_batch(setup)
     yield from _describe_schedules(setup)
@@ -57,7 +63,7 @@ def _describe_data(setup: TrainSetup) -> Iterator[str]:
     )
     if classes := stream.dataset.classes:
         more = f' and {len(classes) - 5:,} more' if len(classes) > 5 else ''
-        yield f'Classes in the data: {", ".join(classes[:5])}{more}'
+        yield Detail(f'Classes in the data: {", ".join(classes[:5])}{more}')
     yield from stream.skipped
     if not samples.preprocess.is_rgb8:
         yield f'Pixels: {samples.preprocess.describe_pixels()}'
@@ -81,7 +87,7 @@ def _describe_batch(setup: TrainSetup) -> Iterator[str]:
         line += f"; the backbone's batch norm sees {plan.norm_group} images at a time"
     elif backbone.norm_eval and batch_norms(backbone):
         line += "; the backbone's batch norm keeps its statistics"
-    yield line
+    yield line if chunking.micro_batch else Detail(line)
     if chunking.needed_bytes and (chunking.recompute or setup.device.type == 'cuda'):
         line = (
             f'Step memory: about {chunking.needed_bytes / 1e9:.1f} GB per rank, of '
@@ -89,7 +95,7 @@ def _describe_batch(setup: TrainSetup) -> Iterator[str]:
         )
         if not chunking.fits:
             line += f'. It may run out; if so, try {setup.memory_advice()}.'
-        yield line
+        yield Detail(line) if chunking.fits else line
 
 
 def _describe_schedules(setup: TrainSetup) -> Iterator[str]:
@@ -109,7 +115,7 @@ def _describe_schedules(setup: TrainSetup) -> Iterator[str]:
         f'rule {plan.lr_scaling.rule!r}'
     )
     yield from setup.stream.sampler.describe()
-    yield from setup.algorithm.describe()
+    yield from map(Detail, setup.algorithm.describe())
     for name, teacher in setup.algorithm.teachers().items():
         momentum = teacher.momentum(start)
         line = f'Momentum of {name}: starts at {momentum:.5g}'
@@ -117,7 +123,7 @@ def _describe_schedules(setup: TrainSetup) -> Iterator[str]:
             line += (
                 f', lowered from {teacher.schedule.start:g} because the run is short'
             )
-        yield line
+        yield Detail(line)
 
 
 def config_warnings(setup: TrainSetup) -> Iterator[str]:

@@ -21,6 +21,7 @@ from selfsup.datasets.splits import random_subset, sample
 from selfsup.distributed.fsdp import full_tensor, is_sharded
 from selfsup.distributed.host_group import on_rank0_with_all_cores
 from selfsup.engine.features import FeatureExtractor
+from selfsup.engine.logs import on_console
 from selfsup.engine.online_probe import OnlineProbe
 from selfsup.engine.untrained_statistics import fit_statistics, has_unfitted_statistics
 from selfsup.errors import Diverged, UserError, check_choice, check_count
@@ -223,7 +224,9 @@ class ValLoop(BaseLoop):
         scalars = {k: v for k, v in metrics.items() if isinstance(v, int | float)}
         shown = '  '.join(f'{key} {value:.4g}' for key, value in scalars.items())
         if runner.mode == 'train':
-            runner.logger.info(f'Features after step {runner.iter:,}:  {shown}')
+            step, top1 = f'after step {runner.iter:,}', scalars.get('knn_top1')
+            short = '' if top1 is None else f'kNN top-1 {step}: {top1:.1f}%'
+            runner.logger.info(f'Features {step}:  {shown}', **on_console(short))
             runner.visualizer.add_scalars(scalars, step=runner.iter)
         else:
             runner.logger.info(f'Features:  {shown}')

@@ -15,6 +15,7 @@ from selfsup.datasets.sources.skip_unreadable import check_listing
 from selfsup.datasets.splits import random_subset
 from selfsup.errors import InvalidPixels, construct
 from selfsup.evaluation.near_copies import MAX_IMAGES, crossing_copies
+from selfsup.evaluation.transfer.data.any_layout import UNSPLIT
 from selfsup.evaluation.transfer.data.base import Annotated, CheckingOptions
 from selfsup.evaluation.transfer.data.opening import NoAnnotations, open_splits
 
@@ -162,11 +163,17 @@ def _open_annotated(
             train, val = open_splits(kind, root, val_root, options)
         except NoAnnotations:
             continue
-        sets = dict(train=(train, f'{train.split} of {root}'))
+        sets = dict(train=(train, _describe(train, root)))
         return kind, sets | (
-            dict(val=(val, f'{val.split} of {val_root or root}')) if val else {}
+            dict(val=(val, _describe(val, val_root or root))) if val else {}
         )
     return None
+
+
+def _describe(images: Annotated, root: Path) -> str:
+    return (
+        str(root) if images.split == UNSPLIT else f'the {images.split} split of {root}'
+    )
 
 
 def _open_plain(data: Any, val_data: Any) -> dict[str, Any]:

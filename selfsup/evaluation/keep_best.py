@@ -86,7 +86,7 @@ class KeepBestHook(Hook):
         value = scores[self.metric] or 0.0
         runner.visualizer.add_scalars({f'val_{self.metric}': value}, step=step)
         runner.logger.info(
-            f'Validation after step {step:,}: {self.metric} {value:.2f} on '
+            f'Validation after step {step:,}: {self.metric} {value:.2f}% on '
             f'{self.images:,} held-out training images'
         )
 

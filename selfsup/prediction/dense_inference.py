@@ -13,6 +13,7 @@ from selfsup.datasets.loader.workers import map_in_workers
 from selfsup.datasets.sources.skip_unreadable import read_as
 from selfsup.distributed.allocator import reuse_host_memory
 from selfsup.errors import Unreadable, UserError, check_count, check_positive
+from selfsup.models.layers.fast_kernels import inference_kernels
 from selfsup.ops.precision import full_fp32
 from selfsup.prediction.base import Prediction
 from selfsup.transforms import Preprocess
@@ -165,7 +166,10 @@ class DenseInference:
             except Unreadable as error:
                 return str(error)
 
-        with reuse_host_memory(self.device):
+        with (
+            reuse_host_memory(self.device),
+            inference_kernels(self.task, self.device, self.precision),
+        ):
             for item in map_in_workers(
                 load, indices, min(self.workers, len(indices) // 16)
             ):

@@ -1,9 +1,11 @@
 import sys
 from importlib import metadata
 
+import numpy as np
 import pytest
-from helpers import run
+from helpers import log_of, quick_train, run
 
+import selfsup
 from selfsup import UserError, environment
 from selfsup.cli.main import main
 
@@ -82,3 +84,29 @@ def test_a_missing_libgl_is_explained(monkeypatch):
     monkeypatch.setattr(environment, 'import_module', fail)
     with pytest.raises(UserError, match='apt-get install libgl1'):
         environment.check_installation()
+
+
+def test_options_mean_the_same_on_other_verbs(trained, images, tmp_path):
+    common = ['--data', str(images), '--batch-size', '5', '--device', 'cpu']
+    main(['embed', str(trained), *common, '--out', f'{tmp_path}/a.npz'])
+    assert len(np.load(tmp_path / 'a.npz')['paths']) == 24
+    run = quick_train(images, tmp_path / 'run', lr=0.0123, epochs=0.4, device='cpu')
+    assert 'from 0.0123 at batch' in log_of(run)
+    for device, message in dict(cuda='sees none', gpu='cpu, cuda or cuda:N').items():
+        with pytest.raises(selfsup.UserError, match=message):
+            selfsup.embed(trained, images, device=device)
+
+
+def test_the_console_is_short_and_the_log_has_everything(images, tmp_path, capsys):
+    log, printed = log_of(quick_train(images, tmp_path)), capsys.readouterr().out
+    for detail in ('grad_norm', 'Momentum of teacher', 'feature_rank'):
+        assert detail in log and detail not in printed
+    assert ' loss ' in printed and printed.endswith(f'selfsup report {tmp_path}\n')
+
+
+def test_config_lists_the_shipped_configs_and_starts_with_the_model(capsys):
+    main(['config'])
+    listed = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
+    assert 'MSN' in listed['msn/vit_b'] and 'R-CNN' in listed['small_detection']
+    main(['config', 'msn/vit_b'])
+    assert capsys.readouterr().out.startswith('model = dict(')

@@ -1,6 +1,5 @@
 """The hook that shows progress and records scalars."""
 
-import logging
 import math
 import sys
 import time
@@ -12,6 +11,7 @@ from typing import Any
 from mmengine.hooks import Hook
 from rich.progress import BarColumn, Progress, TextColumn
 
+from selfsup.engine.logs import on_console
 from selfsup.engine.runner import SelfSupRunner
 from selfsup.errors import check_count, check_positive
 from selfsup.registry import HOOKS
@@ -23,7 +23,8 @@ _NOT_PRINTED = ('data_time', 'weight_decay')
 class LoggerHook(Hook):
     """Logs each scalar's mean since the last log line, and sends it to the visualizer.
 
-    In a terminal, a progress bar replaces these lines. They still go to the log file.
+    In a terminal, a progress bar replaces these lines. Elsewhere the console
+    gets only the loss. The log file always gets every scalar.
 
     Args:
         interval: The maximum number of steps between two log lines.
@@ -48,7 +49,6 @@ class LoggerHook(Hook):
                 'starting', total=runner.max_iters, completed=runner.iter
             )
             self._bar.start()
-            runner.logger.handlers[0].addFilter(_is_not_progress)
 
     def _start_window(self, step: int) -> None:
         self._window: dict[str, list[float]] = defaultdict(list)
@@ -95,10 +95,10 @@ class LoggerHook(Hook):
             shown = (
                 f'{k} {v:.4g}' for k, v in scalars.items() if k not in _NOT_PRINTED
             )
+            line = f'{epoch_text}  step {step}/{runner.max_iters}  {speed_text}'
+            short = f'{line}  loss {scalars.get("loss", math.nan):.4g}'
             runner.logger.info(
-                f'{epoch_text}  step {step}/{runner.max_iters}  {speed_text}  '
-                + '  '.join(shown),
-                extra={'is_progress': True},
+                '  '.join([line, *shown]), **on_console('' if self._bar else short)
             )
             scalars |= dict(
                 images_per_s=speed, data_wait=data_wait, epoch=runner.epoch + 1
@@ -109,7 +109,3 @@ class LoggerHook(Hook):
     def after_run(self, runner: SelfSupRunner) -> None:
         if self._bar:
             self._bar.stop()
-
-
-def _is_not_progress(record: logging.LogRecord) -> bool:
-    return not getattr(record, 'is_progress', False)

@@ -77,9 +77,9 @@ class Protocol(ExtractionOptions, ABC):
     def summary(self, result: Result) -> str:
         """Format the result as one or a few lines for the console."""
         known = SINGLE_LABEL_METRICS + MULTI_LABEL_METRICS
-        keys = [key for key in known if key in result]
+        unit = '%' if (keys := [key for key in known if key in result]) else ''
         keys = keys or [key for key in result if isinstance(result[key], float)]
-        text = '  '.join(f'{key} {result[key]:.2f}' for key in keys)
+        text = '  '.join(f'{key} {result[key]:.2f}{unit}' for key in keys)
         if 'mean_per_class' in keys:
             text += ' (the balanced accuracy)'
         if 'sweep' in result:

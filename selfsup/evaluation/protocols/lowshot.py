@@ -137,7 +137,7 @@ class LowShot(Regression, Protocol):
         return fit.score(features, labels)
 
     def summary(self, result: Result) -> str:
-        lines = ['top1, as mean ± standard deviation over splits']
+        lines = ['top1 in %, as mean ± standard deviation over splits']
         for name, level in result['shots'].items():
             spread = '' if level['top1_std'] is None else f' ± {level["top1_std"]:.2f}'
             amount = f'{name} per class' if name.isdigit() else name

@@ -226,7 +226,12 @@ def _complete_config(
 
 
 def _summary(scores: Mapping[str, Any], result: Mapping[str, Any]) -> str:
-    shown = '  '.join(f'{k} {v:.4g}' for k, v in scores.items() if isinstance(v, float))
+    units = dict(rms=' m', rel='')
+    shown = '  '.join(
+        f'{k} {v:.4g}{units.get(k, "%")}'
+        for k, v in scores.items()
+        if isinstance(v, float)
+    )
     scored = result['val_data']
     lines = [
         f'{result["config"]}: {shown}',

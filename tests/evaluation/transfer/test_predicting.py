@@ -6,6 +6,7 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from helpers import log_of, on_ranks, scrambled
 from PIL import Image
 from pycocotools.coco import COCO

@@ -86,7 +86,7 @@ class DenseTask(Algorithm):
         return {stride: each.shape[1] for stride, each in maps.items()}
 
 
-def _nearest_multiple(side: int, step: int) -> int:
+def _nearest_multiple(side: int, step: int) -> Any:
     """Return `max(1, round(side / step)) * step` in integers, which ONNX can trace."""
     is_odd = side // step % 2  # `round` takes a tie to the even number.
     return torch.sym_max(1, (2 * side + step - 1 + is_odd) // (2 * step)) * step

@@ -1,7 +1,6 @@
 """Faster R-CNN and Mask R-CNN, built from torchvision components."""
 
 import inspect
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,13 +13,12 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.transform import resize_boxes
-from torchvision.ops import MultiScaleRoIAlign
-from torchvision.ops.poolers import LevelMapper
 
 from selfsup.errors import UserError, check_choice
 from selfsup.evaluation.transfer.models.base import DenseTask, Size, padded
 from selfsup.evaluation.transfer.models.pyramid import Pyramid
 from selfsup.evaluation.transfer.models.rcnn_inference import detect, propose
+from selfsup.evaluation.transfer.models.roi_pooler import RoIPooler
 from selfsup.models.backbones import ResNet
 from selfsup.ops.precision import at_least_fp32
 from selfsup.registry import MODELS
@@ -154,14 +152,6 @@ class _Autocast(nn.Module):
         return tuple([at_least_fp32(x) for x in levels] for levels in outputs)
 
 
-def _pooler(strides: Sequence[int], size: int, samples: int) -> MultiScaleRoIAlign:
-    pooler = MultiScaleRoIAlign([str(n) for n in range(len(strides))], size, samples)
-    # torchvision would infer these from the first image, wrongly if that is small.
-    pooler.scales = [1 / stride for stride in strides]
-    pooler.map_levels = LevelMapper(*(int(math.log2(strides[end])) for end in (0, -1)))
-    return pooler
-
-
 @MODELS.register_module()
 class PyramidDetector(Detector):
     """R-CNN on a feature pyramid: an FPN, or ViTDet's simple pyramid for a ViT.
@@ -194,13 +184,13 @@ class PyramidDetector(Detector):
             channels,
             [(anchor_scale * stride,) for stride in self.strides],
             rcnn or {},
-            box_roi_pool=_pooler(strides, 7, 2),
+            box_roi_pool=RoIPooler(strides, 7, 2),
             box_head=self.with_autocast(TwoMLPHead(channels * 7**2, hidden)),
             box_predictor=FastRCNNPredictor(hidden, num_classes + 1),
         )
         if masks:
             heads = self.roi_heads
-            heads.mask_roi_pool = _pooler(strides, 14, 2)
+            heads.mask_roi_pool = RoIPooler(strides, 14, 2)
             heads.mask_head = self.with_autocast(
                 MaskRCNNHeads(channels, [channels] * 4, 1)
             )
@@ -249,7 +239,7 @@ class C4Detector(Detector):
             width // 2,
             [tuple(anchors)],
             rcnn or {},
-            box_roi_pool=_pooler(self.strides, 14, 0),
+            box_roi_pool=RoIPooler(self.strides, 14, 0),
             box_head=self._box_head,
             box_predictor=FastRCNNPredictor(width, num_classes + 1),
         )
