@@ -13,7 +13,7 @@ from selfsup.checkpoints.weights import Weights
 from selfsup.checkpoints.work_dir import newest_checkpoint
 from selfsup.config import apply_options, import_modules
 from selfsup.datasets import ImageSource
-from selfsup.datasets.declared_splits import open_declared_splits
+from selfsup.datasets.declared_splits import Split, open_declared_splits
 from selfsup.datasets.loader.workers import resolve_workers
 from selfsup.datasets.screening import format_examples, read_ids
 from selfsup.datasets.sources.archive_paths import data_exists
@@ -111,7 +111,8 @@ def report(
     is_partial = bool(notes)
     folder = runs[0].folder if runs else Path('work_dirs')
     target = prepare_output(out or folder / 'report.html', '.html')
-    train, source, where = _open_sets(data, val_data)
+    labelled, (source, where) = _open_sets(data, val_data)
+    train = labelled and labelled.images
     datasets = [train, source] if train else [source]
     notes += [
         n for each in datasets for n in check_listing(each, extraction.max_unreadable)
@@ -145,7 +146,15 @@ def report(
             )
         is_one_set = not val_data or bool(split and split.halved)
         commands = Commands(
-            _arguments('--data', data or val_data),
+            # Not a folder's validation split, which pretraining must not see.
+            _arguments(
+                '--data',
+                labelled.where
+                if labelled
+                and isinstance(data, str | Path)
+                and data_exists(labelled.where)
+                else data or val_data,
+            ),
             _arguments('--data', val_data or data)
             if is_one_set
             else [*_arguments('--data', data), *_arguments('--val-data', val_data)],
@@ -183,13 +192,13 @@ def _report_transfer(folders: Sequence[Path], out: str | Path | None) -> Path:
     return target
 
 
-def _open_sets(data: Any, val_data: Any) -> tuple[ImageSource | None, ImageSource, Any]:
-    """Return any training images, and the images to score with their name."""
+def _open_sets(data: Any, val_data: Any) -> tuple[Split | None, Split]:
+    """Return any training images, and the images to show or score."""
     train, val = open_declared_splits(data) if data else (None, None)
     if val_data and not (val and val_data == data):
-        return train and train.images, open_dataset(val_data), val_data
+        return train, Split(open_dataset(val_data), val_data)
     assert train is not None
-    return (train.images, *val) if val else (None, *train)
+    return (train, val) if val else (None, train)
 
 
 def _arguments(option: str, data: Any) -> list[str]:

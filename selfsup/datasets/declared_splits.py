@@ -38,7 +38,13 @@ def open_declared_splits(data: Any) -> tuple[Split, Split | None]:
         return _joined(list(trains)), _joined(present) if present else None
     if not (roots := _split_entries(data)):
         whole = open_dataset(data)
-        if 'train' in (rows := getattr(whole, 'split_rows', {})):
+        rows = getattr(whole, 'split_rows', {})
+        if None in rows and len(rows) > 1:
+            raise UserError(
+                f'In {data}, the split of {whole.path(rows[None][0])} is not train, '
+                'val or test. Fix or remove that row.'
+            )
+        if 'train' in rows:
             parts = {
                 role: Split(Subset(whole, indices), f'the {role} rows of {data}')
                 for role, indices in rows.items()

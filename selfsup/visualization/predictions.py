@@ -53,8 +53,11 @@ def objects(
         text = printable(names[label])
         text += f' {found["scores"][index]:.2f}' if 'scores' in found else ''
         draw.rectangle(box, outline=colour, width=size // 6)
-        corner = max(0, box[0]) + 4, max(0, box[1]) + 2
-        draw.text(corner, text, colour, font(size), stroke_width=2, stroke_fill='black')
+        left = min(box[0] + 4, picture.width - font(size).getlength(text) - 2)
+        corner = max(2, left), max(0, box[1]) + 2
+        draw.text(
+            corner, text, 'white', font(size), stroke_width=2, stroke_fill='black'
+        )
     return np.array(picture)
 
 

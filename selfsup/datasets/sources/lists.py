@@ -51,6 +51,7 @@ class ImageList(ImageFiles):
 
     Attributes:
         split_rows: If the table has a column of splits, the indices of each by role.
+            The role None is for other values.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class ImageList(ImageFiles):
             ) from error
         cells, self.classes = list(self._label_ids), []
         self.labels = np.full(len(self.names), -1)
-        self.split_rows = {r: np.array(x) for r, x in self._rows_by_role.items() if r}
+        self.split_rows = {r: np.array(x) for r, x in self._rows_by_role.items()}
         del self._label_ids, self._rows_by_role
         if len(columns) > 1:
             self._set_flags(cells, labels, [layout.title(n) for n in columns])
@@ -108,8 +109,9 @@ class ImageList(ImageFiles):
                         f'Line {line:,} of {self.file} has no image path: {excerpt!r}.'
                     )
             yield name
-            if split is not None and split < len(row):
-                self._rows_by_role[_role(row[split], layout.title(split))].append(count)
+            if split is not None:
+                cell = row[split] if split < len(row) else ''
+                self._rows_by_role[_role(cell, layout.title(split))].append(count)
             count += 1
             if columns and len(label_ids) <= _MAX_CLASSES:
                 cells = tuple([row[n] if n < len(row) else '' for n in columns])

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from selfsup.datasets.sources.class_names import (
     sorted_classes,
 )
 
-_FLAGS = {'0': 0, '0.0': 0, 'false': 0, '1': 1, '1.0': 1, 'true': 1}
+_FLAGS = {0.0: 0, 'false': 0, 1.0: 1, 'true': 1}
 
 
 def tags_to_labels(
@@ -48,5 +50,12 @@ def split_tags(cells: Sequence[str], header: str) -> list[list[str]] | None:
 
 def flags_of(cells: Sequence[str]) -> list[int] | None:
     """Return a row's cells as 0 or 1, or None if any of them is something else."""
-    flags = [_FLAGS.get(cell.strip().lower(), -1) for cell in cells]
+    flags = [_flag(cell.strip().lower()) for cell in cells]
     return None if -1 in flags else flags
+
+
+@lru_cache(64)
+def _flag(cell: str) -> int:
+    with suppress(KeyError, ValueError):
+        return _FLAGS[cell if cell.isalpha() else float(cell)]
+    return -1

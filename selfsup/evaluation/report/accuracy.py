@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from selfsup.datasets import ImageSource
@@ -21,6 +20,7 @@ from selfsup.datasets.screening import Screened, format_examples
 from selfsup.datasets.sources.class_names import normalize_name
 from selfsup.datasets.sources.subset import Subset
 from selfsup.datasets.splits import sample, sample_per_class
+from selfsup.engine.features import FeatureExtractor
 from selfsup.errors import UserError
 from selfsup.evaluation.protocols.base import Result, Task
 from selfsup.evaluation.protocols.lowshot import LowShot
@@ -72,22 +72,16 @@ class LowShotSplit:
     notes: list[str] = field(default_factory=list)
 
     def predict(
-        self,
-        encoder: Encoder,
-        device: torch.device,
-        precision: str,
-        seed: int,
-        **options: Any,
+        self, encoder: Encoder, extract: FeatureExtractor, seed: int
     ) -> 'Predictions':
-        """Fit a classifier for each number of labels and each split, and apply it.
-
-        Args:
-            **options: Feature extraction options for the `LowShot` protocol.
-        """
+        """Fit a classifier for each number of labels and each split, and apply it."""
         protocol = _PerImageLowShot(
-            shots=self.shots, splits=SPLITS, l2=L2, before_norm=False, **options
+            shots=self.shots, splits=SPLITS, l2=L2, before_norm=False
         )
-        task = Task(encoder, self.train, self.test, device, precision, seed)
+        protocol.extract = extract
+        task = Task(
+            encoder, self.train, self.test, extract.device, extract.precision, seed
+        )
         levels = protocol.run(task)['shots'].values()
         classes, confidence = (
             np.array([[split[key] for split in each['splits']] for each in levels])
@@ -103,6 +97,11 @@ class LowShotSplit:
 
 class _PerImageLowShot(LowShot):
     """A `LowShot` that allows small classes and records each image's prediction."""
+
+    extract: FeatureExtractor
+
+    def feature_extractor(self, task: Task) -> FeatureExtractor:
+        return self.extract
 
     def draw(self, train: ImageSource, amount: Any, seed: object) -> np.ndarray:
         return sample_per_class(train, amount, seed)

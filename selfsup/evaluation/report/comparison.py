@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -21,6 +22,7 @@ from selfsup.evaluation.report.accuracy import (
     deciding_level,
 )
 from selfsup.evaluation.report.entry import Entry, measure_speed
+from selfsup.evaluation.report.known_features import RememberingExtractor
 from selfsup.evaluation.report.page import colour
 from selfsup.evaluation.report.run import Run
 from selfsup.evaluation.report.verdict import Finding
@@ -47,6 +49,7 @@ class Comparison:
     seed: int
     encoders: dict[Entry, Encoder] = field(default_factory=dict)
     baseline: Entry | None = None
+    _features: WeakKeyDictionary = field(default_factory=WeakKeyDictionary)
     _shared: dict[str, Entry] = field(default_factory=dict)
 
     @property
@@ -56,7 +59,13 @@ class Comparison:
 
     def extractor(self, encoder: Encoder) -> FeatureExtractor:
         """Return an extractor with the report's test view, device and precision."""
-        return self.extraction.extractor(encoder, self.device, self.precision)
+        options = self.extraction
+        how = self.device, self.precision, options.batch_size, options.num_workers
+        extract = RememberingExtractor(
+            encoder.backbone, options.test_view(encoder), *how
+        )
+        extract.known = self._features.setdefault(encoder, {})
+        return extract
 
     def outlook(self, encoder: Encoder) -> Outlook:
         """Return whether adapting `encoder` to the images is likely to help."""
@@ -145,9 +154,7 @@ class Comparison:
         return self._with_fitted_statistics(encoder) if unfitted else encoder
 
     def _predict(self, split: LowShotSplit, encoder: Encoder) -> Predictions:
-        predictions = split.predict(
-            encoder, self.device, self.precision, self.seed, **vars(self.extraction)
-        )
+        predictions = split.predict(encoder, self.extractor(encoder), self.seed)
         encoder.cpu()
         return predictions
 

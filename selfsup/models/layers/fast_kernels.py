@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cached_property, partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from selfsup.ops import winograd
 from selfsup.ops.precision import DTYPES
 
-# Below these sizes, transforms and reorders cost more than faster products save.
-_MIN_CHANNELS, _MIN_TILES, _MIN_ROWS = 128, 48, 256
+# Below these sizes, the transforms cost more than faster products save.
+_MIN_CHANNELS, _MIN_TILES = 128, 48
 # In the classes of these modules, each `bnN` alone takes the output of `convN`.
 _RESNET_MODULES = (
     'torchvision.models.resnet',
@@ -32,8 +31,7 @@ def training_kernels(
     """Return a context in which `network` gives the same gradients in less time."""
     forwards: dict[nn.Module, Callable] = {}
     if device.type == 'cpu' and precision == 'fp32':
-        forwards = _faster_linears(network)
-        forwards |= {
+        forwards = {
             x: partial(_train_convolution, x)
             for x in network.modules()
             if _suits_winograd(x)
@@ -50,11 +48,15 @@ def inference_kernels(
     Batch norm is folded into convolutions, and weights are cast and transformed once.
     They must not change during the context.
     """
-    cpu_fp32 = device.type == 'cpu' and precision == 'fp32'
-    forwards = _faster_linears(network) if cpu_fp32 else {}
+    cpu_fp32 = (
+        device.type == 'cpu'
+        and precision == 'fp32'
+        and torch.backends.mkldnn.is_available()
+    )
+    forwards: dict[nn.Module, Callable] = {}
     norms = dict(_convolutions_with_norm(network))
     for layer in network.modules():
-        if type(layer) not in (nn.Conv2d, nn.Linear) or layer in forwards:
+        if type(layer) not in (nn.Conv2d, nn.Linear):
             continue
         plain: Any = layer
         weights = plain.weight, plain.bias
@@ -64,8 +66,12 @@ def inference_kernels(
                 *weights, *statistics, norm.weight, norm.bias
             )
             forwards[norm] = _unchanged
-        if type(layer) is nn.Conv2d:
-            forwards[layer] = _FrozenConvolution(layer, *weights, precision, cpu_fp32)
+        if type(layer) is nn.Conv2d and cpu_fp32:
+            forwards[layer] = _CpuConvolution(layer, *weights)
+        elif type(layer) is nn.Conv2d:
+            forwards[layer] = partial(
+                _frozen_convolution, layer, _by_autocast(weights, precision)
+            )
         elif precision != 'fp32':
             forwards[layer] = partial(_frozen_linear, _by_autocast(weights, precision))
     return _replaced(forwards)
@@ -123,27 +129,51 @@ def _frozen_linear(weights: dict[bool, list[Any]], inputs: Tensor) -> Tensor:
     return F.linear(inputs, *weights[torch.is_autocast_enabled(inputs.device.type)])
 
 
-class _FrozenConvolution:
-    def __init__(
-        self,
-        layer: nn.Conv2d,
-        weight: Tensor,
-        bias: Tensor | None,
-        precision: str,
-        cpu_fp32: bool,
-    ) -> None:
-        self._layer, self._weights = layer, _by_autocast((weight, bias), precision)
-        self._may_transform = cpu_fp32 and _suits_winograd(layer)
-        self._transformed: Tensor | None = None
+def _frozen_convolution(
+    layer: Any, weights: dict[bool, list[Any]], images: Tensor
+) -> Tensor:
+    return layer._conv_forward(
+        images, *weights[torch.is_autocast_enabled(images.device.type)]
+    )
+
+
+class _CpuConvolution:
+    """A frozen fp32 convolution, whose weight is transformed or packed only once.
+
+    Packing pays for single images, where it would take much of each call.
+    """
+
+    def __init__(self, layer: Any, weight: Tensor, bias: Tensor | None) -> None:
+        self._layer, self._weight, self._bias = layer, weight, bias
+        self._geometry = layer.padding, layer.stride, layer.dilation, layer.groups
+        self._suits_winograd = _suits_winograd(layer)
+        self._can_pack = layer.padding_mode == 'zeros' and not isinstance(
+            layer.padding, str
+        )
+        self._packed_for: Any = None
+
+    @cached_property
+    def _transformed(self) -> Tensor:
+        return winograd.transform_weight(self._weight)
 
     def __call__(self, images: Tensor) -> Tensor:
-        weight, bias = self._weights[torch.is_autocast_enabled(images.device.type)]
-        if not (self._may_transform and _is_worth_transforming(images)):
-            return self._layer._conv_forward(images, weight, bias)
-        if self._transformed is None:
-            self._transformed = winograd.transform_weight(weight)
-        output = winograd.convolve(images, self._transformed)
-        return output if bias is None else output.add_(bias[:, None, None])
+        if self._suits_winograd and _is_worth_transforming(images):
+            output = winograd.convolve(images, self._transformed)
+            return (
+                output if self._bias is None else output.add_(self._bias[:, None, None])
+            )
+        onednn = torch.ops.mkldnn
+        if self._can_pack and images.ndim == 4 and len(images) == 1:
+            self._can_pack, self._packed_for = False, (images.shape, torch.float32)
+            self._packed = onednn._reorder_convolution_weight(
+                self._weight, *self._geometry, images.shape
+            )
+        # oneDNN would be slow to reorder the weight for another shape.
+        if (images.shape, images.dtype) != self._packed_for:
+            return self._layer._conv_forward(images, self._weight, self._bias)
+        return onednn._convolution_pointwise(
+            images, self._packed, self._bias, *self._geometry, 'none', [], ''
+        )
 
 
 def _suits_winograd(layer: nn.Module) -> bool:
@@ -171,29 +201,3 @@ def _train_convolution(layer: Any, images: Tensor) -> Tensor:
         return nn.Conv2d.forward(layer, images)
     output = winograd.conv3x3(images, layer.weight)
     return output if layer.bias is None else output + layer.bias[:, None, None]
-
-
-@cache
-def _is_amd() -> bool:
-    return 'AuthenticAMD' in Path('/proc/cpuinfo').read_text()
-
-
-def _faster_linears(network: nn.Module) -> dict[nn.Module, Callable]:
-    """On AMD's CPUs, oneDNN's 1×1 convolution is faster than MKL's matrix product."""
-    return {
-        layer: partial(_linear_as_convolution, layer)
-        for layer in network.modules()
-        if type(layer) is nn.Linear
-        and min(layer.weight.shape) >= _MIN_CHANNELS
-        and _is_amd()
-    }
-
-
-def _linear_as_convolution(layer: Any, inputs: Tensor) -> Tensor:
-    rows = inputs.reshape(1, -1, 1, inputs.shape[-1])
-    if rows.shape[1] < _MIN_ROWS or inputs.dtype != torch.float32:
-        return nn.Linear.forward(layer, inputs)
-    output = F.conv2d(
-        rows.permute(0, 3, 1, 2), layer.weight[..., None, None], layer.bias
-    )
-    return output.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)

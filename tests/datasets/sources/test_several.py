@@ -8,6 +8,7 @@ from helpers import log_of, quick_train, write_classes
 import selfsup
 from selfsup import UserError
 from selfsup.cli.parser import parse_arguments
+from selfsup.datasets.declared_splits import open_declared_splits
 from selfsup.datasets.loader.samplers import build_sampler
 from selfsup.datasets.sources.build import open_dataset
 from selfsup.ops.schedules import RunLength
@@ -90,3 +91,13 @@ def test_a_gap_in_a_flag_column_is_not_taken_for_0(images, tmp_path):
         not listed.classes
         and 'red/1.png has another value' in listed.unlabelled_because
     )
+
+
+def test_a_row_in_no_known_split_is_not_dropped(images, tmp_path):
+    cells = ['Train', 'train', 'valid', 'trian']
+    rows = [f'{images}/red/{n}.png,{n % 2},{cell}' for n, cell in enumerate(cells)]
+    (file := tmp_path / 'a.csv').write_text('\n'.join(['path,label,split', *rows[:3]]))
+    assert [len(each.images) for each in open_declared_splits(file)] == [2, 1]
+    file.write_text('\n'.join(['path,label,split', *rows]))
+    with pytest.raises(UserError, match=r'red/3\.png is not train'):
+        open_declared_splits(file)

@@ -11,10 +11,13 @@ from sklearn.metrics import confusion_matrix, recall_score
 import selfsup
 from selfsup.cli.main import main
 from selfsup.cli.parser import parse_arguments
+from selfsup.engine.features import FeatureExtractor
+from selfsup.engine.outlook import Outlook
 from selfsup.evaluation.report.accuracy import Predictions, deciding_level
 from selfsup.evaluation.report.advice import recommend
 from selfsup.evaluation.report.comparison import Comparison
 from selfsup.evaluation.report.entry import Entry
+from selfsup.evaluation.report.known_features import RememberingExtractor
 from selfsup.evaluation.report.mistakes import class_accuracies, confusions
 from selfsup.visualization.pictures import patch_colours
 
@@ -111,3 +114,21 @@ def test_a_run_that_learned_nothing_is_not_recommended(hard, tmp_path, capsys):
     selfsup.report(quick_train(**hard, work_dir=tmp_path, options=options))
     said = capsys.readouterr().out
     assert 'clearly beat an untrained network' in said and 'Use /' not in said
+
+
+def test_each_image_is_embedded_once_and_advice_keeps_the_split(
+    trained, hard, tmp_path, monkeypatch, capsys
+):
+    for name, folder in zip(('train', 'val'), hard.values(), strict=True):
+        (tmp_path / name).symlink_to(folder)
+    counts, extract = [], FeatureExtractor.__call__
+
+    def counting(self, images, *others, **options):
+        counts.append(len(images) * isinstance(self, RememberingExtractor))
+        return extract(self, images, *others, **options)
+
+    monkeypatch.setattr(FeatureExtractor, '__call__', counting)
+    monkeypatch.setattr(Outlook, 'safe_fraction', 1)
+    selfsup.report(trained / 'step_12.pth', tmp_path / 'a.html', data=tmp_path)
+    assert 35 < sum(counts) <= 45 + 35
+    assert f'step_12.pth --data {tmp_path}/train ' in capsys.readouterr().out

@@ -37,9 +37,8 @@ def test_winograd_is_a_convolution(count, height, width):
 
 @pytest.fixture
 def always(monkeypatch):
-    for name in ('_MIN_CHANNELS', '_MIN_TILES', '_MIN_ROWS'):
+    for name in ('_MIN_CHANNELS', '_MIN_TILES'):
         monkeypatch.setattr(fast_kernels, name, 1)
-    monkeypatch.setattr(fast_kernels, '_is_amd', lambda: True)
 
 
 def shared_convolution():
@@ -61,7 +60,7 @@ NETWORKS = [
 def test_inference_gives_the_same_features_and_leaves_no_trace(
     build, precision, always
 ):
-    network, images = scrambled(build()), torch.randn(2, 3, 52, 40)
+    network, images = scrambled(build()), torch.randn(1, 3, 52, 40)
     expected = network(images)
     with (
         fast_kernels.inference_kernels(network, CPU, precision),
@@ -86,9 +85,7 @@ def test_training_gives_the_same_gradients(always):
 
     expected = gradients()
     with fast_kernels.training_kernels(network, CPU, 'fp32'):
-        assert 'Convolution' in str(
-            network(images).grad_fn.next_functions[0][0].next_functions
-        )
+        assert '_Convolution' in str(network[0](images).grad_fn.next_functions)
         torch.testing.assert_close(gradients(), expected)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from lightly import transforms
 from lightly.data import LightlyDataset
 from torch import Tensor
@@ -43,7 +44,9 @@ def views(trial: Trial) -> Result:
 
 def train(trial: Trial) -> Result:
     """Time the training steps of the recipe's method."""
-    model = METHODS[trial.recipe.split('/')[0]](trial.recipe).to(DEVICE)
+    model = METHODS[trial.recipe.split('/')[0]](trial.recipe).to(
+        DEVICE, memory_format=torch.channels_last
+    )
 
     def loss(batch: list) -> Tensor:
         return model([crop.to(DEVICE, non_blocking=True) for crop in batch[0]])

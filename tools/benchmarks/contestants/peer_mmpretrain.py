@@ -17,7 +17,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 from mmpretrain.datasets import CustomDataset
 from mmpretrain.registry import MODELS, OPTIMIZERS
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from contestants.loop import DEVICE, endless_loader, time_training, trained_parameters
@@ -94,6 +94,7 @@ def train(trial: Trial) -> Result:
         cfg.model.neck.update(in_channels=512, num_layers=2)
     model = MODELS.build(dict(cfg.model, data_preprocessor=cfg.data_preprocessor))
     model = revert_sync_batchnorm(model).to(DEVICE)  # as its Runner does on one rank
+    model = nn.Module.to(model, memory_format=torch.channels_last)
     MessageHub.get_current_instance().update_info('max_iters', 10**6)  # for BYOL's EMA
     options = dict(cfg.optim_wrapper.optimizer, lr=0.01)
     optimizer = OPTIMIZERS.get(options.pop('type'))(

@@ -144,6 +144,7 @@ def _label_file(root: Path, image: Path) -> str:
     ]:
         before, after = parts[: places[-1]], parts[places[-1] + 1 :]
         files[:0] = (Path(*before, x, *after) for x in ('labels', 'Labels', 'LABELS'))
+    files += [file.with_suffix('.TXT') for file in files]
     return next((os.path.relpath(file, root) for file in files if file.is_file()), '')
 
 
