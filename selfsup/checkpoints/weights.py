@@ -17,7 +17,12 @@ from selfsup.checkpoints.formats.selfsup import (
     read_checkpoint,
     restore_encoder,
 )
-from selfsup.checkpoints.work_dir import find_checkpoint, model_in, newest_checkpoint
+from selfsup.checkpoints.work_dir import (
+    MODEL,
+    find_checkpoint,
+    model_in,
+    newest_checkpoint,
+)
 from selfsup.config import check_backbone, custom_imports, load_config, values_of
 from selfsup.distributed.console import print_notes
 from selfsup.errors import UserError, construct
@@ -82,7 +87,7 @@ def read_weights(
         if path.is_dir() and not newest_checkpoint(path):
             if (path / 'config.json').is_file() and not file_options:
                 return folders.read_folder(path, source)
-            path = folders.weight_file(path) or path
+            path = folders.weight_file(path) or next(path.glob(MODEL), path)
         if file_options and not path.is_file():
             raise UserError(
                 f'Options after # apply only to a file, and {path} is not a file.'
