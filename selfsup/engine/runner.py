@@ -49,7 +49,6 @@ from selfsup.distributed.fsdp import gather_state
 from selfsup.distributed.host_group import gather_objects, on_rank0
 from selfsup.distributed.launchers import LAUNCHER, LAUNCHERS
 from selfsup.distributed.process_group import init_distributed
-from selfsup.engine.compiling import compiled
 from selfsup.engine.frozen_outputs import reusing_frozen_outputs
 from selfsup.engine.hook_builder import build_hook, build_hooks, check_hook
 from selfsup.engine.image_size import apply_image_size
@@ -58,6 +57,7 @@ from selfsup.engine.initial_weights import (
     freeze_first_blocks,
     load_all_weights,
 )
+from selfsup.engine.kernels import fastest_kernels
 from selfsup.engine.locations import locked_work_dir, open_train_data, work_dir_of
 from selfsup.engine.logs import (
     build_logger,
@@ -76,7 +76,6 @@ from selfsup.errors import UserError, check_choice, construct
 from selfsup.fileio import make_work_dir
 from selfsup.models import Algorithm, Encoder
 from selfsup.models.algorithms.base import build_algorithm
-from selfsup.models.layers.fast_kernels import training_kernels
 from selfsup.ops.precision import full_fp32, resolve_precision
 from selfsup.registry import RUNNERS
 from selfsup.transforms import MultiView, Preprocess
@@ -337,9 +336,7 @@ class SelfSupRunner(Runner):
                 reuse_host_memory(self.device),
                 reusing_frozen_outputs(setup),
                 explain_out_of_memory(setup.memory_advice()),
-                compiled(self.algorithm)
-                if setup.plan.compile
-                else training_kernels(self.algorithm, self.device, self.precision),
+                fastest_kernels(setup),
             ):
                 self.train_loop.run()
         return self.algorithm

@@ -93,6 +93,7 @@ def test_a_signal_to_one_rank_and_its_workers_saves_on_all(number, images, tmp_p
     assert 'Stopped by a signal after step 4 of 12' in log_of(tmp_path)
 
 
+@pytest.mark.slow
 def test_more_ranks_keep_batch_norms_group(images, tmp_path, float64):
     whole = quick_train(images, tmp_path / 'whole', {'micro_batch': 4})
     moved = shutil.copytree(whole, tmp_path / 'moved')

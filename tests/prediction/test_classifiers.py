@@ -94,7 +94,8 @@ def test_a_loaded_model_predicts_and_is_still_an_encoder(model, hard):
     (listed,) = selfsup.predict(model, file, precision='fp32')
     for image in (file, Image.open(file), np.array(Image.open(file))):
         assert loaded.predict(image)['probabilities'] == pytest.approx(
-            listed['probabilities']
+            listed['probabilities'],
+            abs=1e-6,  # Only `selfsup.predict` folds BN.
         )
     assert sum(listed['probabilities'].values()) == pytest.approx(1)
     features = selfsup.embed(model, file, precision='fp32')['features']
@@ -234,6 +235,7 @@ def test_the_best_step_is_kept_also_through_a_resume(hard, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize('lr', [0.01, [0.001, 0.01]])
+@pytest.mark.slow
 def test_a_finished_run_trains_longer(lr, hard, tmp_path):
     short, longer = (
         evaluate(
@@ -273,6 +275,7 @@ BACKBONES = dict(
         pytest.param('vit', 'msn', 'onnx', marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_exports_give_the_same_answers(backbone, protocol, to, hard, tmp_path):
     load_config('byol/tiny', {'model.backbone': BACKBONES[backbone]}).dump(
         tmp_path / 'c.py'

@@ -41,19 +41,27 @@ def training_kernels(
 
 @torch.no_grad()
 def inference_kernels(
-    network: nn.Module, device: torch.device, precision: str
+    network: nn.Module, device: torch.device, precision: str, repeatable: bool = False
 ) -> AbstractContextManager:
     """Return a context in which `network` is faster in eval mode, without gradients.
 
     Batch norm is folded into convolutions, and weights are cast and transformed once.
     They must not change during the context.
+
+    Args:
+        repeatable: Keep an output's rounding independent of the earlier inputs.
     """
     cpu_fp32 = (
         device.type == 'cpu'
         and precision == 'fp32'
         and torch.backends.mkldnn.is_available()
     )
-    forwards: dict[nn.Module, Callable] = {}
+    # An enclosing context may have folded a layer that this one cannot fold.
+    forwards: dict[nn.Module, Callable] = {
+        layer: partial(type(layer).forward, layer)
+        for layer in network.modules()
+        if layer.forward is _unchanged
+    }
     norms = dict(_convolutions_with_norm(network))
     for layer in network.modules():
         if type(layer) not in (nn.Conv2d, nn.Linear):
@@ -67,7 +75,7 @@ def inference_kernels(
             )
             forwards[norm] = _unchanged
         if type(layer) is nn.Conv2d and cpu_fp32:
-            forwards[layer] = _CpuConvolution(layer, *weights)
+            forwards[layer] = _CpuConvolution(layer, *weights, pack=not repeatable)
         elif type(layer) is nn.Conv2d:
             forwards[layer] = partial(
                 _frozen_convolution, layer, _by_autocast(weights, precision)
@@ -143,12 +151,16 @@ class _CpuConvolution:
     Packing pays for single images, where it would take much of each call.
     """
 
-    def __init__(self, layer: Any, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(
+        self, layer: Any, weight: Tensor, bias: Tensor | None, pack: bool
+    ) -> None:
         self._layer, self._weight, self._bias = layer, weight, bias
         self._geometry = layer.padding, layer.stride, layer.dilation, layer.groups
         self._suits_winograd = _suits_winograd(layer)
-        self._can_pack = layer.padding_mode == 'zeros' and not isinstance(
-            layer.padding, str
+        self._can_pack = (
+            pack
+            and layer.padding_mode == 'zeros'
+            and not isinstance(layer.padding, str)
         )
         self._packed_for: Any = None
 

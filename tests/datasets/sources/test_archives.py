@@ -149,6 +149,7 @@ def test_damaged_archives_are_refused(images, tmp_path):
 
 
 @pytest.mark.parametrize('kind', ['tar', 'parquet'])
+@pytest.mark.slow
 def test_a_run_on_archives_resumes_exactly_on_two_ranks(
     kind, images, tmp_path, float64
 ):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,21 @@ def evaluate(protocol, weights, sets, work_dir, recipe=None, resume=False, **opt
 def part(work_dir, prefix):
     state = last_checkpoint(work_dir)['state_dict']
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+
+
+def test_a_probe_learns_the_same_with_folded_batch_norm(
+    resnet, hard, tmp_path, monkeypatch
+):
+    evaluate('linear', resnet, hard, tmp_path / 'folded', lr=0.03)
+    monkeypatch.setattr(
+        'selfsup.engine.kernels.inference_kernels', lambda *_, **__: nullcontext()
+    )
+    evaluate('linear', resnet, hard, tmp_path / 'plain', lr=0.03)
+    folded, plain = (
+        part(tmp_path / name, 'heads.0.fc.') for name in ('folded', 'plain')
+    )
+    assert not torch.equal(folded['weight'], plain['weight'])
+    torch.testing.assert_close(folded, plain)
 
 
 def test_each_head_of_a_sweep_is_the_run_of_its_rate_alone(resnet, hard, tmp_path):

@@ -155,8 +155,9 @@ def test_faulty_annotations_are_named(layout):
     ):
         opened('boxes', root)
     file.unlink()
-    with pytest.raises(UserError, match='no split to score'):
-        opened('boxes', root)
+    assert opened('boxes', root)[1] is None
+    with pytest.raises(UserError, match='no split to score, such as val2017'):
+        opened('boxes', root, test_split='val2017')
     assert len(opened('boxes', root, root)[1]) == 12
     with pytest.raises(UserError, match='no training split in a layout'):
         opened('depth', root)

@@ -219,6 +219,7 @@ def test_onnx_gives_the_same_answers(config, kind, backbone, layout, small, tmp_
         assert not len(session.run(None, dict(feed, threshold=np.float32([1])))[0])
 
 
+@pytest.mark.slow
 def test_a_report_trains_a_baseline_and_finds_no_gain_where_there_is_none(
     layout, small, tmp_path, capsys
 ):

@@ -74,6 +74,16 @@ def test_inference_gives_the_same_features_and_leaves_no_trace(
     assert torch.equal(network(images), expected)
 
 
+@torch.no_grad()
+def test_an_inner_context_may_fold_less():
+    network = scrambled(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))).eval()
+    expected = network(images := torch.randn(2, 3, 9, 9))
+    with fast_kernels.inference_kernels(network, CPU, 'fp32'):
+        network[0].register_forward_hook(lambda *_: None)
+        with fast_kernels.inference_kernels(network, CPU, 'fp32'):
+            torch.testing.assert_close(network(images), expected)
+
+
 def test_training_gives_the_same_gradients(always):
     network = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), nn.Linear(9, 4))
     images = torch.randn(5, 3, 7, 9)
