@@ -60,6 +60,12 @@ def prepare_output(path: str | Path, suffix: str, inputs: Iterable[Any] = ()) ->
     return path
 
 
+def keep_earlier(path: Path) -> None:
+    """Move a file at `path` to a new name, because its owner may have edited it."""
+    if path.is_file() and path.stat().st_size:
+        print(f'The earlier {path.name} is now {path.rename(unused_name(path))}')
+
+
 def _is_own_table(path: Path) -> bool:
     """Return whether a CSV file is an output of `predict` or `duplicates`."""
     with path.open('rb') as file:
@@ -200,7 +206,7 @@ def atomic_new_path(path: Path) -> Iterator[Path]:
     the command is killed, the next command that writes `path` removes the draft.
     """
     if path.exists():
-        raise UserError(f'{path} exists. Delete it, or pass another --out.')
+        raise UserError(f'{path} exists. Delete it, or pass another path.')
     prepare_output(path, path.suffix)
     (folder := path.with_name(f'.{path.name}{PARTIAL_SUFFIX}')).mkdir(exist_ok=True)
     with (folder / 'lock').open('a') as lock, _raise_on_sigterm():

@@ -103,7 +103,7 @@ def _summary(
             'Pass --python with the interpreter of an environment that has it.'
         )
     else:
-        errors = ', '.join(f'{e:.0e} at {s} px' for s, e in result['errors'].items())
+        errors = ', '.join(f'{e:.1g} at {s} px' for s, e in result['errors'].items())
         checked = (
             f'Checked in {to}: all weights load, with a relative error of {errors}.'
         )
@@ -127,6 +127,8 @@ def _summary(
     contents = 'It contains only the backbone, which outputs features.'
     if with_head:
         contents = 'It contains the backbone and the trained head.'
+        if to == 'onnx':
+            contents += ' Its metadata has the classes and the preprocessing.'
     elif isinstance(encoder, Predictor):
         contents += ' For the head too, export to onnx.'
     geometry = (

@@ -29,7 +29,7 @@ from selfsup.evaluation.near_copies import (
     find_near_copies,
     read_thumbnails,
 )
-from selfsup.fileio import prepare_output, write_atomic, write_csv
+from selfsup.fileio import keep_earlier, prepare_output, write_atomic, write_csv
 from selfsup.prediction.dense_inference import read_for_display
 from selfsup.sizes import Size
 from selfsup.transforms import Preprocess
@@ -179,6 +179,7 @@ def _announce(groups: list[Group], images: int, target: Path | None) -> None:
         rows = (
             [n, *each.values()] for n, group in enumerate(groups, 1) for each in group
         )
+        keep_earlier(target)
         write_csv(target, ['group', 'path', 'label', 'set', 'similarity'], rows)
         line += f'\nWrote {target}' + (
             f' and {target.with_suffix(".jpg")}' if groups else ''

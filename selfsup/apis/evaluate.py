@@ -9,7 +9,7 @@ from mmengine.dist import get_rank
 from selfsup.apis.options import with_named_options
 from selfsup.checkpoints.input_adaptation import load_encoder_for
 from selfsup.checkpoints.weights import Weights
-from selfsup.checkpoints.work_dir import check_no_pretraining_run
+from selfsup.checkpoints.work_dir import RESULT, check_no_pretraining_run
 from selfsup.config import import_modules, read_benchmark
 from selfsup.datasets.sources.in_memory import as_data
 from selfsup.distributed.process_group import distributed_context
@@ -26,7 +26,7 @@ from selfsup.evaluation.protocols.run import (
 from selfsup.evaluation.protocols.supervised import Supervised
 from selfsup.evaluation.protocols.training import Training
 from selfsup.evaluation.results import as_json, finish_work_dir, write_result
-from selfsup.fileio import check_work_dir, prepare_output
+from selfsup.fileio import check_work_dir, prepare_output, read_result
 from selfsup.ops.precision import resolve_precision
 from selfsup.sizes import Size
 
@@ -80,8 +80,10 @@ def evaluate(
     named = dict(epochs=epochs, batch_size=batch_size, lr=lr, compare=compare)
     given = {key: value for key, value in named.items() if value is not None}
     cfg_options = with_named_options(cfg_options, image_size)
-    evaluator = build_protocol(protocol, recipe, cfg_options, given)
     name = getattr(protocol, '__name__', protocol)
+    if unused := given.keys() - vars(build_protocol(protocol, None)):
+        raise UserError(f'{name} takes no --{min(unused).replace("_", "-")}.')
+    evaluator = build_protocol(protocol, recipe, cfg_options, given)
     if work_dir and not isinstance(evaluator, Supervised):
         raise UserError(
             f'{name} trains no model to keep, so it takes no --work-dir. Use logistic, '
@@ -99,6 +101,8 @@ def evaluate(
     if folder:
         check_work_dir(folder, (data, val_data))
         check_no_pretraining_run(folder)
+        if 'protocol' not in (read_result(folder / RESULT) or ['protocol']):
+            raise UserError(f'{folder} holds a transfer run. Pass another --work-dir.')
 
     with distributed_context(device) as own_device:
         splits, data, val_data = layout.open(evaluator, data, val_data, folder)

@@ -25,7 +25,7 @@ from selfsup.distributed.console import print_notes, printable
 from selfsup.distributed.process_group import distributed_context
 from selfsup.engine.features import ExtractionOptions
 from selfsup.errors import UserError, check_range, construct
-from selfsup.fileio import atomic_new_path, make_work_dir, prepare_output
+from selfsup.fileio import atomic_new_path, keep_earlier, make_work_dir, prepare_output
 from selfsup.ops.precision import resolve_precision
 from selfsup.prediction import Predictor, outputs
 from selfsup.prediction.base import Prediction
@@ -127,6 +127,10 @@ def _load(model: str | Path | Predictor, imports: Sequence[str]) -> Predictor:
         and (file := Path(model, MODEL).expanduser()).is_file()
     ):
         model = file
+    elif ':' not in str(model) and not Path(model).expanduser().exists():
+        raise UserError(
+            f'{model} does not exist. Pass the work dir of `eval` or `transfer`.'
+        )
     if not isinstance(loaded := load(model, imports=imports), Predictor):
         raise UserError(
             f'{loaded.source} is only an encoder, so it cannot predict. Train a model '
@@ -160,6 +164,7 @@ def _write(
 ) -> Path:
     if out.suffix:
         write = outputs.write_table if out.suffix == '.csv' else outputs.write_json
+        keep_earlier(out)
         write(model, records, out)
         return out
     with _new_folder(out, images, '.png') as folder:

@@ -107,7 +107,7 @@ def report(
     if runs:
         data, val_data = _data_of(runs[0], data, val_data, notes)
     elif not (data or val_data):
-        raise UserError(f'{compare[0]} holds no checkpoint of a run. Pass --data.')
+        raise UserError(f'Pass the images to compare {compare[0]} on as --data.')
     is_partial = bool(notes)
     folder = runs[0].folder if runs else Path('work_dirs')
     target = prepare_output(out or folder / 'report.html', '.html')
@@ -133,7 +133,7 @@ def report(
         except UserError as reason:
             if needs_labels:
                 raise
-            notes += [*shown.remarks(), f'{reason} Then pass that as --val-data.']
+            notes += [*shown.remarks(), f'{reason} Then pass that as --data.']
         if split:
             notes += split.notes
             if train and not split.halved:
@@ -158,7 +158,7 @@ def report(
             _arguments('--data', val_data or data)
             if is_one_set
             else [*_arguments('--data', data), *_arguments('--val-data', val_data)],
-            ['--image-size', format_size(size)],
+            size,
             {run.name: branch for run in runs if branch},
         )
         comparison = Comparison(
@@ -166,7 +166,9 @@ def report(
         )
         builder = ReportBuilder(comparison, commands, runs, others)
         html = builder.page(notes)
-    if is_partial and target.exists():  # The earlier report may be more complete.
+    if (
+        is_partial or not split
+    ) and target.exists():  # The earlier report may be more complete.
         notes.append(f'The earlier report is now {target.rename(unused_name(target))}')
     write_atomic(target, html)
     steps = [f'{purpose}:\n  {command}' for purpose, command in builder.steps]

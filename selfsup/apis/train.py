@@ -76,6 +76,10 @@ def train(
         )
         runner.train()
         if runner.rank == 0:
-            command = shlex.join(['selfsup', 'report', str(work_dir_of(runner.cfg))])
+            words = ['selfsup', 'report', str(work_dir_of(runner.cfg))]
+            validation = runner.val_loop and runner.val_loop.images
+            if not (validation or runner.samples.dataset.classes):
+                words += ['--data', 'LABELLED']
+            command = shlex.join(words)
             print(printable(f'To see whether it helped:\n  {command}'))
     return work_dir_of(runner.cfg)

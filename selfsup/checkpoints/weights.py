@@ -83,6 +83,11 @@ def read_weights(
         if scheme == 'hf' and name:
             return folders.read_hub(name)
         path, file_options = split_options(source)
+        if path.suffix == '.onnx':
+            raise UserError(
+                f'{path} is an export, which runs in onnxruntime. Pass the work dir or '
+                'the weights that it was made from.'
+            )
         path = model_in(path) or path
         if path.is_dir() and not newest_checkpoint(path):
             if (path / 'config.json').is_file() and not file_options:

@@ -400,7 +400,13 @@ def parse_arguments(argv: Sequence[str] | None) -> dict[str, Any]:
     launcher = _Parser(add_help=False, allow_abbrev=False)
     launcher.add_argument('--local-rank', '--local_rank', type=int)
     args = _with_plain_resume(launcher.parse_known_args(argv)[1])
-    given = vars(build_parser().parse_args(args))
+    namespace, unknown = build_parser().parse_known_args(args)
+    if unknown:
+        raise UserError(
+            f'unrecognized arguments: {" ".join(unknown)}. See `selfsup {args[0]} '
+            '--help`.'
+        )
+    given = vars(namespace)
     if given.pop('takes_path', False):
         if len(paths := [x for x in (given['path'], given.pop('data')) if x]) != 1:
             raise UserError('Give the images either as PATH or with --data.')

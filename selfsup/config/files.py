@@ -32,11 +32,15 @@ def find_config(config: str | Path) -> Path:
     if Path(config).is_file():
         return Path(config)
     name = _short_name(config)
-    if name not in (names := shipped_configs()):
-        raise UserError(
-            f'{config} is neither a file nor a shipped config. {suggest(name, names)}'
-        )
-    return SHIPPED / f'{name}.py'
+    if name in (names := shipped_configs()):
+        return SHIPPED / f'{name}.py'
+    if same_method := [each for each in names if each.startswith(f'{name}/')]:
+        hint = f'Choose from: {", ".join(same_method)}.'
+    elif Path(config).is_dir():
+        hint = f'If it holds images, pass it as --data {config}.'
+    else:
+        hint = suggest(name, names, ['the names that `selfsup config` lists'])
+    raise UserError(f'{config} is neither a file nor a shipped config. {hint}')
 
 
 def find_benchmark(folder: str, config: str | Path, what: str) -> Path:

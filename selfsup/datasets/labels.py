@@ -20,6 +20,8 @@ def check_labelled(images: ImageSource, where: object) -> None:
             'Put every image in the folder of its class, as in cat/1.jpg, or list it '
             'with its class. At least two classes must have images.'
         )
+        if images.skipped_files.get('.xml'):
+            advice += ' If its .xml files hold boxes, use `selfsup transfer`.'
         raise UserError(f'{where} has no labels. {advice}')
     if empty := images.empty_classes:
         raise UserError(

@@ -109,11 +109,13 @@ def _describe_schedules(setup: TrainSetup) -> Iterator[str]:
         line += f', {lr.warmup_steps(start):,} of them warm-up'
         capped = lr.warmup_steps(start) < round(lr.warmup(start) * start.per_epoch)
         yield f'{line} (capped at {lr.warmup_limit:.0%} of the run)' if capped else line
-    yield (
-        f'Learning rate: {optimizer.base["lr"]:.3g} before its schedule, from '
-        f'{optimizer.defaults["lr"]:g} at batch {plan.lr_scaling.base_batch_size} by '
-        f'rule {plan.lr_scaling.rule!r}'
-    )
+    line = f'Learning rate: {optimizer.base["lr"]:.3g} before its schedule'
+    if optimizer.base['lr'] != optimizer.defaults['lr']:
+        line += (
+            f', from {optimizer.defaults["lr"]:g} at batch '
+            f'{plan.lr_scaling.base_batch_size} by rule {plan.lr_scaling.rule!r}'
+        )
+    yield line
     yield from setup.stream.sampler.describe()
     yield from map(Detail, setup.algorithm.describe())
     for name, teacher in setup.algorithm.teachers().items():

@@ -48,11 +48,11 @@ def describe_model(result: Mapping[str, Any]) -> Iterator[str]:
             yield f'  The result has {len(rows) - _MAX_PRINTED:,} more classes.'
     if validation := result.get('validation'):
         metric, curve = validation['metric'], validation['curve']
-        values = ' '.join(f'{point[metric] or 0:.1f}%' for point in curve)
+        best = max(point[metric] or 0 for point in curve)
         yield (
-            f'{metric} during training, on {validation["images"]:,} held-out images: '
-            f'{values}. The model is from step {validation["best_step"]:,} of '
-            f'{curve[-1]["step"]:,}.'
+            f'The model is from step {validation["best_step"]:,} of '
+            f'{curve[-1]["step"]:,}, which had the best {metric} ({best:.1f}%) on '
+            f'{validation["images"]:,} held-out images.'
         )
 
 

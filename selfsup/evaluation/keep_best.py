@@ -23,6 +23,7 @@ class KeepBestHook(Hook):
         measure: Returns the scores of the runner's algorithm, on all ranks.
         metric: The score that decides. Of equal ones, the last wins.
         images: The number of held-out images.
+        scores_start: Whether the weights before the first step may win too.
 
     Attributes:
         curve: The `step` and the scores of each validation.
@@ -35,7 +36,9 @@ class KeepBestHook(Hook):
         measure: Callable[[SelfSupRunner], dict[str, Any]],
         metric: str,
         images: int,
+        scores_start: bool = False,
     ) -> None:
+        self.scores_start = scores_start
         self.measure, self.metric, self.images = measure, metric, images
         self.curve: list[dict[str, Any]] = []
         self._weights: dict[str, torch.Tensor] = {}
@@ -60,6 +63,10 @@ class KeepBestHook(Hook):
         self._weights = {k: v.clone() for k, v in stored['best_weights'].items()}
         if self.curve and not self._weights:
             self._remember_weights(runner)
+
+    def before_train(self, runner: SelfSupRunner) -> None:
+        if self.scores_start and not runner.iter:
+            self._validate(runner, 0)
 
     def after_train_iter(self, runner: SelfSupRunner, **_: Any) -> None:  # type: ignore[override]
         step, steps = runner.train_loop.finished_steps, runner.max_iters
@@ -86,7 +93,7 @@ class KeepBestHook(Hook):
         value = scores[self.metric] or 0.0
         runner.visualizer.add_scalars({f'val_{self.metric}': value}, step=step)
         runner.logger.info(
-            f'Validation after step {step:,}: {self.metric} {value:.2f}% on '
+            f'Validation after step {step:,}: {self.metric} {value:.1f}% on '
             f'{self.images:,} held-out training images'
         )
 

@@ -39,8 +39,8 @@ def write_result(result: Mapping[str, Any], *paths: Path | None) -> None:
             write_atomic(path, text.encode())
 
 
-def finish_work_dir(result: Mapping[str, Any]) -> None:
-    """On rank 0, write a model's result to its work dir, and print what is there.
+def finish_work_dir(result: Mapping[str, Any], announce: bool = True) -> None:
+    """On rank 0, write a model's result to its work dir, and `announce` what is there.
 
     An earlier result for other images or settings is kept under a new name.
     """
@@ -55,11 +55,11 @@ def finish_work_dir(result: Mapping[str, Any]) -> None:
     write_result(result, path)
     if 'validation' in result:
         write_curve(folder, result['validation'])
-    command = predict_command(folder, result['metric'])
-    print(
-        f'The model, its scores and its worst mistakes are in {folder}. To use it:\n  '
-        f'{command}'
-    )
+    if announce:
+        print(
+            f'The model, its scores and its worst mistakes are in {folder}. To use it:'
+            f'\n  {predict_command(folder, result["metric"])}'
+        )
 
 
 def predict_command(work_dir: Path, metric: str) -> str:

@@ -91,12 +91,12 @@ def write_dense(model: DensePredictor, path: Path) -> tuple[Export, dict[str, An
     )
     about = dict(kind=model.kind, classes=model.classes, threshold=model.threshold)
     onnx.save(program, path, dict(about, preprocess=preprocess))
-    feed = "{'images': images.numpy()}"
+    feed = "{'images': numpy.asarray(images)}"
     if model.threshold is not None:
         threshold = f'numpy.float32([{float(model.threshold)}])'
-        feed = f"{{'images': images.numpy(), 'threshold': {threshold}}}"
+        feed = f"{{'images': numpy.asarray(images), 'threshold': {threshold}}}"
     variables = ', '.join(names) if len(names) > 1 else f'({names[0]},)'
-    lines = ['import numpy', *onnx.SESSION, f'{variables} = session.run(None, {feed})']
+    lines = [*onnx.SESSION, f'{variables} = session.run(None, {feed})']
     only_size: Any = sizes[0] if len(sizes) == 1 else None
     return Export(lines, only_size=only_size), _check(model, path, sizes)
 

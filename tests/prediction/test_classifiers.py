@@ -319,3 +319,35 @@ def test_exports_give_the_same_answers(backbone, protocol, to, hard, tmp_path):
         selfsup.load(out if to != 'onnx' else tmp_path / 'm').out_channels
         == model.out_channels
     )
+
+
+def test_finetuning_starts_from_a_probe_and_falls_back_on_it(hard, tmp_path):
+    ruinous = dict(lr=1.0, epochs=1, holdout=0.3)
+    probed = evaluate('finetune', tmp_path / 'a', hard, options=ruinous)
+    plain = evaluate(
+        'finetune', tmp_path / 'b', hard, options=dict(ruinous, probe_first=False)
+    )
+    assert probed['validation']['best_step'] == 0
+    assert probed['top1'] > 70 > plain['top1']
+
+
+def test_an_edited_table_is_kept(model, hard, tmp_path):
+    (table := tmp_path / 'p.csv').write_text('my own labels')
+    selfsup.predict(model, hard['val_data'], table)
+    assert (tmp_path / 'p_1.csv').read_text() == 'my own labels'
+    assert len(rows_of(table)) == 35
+
+
+def test_mistaken_arguments_are_explained(model, hard, tmp_path):
+    with pytest.raises(UserError, match='modle does not exist'):
+        selfsup.predict(tmp_path / 'modle', hard['val_data'])
+    (tmp_path / 'model.onnx').touch()
+    with pytest.raises(UserError, match='runs in onnxruntime'):
+        selfsup.predict(tmp_path / 'model.onnx', hard['val_data'])
+    with pytest.raises(UserError, match='logistic takes no --epochs'):
+        evaluate('logistic', tmp_path / 'm', hard, epochs=2)
+    (tmp_path / 'result.json').write_text(
+        '{"selfsup": "0.2.0", "config": "small_detection"}'
+    )
+    with pytest.raises(UserError, match='holds a transfer run'):
+        evaluate('logistic', tmp_path, hard)

@@ -6,3 +6,4 @@ lr = [0.005, 0.01, 0.02, 0.05, 0.1]
 auto_scale_lr = dict(rule='linear', base_batch_size=1024)
 epochs = [30, 50]
 keep_best = False  # The paper scores the last epoch.
+probe_first = False

@@ -11,3 +11,4 @@ steps = 20000
 bn_by_epoch = True
 refit = True
 keep_best = False  # The paper scores the last epoch.
+probe_first = False

@@ -25,3 +25,4 @@ transforms = [
 ]
 batch_augments = [dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)]
 keep_best = False  # The paper scores the last epoch.
+probe_first = False

@@ -26,6 +26,7 @@ _MAX_BYTES = 2**31 - 2**24  # the protobuf size limit, minus room for the graph
 
 
 SESSION = [
+    'import numpy',
     'import onnxruntime',
     "providers = ['CPUExecutionProvider']",
     'session = onnxruntime.InferenceSession(path, providers=providers)',
@@ -57,7 +58,7 @@ def write(
         program, path, dict(metadata or {}, preprocess=describe_preprocess(preprocess))
     )
     names = ', '.join(outputs) if len(outputs) > 1 else f'({outputs[0]},)'
-    run = f"{names} = session.run(None, {{'images': images.numpy()}})"
+    run = f"{names} = session.run(None, {{'images': numpy.asarray(images)}})"
     return Export([*SESSION, run], only_size=only_size, output=outputs[-1])
 
 

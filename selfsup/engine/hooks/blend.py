@@ -115,7 +115,11 @@ class BlendHook(Hook):
         if not self.use_outlook:
             return _describe(1, 'There are no labels to check them with.')
         outlook = self._find_outlook(runner)
-        return _describe(outlook.safe_fraction, f'No labels could judge. {outlook}')
+        return _describe(
+            outlook.safe_fraction,
+            f'Without labels, that follows from the initial weights matching '
+            f'{outlook.retrieval:.0%} of random crops to their own image.',
+        )
 
     def _choose_by_labels(self, runner: SelfSupRunner) -> dict[str, Any] | None:
         if not (images := self._without_val_images(runner)):
@@ -140,11 +144,15 @@ class BlendHook(Hook):
         if max(scores) < chance + _MIN_ABOVE_CHANCE * (100 - chance):
             return None
         pairs = zip(self.fractions, scores, strict=True)
-        listed = ', '.join(f'{score:.1f}% with {part:.0%}' for part, score in pairs)
+        names: dict[float, str] = {0: 'before training', 1: 'after it'}
+        listed = ', '.join(
+            f'{score:.1f}% {names.get(part, f"for a {part:.0%} blend")}'
+            for part, score in pairs
+        )
         return _describe(
             self.fractions[int(np.argmax(scores))],
             f'On {len(rows):,} labelled training images, the mean of five-shot and kNN '
-            f'accuracy is {listed} of the change.',
+            f'accuracy is {listed}.',
         )
 
     def _without_val_images(self, runner: SelfSupRunner) -> ImageSource | None:

@@ -76,7 +76,7 @@ class LoggerHook(Hook):
         steps = step - self._window_step
         speed = steps * runner.setup.stream.batch_size / elapsed
         data_wait = scalars['data_time'] * steps / elapsed
-        eta = '?'
+        eta = ''
         if not first:
             seconds_per_step = (now - self._first_step_end) / (
                 step - self._first_step - 1
@@ -85,7 +85,9 @@ class LoggerHook(Hook):
                 timedelta(seconds=round(seconds_per_step * (runner.max_iters - step)))
             )
         epoch_text = f'epoch {runner.epoch + 1}/{runner.max_epochs}'
-        speed_text = f'{speed:,.1f} img/s  data wait {data_wait:.0%}  left {eta}'
+        speed_text = f'{speed:,.1f} img/s  data wait {data_wait:.0%}'
+        if eta:
+            speed_text += f'  left {eta}'
         if self._bar:
             text = (
                 f'{epoch_text}  loss {scalars.get("loss", math.nan):.3f}  {speed_text}'

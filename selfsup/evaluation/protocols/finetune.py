@@ -18,11 +18,13 @@ from selfsup.engine.plan import limit_batch_size
 from selfsup.errors import Diverged, UserError, check_count
 from selfsup.evaluation.keep_best import KeepBestHook
 from selfsup.evaluation.protocols.base import Result, Task, as_list, sweep_values
+from selfsup.evaluation.protocols.probe_first import StartFromProbeHook, fit_probe
 from selfsup.evaluation.protocols.supervised import TrainValSplit, choose
 from selfsup.evaluation.protocols.training import Training, default
 from selfsup.metrics.classification import Scores
 from selfsup.models import Encoder
 from selfsup.models.algorithms import Classifier
+from selfsup.models.layers.batch_norm import batch_norms
 from selfsup.registry import PROTOCOLS
 
 
@@ -32,6 +34,7 @@ class FineTune(Training):
     """Fine-tunes once for each combination of `lr`, `weight_decay` and `epochs`.
 
     Attributes:
+        lr: Defaults to 1e-4 and 1e-3, and also 1e-5 for a backbone without batch norm.
         epochs: The length of a run in epochs, or several lengths to sweep.
         steps: The length of a run in steps. Requires `epochs=None`.
         decay_over_lr: Divide `weight_decay` by `lr`, as BYOL's transfer grid does.
@@ -43,10 +46,12 @@ class FineTune(Training):
             recipe.
         keep_best: Keep the weights that score best on held-out training images during
             the run, instead of the last ones.
+        probe_first: Start the head from a logistic regression on the frozen features.
+            It does not apply to a head with `norm` or `logit_limit`.
     """
 
     batch_size: int = 48
-    lr: float | Sequence[float] = (1e-4, 1e-3)
+    lr: Any = None
     optimizer: Mapping[str, Any] = default(dict(type='AdamW'))
     auto_scale_lr: Mapping[str, Any] = default(dict(rule='sqrt', base_batch_size=48))
     schedule: Mapping[str, Any] = default(dict(warmup_share=0.1, end=0))
@@ -62,6 +67,7 @@ class FineTune(Training):
     batch_augments: Sequence[Mapping[str, Any]] = ()
     bn_by_epoch: bool = False
     keep_best: bool = True
+    probe_first: bool = True
 
     def candidates(self) -> list[dict[str, float]]:
         """Return every combination of the swept settings."""
@@ -88,6 +94,9 @@ class FineTune(Training):
                 'batch_augments need exactly one label per image. Remove them for '
                 'multi-label data.'
             )
+        if self.lr is None:  # A few steps at 1e-4 destroy DINOv2's features.
+            is_robust = batch_norms(task.encoder.backbone)
+            self.lr = (1e-4, 1e-3) if is_robust else (1e-5, 1e-4, 1e-3)
         candidates = self.candidates()
         split = self._split(task, sweeps=len(candidates) > 1)
         refits = len(candidates) > 1 and self.refits(task, split)
@@ -97,6 +106,8 @@ class FineTune(Training):
         root_dir, train_indices = self.open_work_dir(task), split.fitted
         choice: Result = dict(chosen=candidates[0])
         work_dir, resume = root_dir, task.resume
+        self._probe = self._probe_hook(task, Subset(task.train, split.fitted))
+        only_loads = len(candidates) > 1 and not refits
         if len(candidates) > 1:
             scores = [
                 self._score_candidate(task, split, each, root_dir, monitored)
@@ -109,7 +120,7 @@ class FineTune(Training):
                 work_dir, resume = root_dir / _dir_name(choice['chosen']), True
         hook = self._hook(task, monitored)
         tuned = self._finetune(
-            task, train_indices, choice['chosen'], work_dir, resume, hook
+            task, train_indices, choice['chosen'], work_dir, resume, hook, only_loads
         )
         start = task.encoder
         config = start.config_with_drop_path(self.drop_path_rate)
@@ -141,12 +152,24 @@ class FineTune(Training):
                 return self.split_train_val(task, sweeps=True)
         return split
 
+    def _probe_hook(self, task: Task, images: ImageSource) -> StartFromProbeHook | None:
+        is_linear = (
+            self.head.get('type') == 'LinearHead'
+            and self.head.get('norm', 'none') == 'none'
+            and not self.head.get('logit_limit')
+        )
+        if not (self.probe_first and is_linear):
+            return None
+        return StartFromProbeHook(fit_probe(self, task, images))
+
     def _hook(self, task: Task, held_out: ImageSource | None) -> KeepBestHook | None:
         def measure(runner: Any) -> Scores:
             assert held_out is not None
             return self.score(task, runner.algorithm, held_out, slice(1), False)[0]
 
-        return KeepBestHook(measure, task.metric, len(held_out)) if held_out else None
+        if not held_out:
+            return None
+        return KeepBestHook(measure, task.metric, len(held_out), bool(self._probe))
 
     def _score_candidate(
         self,
@@ -180,6 +203,7 @@ class FineTune(Training):
         work_dir: Path,
         resume: bool | Path,
         hook: KeepBestHook | None,
+        quiet: bool = False,
     ) -> Classifier:
         """Fine-tune with one candidate's settings on the images at `indices`."""
         steps_per_epoch = len(indices) // limit_batch_size(
@@ -201,7 +225,9 @@ class FineTune(Training):
                 max_epochs=candidate.get('epochs'), max_iters=candidate.get('steps')
             ),
         }
-        return self.train(task, indices, work_dir, resume, options, hook)
+        if quiet:
+            options['log_level'] = 'WARNING'
+        return self.train(task, indices, work_dir, resume, options, [self._probe, hook])
 
 
 def _dir_name(candidate: Mapping[str, float]) -> str:

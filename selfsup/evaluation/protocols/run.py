@@ -90,6 +90,8 @@ def describe_sources(result: Mapping[str, Any]) -> str:
         f'{result.get("images", scored["images"]):,} images of {scored["path"]}; '
         f'{result["branch"]} weights of {result["weights"]}'
     )
+    if count := result.get('learned_from'):
+        line += f'; learned from {count:,} images'
     if unreadable := {*result['data']['unreadable'], *scored['unreadable']}:
         line += f'\n{len(unreadable):,} unreadable image(s) were skipped.'
     if copies := scored['copies']:

@@ -120,14 +120,14 @@ class Training(Supervised):
         work_dir: Path,
         resume: bool | Path,
         options: Mapping[str, Any],
-        hook: Hook | None = None,
+        hooks: Sequence[Hook | None] = (),
     ) -> Classifier:
         """Train a classifier and return it in eval mode.
 
         Args:
             indices: The images of `task.train` to train on.
             options: Overrides for the runner config that is built from the settings.
-            hook: One more hook for the run.
+            hooks: More hooks for the run.
         """
         encoder, view = task.encoder, self.test_view(task.encoder)
         size_defaults = {'RandomResizedCrop': dict(size=view.crop)}
@@ -170,7 +170,8 @@ class Training(Supervised):
         runner = SelfSupRunner(
             with_defaults(values, options), start=encoder, task=identity
         )
-        runner.register_hook(hook)
+        for hook in hooks:
+            runner.register_hook(hook)
         classifier = runner.train()
         assert isinstance(classifier, Classifier)
         classifier.eval()

@@ -2,14 +2,16 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from selfsup.engine.outlook import Outlook
 from selfsup.evaluation.report.entry import Entry
+from selfsup.sizes import Size, as_pair, format_size
 
 # An encoder wins on speed if it is this many times as fast as the most accurate one,
 # not clearly worse, and at most this many points behind.
 _MUCH_FASTER, _MAX_POINTS_BEHIND = 1.5, 1.0
+_MIN_PUBLIC_SIZE = 98  # 7×7 patches
 
 
 @dataclass(frozen=True)
@@ -19,25 +21,29 @@ class Commands:
     Attributes:
         images: The arguments that give the images to pretrain on.
         labelled: Those that give the labelled training and test images.
-        options: More arguments for every command.
         branches: The `--branch` of each run for which the user chose one.
     """
 
     images: Sequence[str]
     labelled: Sequence[str]
-    options: Sequence[str]
+    image_size: Size
     branches: Mapping[str, str]
 
-    def finetune(self, weights: str) -> str:
-        """Return the command that trains and scores a classifier."""
+    def classifier(self, weights: str) -> str:
+        """Return the command that trains and scores a linear classifier."""
         sets = [*self.labelled, '--work-dir', 'model']
         if weights in self.branches:
             sets += ['--branch', self.branches[weights]]
-        return self._join('eval', 'finetune', weights, *sets)
+        return self._join('eval', 'logistic', weights, *sets)
 
     def adapt(self, weights: str) -> str:
         """Return the command that adapts `weights` to the images."""
         return self._train('simclr/adapt', '--init', weights)
+
+    def adapt_public_weights(self) -> str:
+        """Return the command that adapts DINOv2, at a size that it can work with."""
+        size = max(self.image_size, _MIN_PUBLIC_SIZE, key=lambda x: min(as_pair(x)))
+        return replace(self, image_size=size).adapt('hf:facebook/dinov2-small')
 
     def distill(self, student: str, teacher: str) -> str:
         """Return the command that teaches `student` the features of `teacher`."""
@@ -45,13 +51,14 @@ class Commands:
 
     def report(self, weights: Sequence[str]) -> str:
         """Return the command that repeats a report with labels."""
-        return self._join('report', *weights, '--val-data', 'LABELLED')
+        return self._join('report', *weights, '--data', 'LABELLED')
 
     def _train(self, *arguments: str) -> str:
         return self._join('train', *arguments, *self.images)
 
     def _join(self, *arguments: str) -> str:
-        return shlex.join(['selfsup', *arguments, *self.options])
+        size = format_size(self.image_size)
+        return shlex.join(['selfsup', *arguments, '--image-size', size])
 
 
 def recommend(entries: Sequence[Entry], level: int) -> tuple[Entry, str]:
@@ -91,7 +98,7 @@ def next_steps(
         outlook: That of `chosen`, if it has not been adapted to the images.
     """
     assert chosen.weights is not None
-    steps = [('To train a classifier', commands.finetune(chosen.weights))]
+    steps = [('To train a classifier', commands.classifier(chosen.weights))]
     if outlook and outlook.safe_fraction:
         steps.insert(0, ('To adapt it to your images', commands.adapt(chosen.weights)))
     fastest = max(entries, key=lambda each: each.speed)

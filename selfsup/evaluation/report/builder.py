@@ -1,7 +1,8 @@
 """Assemble the report: the verdict, the advice and the page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,6 @@ from selfsup.evaluation.report.structure import Structure
 from selfsup.evaluation.report.verdict import overall
 from selfsup.models.encoder import Encoder
 from selfsup.visualization import charts
-
-_PUBLIC_WEIGHTS = 'hf:facebook/dinov2-small'
 
 
 @dataclass
@@ -120,6 +119,7 @@ class ReportBuilder:
         elif not self.runs:
             self.status = 'good'
             self.verdict = f'{reason} {_score(chosen, split, level)}'
+        self.advice += _differences(entries[: len(self.runs)], level)
         self._advise(chosen, reason, usable, found)
         encoder = self.comparison.encoders[chosen]
         hits = [each.predictions.hits[level] for each in entries]
@@ -147,7 +147,7 @@ class ReportBuilder:
             gain, error = chosen.gain_over(untrained, level)
             if gain <= error:
                 self.advice.append('No weights here clearly beat an untrained network.')
-                command = self.commands.adapt(_PUBLIC_WEIGHTS)
+                command = self.commands.adapt_public_weights()
                 self.steps = [('To start from public weights', command)]
                 return
         if self.runs:
@@ -171,6 +171,13 @@ class ReportBuilder:
         names = [*(run.name for run in self.runs), *self.others]
         purpose = 'To measure accuracy, sort 20 or more images per class into folders'
         self.steps.append((purpose, self.commands.report(names)))
+
+
+def _differences(runs: Sequence[Entry], level: int) -> Iterator[str]:
+    """Yield the paired difference of each run from the next one."""
+    for one, other in pairwise(runs):
+        gain, error = one.gain_over(other, level)
+        yield f'{one.name} against {other.name}: {gain:+.1f} ± {error:.1f} points.'
 
 
 def _score(entry: Entry, split: LowShotSplit, level: int) -> str:

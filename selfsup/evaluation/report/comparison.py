@@ -118,7 +118,9 @@ class Comparison:
             finding.baseline = 'the weights that it started from'
             file = run.folder / START
             weights = str(file) if file.is_file() else None
-            baseline = self.add(start, f'start: {run.start_name}', weights, 'start')
+            baseline = self.add(
+                start, f'the start ({run.start_name})', weights, 'start'
+            )
         self.baseline = self.baseline or baseline
         if self.split is None or entry is None or baseline is None:
             features = self.extractor(self._fit_if_needed(start))(self.shown)

@@ -80,7 +80,16 @@ def train_baseline(
     )
     data, val_data = result['folders']
     return name, run_transfer(
-        cfg, result['config'], weights, data, val_data, None, True, None, None
+        cfg,
+        result['config'],
+        weights,
+        data,
+        val_data,
+        None,
+        True,
+        None,
+        None,
+        announce=False,
     )
 
 

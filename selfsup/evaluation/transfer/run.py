@@ -64,12 +64,14 @@ def run_transfer(
     resume: bool,
     branch: str | None,
     seed: int | None,
+    announce: bool = True,
 ) -> dict[str, Any]:
     """Run `selfsup.transfer` with a loaded config, and return the result.
 
     Args:
         name: The config's name or path as the user gave it. See `selfsup.transfer` for
             the other arguments.
+        announce: Whether to print how to use the model.
     """
     options = construct(DataOptions, cfg.pop('data'), 'data')
     view = construct(ScoredView, cfg.pop('test_view'), 'test_view')
@@ -150,7 +152,7 @@ def run_transfer(
         result = as_json(result)
         if runner.rank == 0:
             print(_summary(scores, result))
-        finish_work_dir(result)
+        finish_work_dir(result, announce)
         write_result(result, out_path)
     return result
 
@@ -228,7 +230,7 @@ def _complete_config(
 def _summary(scores: Mapping[str, Any], result: Mapping[str, Any]) -> str:
     units = dict(rms=' m', rel='')
     shown = '  '.join(
-        f'{k} {v:.4g}{units.get(k, "%")}'
+        f'{k} {v:.3f}{units[k]}' if k in units else f'{k} {v:.2f}%'
         for k, v in scores.items()
         if isinstance(v, float)
     )

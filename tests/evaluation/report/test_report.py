@@ -99,7 +99,7 @@ def test_runs_stand_beside_their_start_and_other_weights(
     )
     for row in (
         'untrained',
-        f'start: {trained}',
+        f'the start ({trained})',
         others[0],
         'best.pth (picked on these',
     ):
@@ -134,7 +134,7 @@ def test_without_labels_it_says_so(trained, images, tmp_path):
     assert 'Accuracy was not measured' in text and 'Nearest neighbours' in text
     with pytest.raises(UserError, match='has no labels'):
         selfsup.report(trained, out, val_data=images / 'red')
-    with pytest.raises(UserError, match='holds no checkpoint'):
+    with pytest.raises(UserError, match='Pass the images to compare'):
         selfsup.report(images)
 
 
