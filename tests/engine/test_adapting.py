@@ -265,11 +265,24 @@ def test_without_labels_the_outlook_chooses(
     assert trained.fingerprint() != start.fingerprint()
 
 
+@pytest.mark.parametrize(('after', 'kept'), [(0.19, False), (0.21, True)])
+def test_a_student_that_has_lost_much_gives_way_to_its_start(
+    after, kept, images, tmp_path, monkeypatch
+):
+    outlooks = iter([Outlook(0.4), Outlook(after)])
+    monkeypatch.setattr(blend, 'measure_outlook', lambda *_: next(outlooks))
+    start = start_of('resnet')
+    options = {'model.backbone': {}, 'model.teacher.input_size': 32}
+    how = dict(init=start, teacher='random:simclr/tiny', image_size=32)
+    run = train_small('distill/adapt', images / 'red', tmp_path, options, **how)
+    assert (selfsup.load(run).fingerprint() != start.fingerprint()) == kept
+
+
 def test_folders_that_are_not_classes_do_not_choose(tmp_path):
     for number in range(120):
         save(tmp_path / f'data/day{number % 2}/{number}.png', picture(number))
     run = adapt(tmp_path / 'data', tmp_path / 'run', start_of('vit'), epochs=0.2)
-    assert 'No labels could judge' in log_of(run)
+    assert 'Without labels' in log_of(run)
 
 
 def test_validation_images_never_choose(tmp_path):

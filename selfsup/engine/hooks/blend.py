@@ -28,6 +28,9 @@ from selfsup.registry import HOOKS
 # Folders may be named by date or by split. They count as classes only if the best
 # blend closes this fraction of the distance from chance to a perfect score.
 _MIN_ABOVE_CHANCE = 0.2
+# Students of a good teacher kept 0.97 of their retrieval or more, and one of an
+# untrained teacher 0.23.
+_MIN_KEPT_RETRIEVAL = 0.5
 
 
 @HOOKS.register_module()
@@ -42,7 +45,8 @@ class BlendHook(Hook):
         fractions: The blends that labels choose from. 0 is the start, and 1 is trained.
         data: Labelled images to choose on. Defaults to the run's training images.
         max_images: A larger set is replaced by a seeded sample of this size.
-        use_outlook: If False, a run without labels keeps its trained weights.
+        use_outlook: If False, a run without labels keeps its trained weights, unless
+            they match random crops to their image under half as often as the start.
     """
 
     def __init__(
@@ -102,18 +106,26 @@ class BlendHook(Hook):
             backbone.load_state_dict(blend_state(backbone, self._start, fraction))
         runner.logger.info(self._choice['message'])
 
-    def _find_outlook(self, runner: SelfSupRunner) -> Outlook:
+    def _measure(self, runner: SelfSupRunner, fraction: float) -> Outlook:
         def measure() -> Outlook:
-            start = Blends(runner.algorithm.encoder().backbone, self._start, [0])
+            blend = Blends(runner.algorithm.encoder().backbone, self._start, [fraction])
             images = runner.samples.dataset
-            return measure_outlook(start, images, runner.preprocess, runner.device)
+            return measure_outlook(blend, images, runner.preprocess, runner.device)
 
-        self._outlook = self._outlook or on_rank0_with_all_cores(measure)
+        return on_rank0_with_all_cores(measure)
+
+    def _find_outlook(self, runner: SelfSupRunner) -> Outlook:
+        self._outlook = self._outlook or self._measure(runner, 0)
         return self._outlook
 
     def _choose_without_labels(self, runner: SelfSupRunner) -> dict[str, Any]:
         if not self.use_outlook:
-            return _describe(1, 'There are no labels to check them with.')
+            before, after = (self._measure(runner, each).retrieval for each in (0, 1))
+            return _describe(
+                int(after >= _MIN_KEPT_RETRIEVAL * before),
+                f'Without labels, only a large loss shows: {after:.0%} of random crops '
+                f'match their own image after training, and {before:.0%} did before.',
+            )
         outlook = self._find_outlook(runner)
         return _describe(
             outlook.safe_fraction,

@@ -104,7 +104,7 @@ def test_runs_stand_beside_their_start_and_other_weights(
         'best.pth (picked on these',
     ):
         assert row in page.text
-    first_table = page.text.partition('Points gained over start')[0]
+    first_table = page.text.partition('Points gained over the start')[0]
     assert first_table.count('untrained (/') == 1  # The two runs share theirs.
     shown = ' '.join(image['alt'] for image in page.images)
     for part in (
