@@ -23,8 +23,6 @@ def fastest_kernels(setup: TrainSetup) -> Iterator[None]:
             for branch in algorithm.branches():
                 if branch.frozen or (algorithm.frozen and branch is algorithm.online):
                     stack.enter_context(
-                        inference_kernels(
-                            branch.backbone, device, plan.precision, repeatable=True
-                        )
+                        inference_kernels(branch.backbone, device, plan.precision)
                     )
         yield

@@ -30,8 +30,8 @@ def fit_probe(protocol: Protocol, task: Task, images: ImageSource) -> dict[str, 
         scale = (features - mean).norm(dim=1).mean().clamp(min=1e-6)
         inputs, classes = (features - mean) / scale, len(task.train.classes)
         (fit,) = _SOLVER.path(inputs, labels_of(images), classes, [_L2])
-        weight = fit.weight.float() / scale
-        return dict(weight=weight, bias=fit.bias.float() - weight @ mean)
+        weight = fit.weight.to(mean) / scale
+        return dict(weight=weight, bias=fit.bias.to(mean) - weight @ mean)
 
     return protocol.on_rank0(solve)
 

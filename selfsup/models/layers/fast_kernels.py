@@ -41,15 +41,12 @@ def training_kernels(
 
 @torch.no_grad()
 def inference_kernels(
-    network: nn.Module, device: torch.device, precision: str, repeatable: bool = False
+    network: nn.Module, device: torch.device, precision: str
 ) -> AbstractContextManager:
     """Return a context in which `network` is faster in eval mode, without gradients.
 
     Batch norm is folded into convolutions, and weights are cast and transformed once.
     They must not change during the context.
-
-    Args:
-        repeatable: Keep an output's rounding independent of the earlier inputs.
     """
     cpu_fp32 = (
         device.type == 'cpu'
@@ -75,7 +72,7 @@ def inference_kernels(
             )
             forwards[norm] = _unchanged
         if type(layer) is nn.Conv2d and cpu_fp32:
-            forwards[layer] = _CpuConvolution(layer, *weights, pack=not repeatable)
+            forwards[layer] = _CpuConvolution(layer, *weights)
         elif type(layer) is nn.Conv2d:
             forwards[layer] = partial(
                 _frozen_convolution, layer, _by_autocast(weights, precision)
@@ -133,16 +130,20 @@ def _by_autocast(weights: Any, precision: str) -> dict[bool, list[Any]]:
     return {True: reduced, False: list(weights)}
 
 
+def _arguments(inputs: Tensor, weights: dict[bool, list[Any]]) -> list[Any]:
+    """Return the input, weight and bias in the type that autocast would give them."""
+    weight, bias = weights[torch.is_autocast_enabled(inputs.device.type)]
+    return [inputs.to(weight.dtype), weight, bias]
+
+
 def _frozen_linear(weights: dict[bool, list[Any]], inputs: Tensor) -> Tensor:
-    return F.linear(inputs, *weights[torch.is_autocast_enabled(inputs.device.type)])
+    return F.linear(*_arguments(inputs, weights))
 
 
 def _frozen_convolution(
     layer: Any, weights: dict[bool, list[Any]], images: Tensor
 ) -> Tensor:
-    return layer._conv_forward(
-        images, *weights[torch.is_autocast_enabled(images.device.type)]
-    )
+    return layer._conv_forward(*_arguments(images, weights))
 
 
 class _CpuConvolution:
@@ -151,16 +152,12 @@ class _CpuConvolution:
     Packing pays for single images, where it would take much of each call.
     """
 
-    def __init__(
-        self, layer: Any, weight: Tensor, bias: Tensor | None, pack: bool
-    ) -> None:
+    def __init__(self, layer: Any, weight: Tensor, bias: Tensor | None) -> None:
         self._layer, self._weight, self._bias = layer, weight, bias
         self._geometry = layer.padding, layer.stride, layer.dilation, layer.groups
         self._suits_winograd = _suits_winograd(layer)
-        self._can_pack = (
-            pack
-            and layer.padding_mode == 'zeros'
-            and not isinstance(layer.padding, str)
+        self._can_pack = layer.padding_mode == 'zeros' and not isinstance(
+            layer.padding, str
         )
         self._packed_for: Any = None
 
@@ -174,15 +171,16 @@ class _CpuConvolution:
             return (
                 output if self._bias is None else output.add_(self._bias[:, None, None])
             )
+        is_single = images.ndim == 4 and len(images) == 1
+        if not (self._can_pack and is_single and images.dtype == torch.float32):
+            return self._layer._conv_forward(images, self._weight, self._bias)
         onednn = torch.ops.mkldnn
-        if self._can_pack and images.ndim == 4 and len(images) == 1:
-            self._can_pack, self._packed_for = False, (images.shape, torch.float32)
+        # oneDNN would be slow to reorder a packed weight for another shape.
+        if images.shape != self._packed_for:
+            self._packed_for = images.shape
             self._packed = onednn._reorder_convolution_weight(
                 self._weight, *self._geometry, images.shape
             )
-        # oneDNN would be slow to reorder the weight for another shape.
-        if (images.shape, images.dtype) != self._packed_for:
-            return self._layer._conv_forward(images, self._weight, self._bias)
         return onednn._convolution_pointwise(
             images, self._packed, self._bias, *self._geometry, 'none', [], ''
         )

@@ -14,10 +14,14 @@ from torchvision.ops import nms
 _MIN_SIDE = 1e-2  # pixels, as in torchvision
 
 
+def _constants(like: Tensor, values: Sequence[float]) -> Tensor:
+    """Return `values` on the device of `like`, without a copy from the host."""
+    return torch.stack([like.new_full((), value) for value in values])
+
+
 def _clipped(boxes: Tensor, size: Sequence[int]) -> Tensor:
     height, width = size
-    limits = torch.stack([boxes.new_full((), side) for side in (width, height) * 2])
-    return boxes.clamp_min(0).minimum(limits)
+    return boxes.clamp_min(0).minimum(_constants(boxes, (width, height) * 2))
 
 
 def _has_sides(boxes: Tensor, min_side: float) -> Tensor:
@@ -26,7 +30,7 @@ def _has_sides(boxes: Tensor, min_side: float) -> Tensor:
 
 def _decoded(coder: Any, deltas: Tensor, boxes: Tensor) -> Tensor:
     """Apply (N, 4) `deltas` to (N, 4) `boxes`."""
-    deltas = deltas / deltas.new_tensor(coder.weights)
+    deltas = deltas / _constants(deltas, coder.weights)
     sides = boxes[:, 2:] - boxes[:, :2]
     centres = deltas[:, :2] * sides + (boxes[:, :2] + 0.5 * sides)
     halves = 0.5 * (deltas[:, 2:].clamp_max(coder.bbox_xform_clip).exp() * sides)
@@ -90,7 +94,7 @@ def detect(
     found = dict(boxes=boxes[kept], labels=labels[kept], scores=scores[kept])
     if heads.has_mask():
         # One more box, because some layers cannot take an empty batch.
-        boxes = torch.cat([found['boxes'], boxes.new_tensor([[0, 0, 1, 1]])])
+        boxes = torch.cat([found['boxes'], _constants(boxes, (0, 0, 1, 1))[None]])
         regions = heads.mask_roi_pool(maps, [boxes], [size])
         patches = heads.mask_predictor(heads.mask_head(regions))[:-1]
         index = (found['labels'] + 1)[:, None, None, None].expand(
