@@ -76,11 +76,9 @@ class Protocol(ExtractionOptions, ABC):
 
     def summary(self, result: Result) -> str:
         """Format the result as one or a few lines for the console."""
-        known = SINGLE_LABEL_METRICS + MULTI_LABEL_METRICS
-        if (
-            result.get('data', {}).get('classes', math.inf) <= 5
-        ):  # top-5 is always right.
-            known = tuple(key for key in known if key != 'top5')
+        known = [*SINGLE_LABEL_METRICS, *MULTI_LABEL_METRICS]
+        if result.get('data', {}).get('classes', math.inf) <= 5:
+            known.remove('top5')  # It is always 100%.
         unit = '%' if (keys := [key for key in known if key in result]) else ''
         keys = keys or [key for key in result if isinstance(result[key], float)]
         text = '  '.join(f'{key} {result[key]:.2f}{unit}' for key in keys)

@@ -212,7 +212,7 @@ class FineTune(Training):
         lr, decay = candidate['lr'], candidate['weight_decay']
         decay_divisor = lr if self.decay_over_lr else 1
         backbone = task.encoder.config_with_drop_path(self.drop_path_rate)
-        options = {
+        options: dict[str, Any] = {
             'model.backbone': dict(backbone, _delete_=True),
             'model.batch_augments': self.batch_augments,
             'model.bn_momentum': min(10 / steps_per_epoch, 0.1)
