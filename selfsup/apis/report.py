@@ -166,9 +166,8 @@ def report(
         )
         builder = ReportBuilder(comparison, commands, runs, others)
         html = builder.page(notes)
-    if (
-        is_partial or not split
-    ) and target.exists():  # The earlier report may be more complete.
+    # The earlier report may be more complete.
+    if (is_partial or not split) and target.exists():
         notes.append(f'The earlier report is now {target.rename(unused_name(target))}')
     write_atomic(target, html)
     steps = [f'{purpose}:\n  {command}' for purpose, command in builder.steps]

@@ -3,6 +3,7 @@
 import pickle
 import sys
 
+import mmengine
 import pytest
 import torch
 from helpers import on_ranks, run, train_small, with_hook
@@ -25,6 +26,7 @@ def test_mmengines_checkpoints_hold_pickled_objects(tmp_path):
         torch.load(tmp_path / 'hub.pth', weights_only=True)
 
 
+@pytest.mark.skipif(mmengine.__version__ != '0.10.7', reason='The fork has fixed it.')
 def test_mmengines_paramwise_cfg_crashes():
     options = dict(optimizer=dict(type='SGD', lr=1), paramwise_cfg=dict(bias_lr_mult=2))
     with pytest.raises(AttributeError, match='find_loader'):
