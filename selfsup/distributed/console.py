@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch.distributed as dist
 from rich.console import Console
 from rich.progress import track
+from rich.text import Text
 
 
 def _is_rank0() -> bool:
@@ -29,3 +31,10 @@ def progress_bar[T](items: Iterable[T], text: str, total: int) -> Iterable[T]:
     console = Console(stderr=True)
     hidden = not (_is_rank0() and console.is_terminal)
     return track(items, text, total, console=console, transient=True, disable=hidden)
+
+
+def spinner(text: str) -> AbstractContextManager:
+    """Return a context during which rank 0 shows `text` and a spinner in a terminal."""
+    console = Console(stderr=True)
+    is_shown = _is_rank0() and console.is_terminal
+    return console.status(Text(text)) if is_shown else nullcontext()

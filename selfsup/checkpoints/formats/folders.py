@@ -10,6 +10,7 @@ from selfsup.checkpoints.formats.standard import (
     print_assumed_statistics,
 )
 from selfsup.checkpoints.formats.wrappers import tensors_under
+from selfsup.distributed.console import spinner
 from selfsup.errors import UserError, one_line
 from selfsup.models.encoder import Encoder
 
@@ -65,8 +66,19 @@ def read_hub(name: str) -> Encoder:
 def _download(name: str, files: list[str], revision: str | None = None) -> Path:
     """Download those of `files` that exist. The folder is named after its revision."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class NoBar(tqdm):
+        """The Hub would draw three bars over our output, even for cached files."""
+
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **options | dict(disable=True))
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        with spinner(f'Getting hf:{name}'):
+            folder = snapshot_download(
+                name, revision=revision, allow_patterns=files, tqdm_class=NoBar
+            )
+        return Path(folder)
     except Exception as error:  # The Hub's errors have no common base class.
         raise UserError(f'Cannot get hf:{name}: {one_line(error)}') from error

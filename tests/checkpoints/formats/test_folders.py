@@ -37,7 +37,7 @@ def test_the_hub_is_asked_only_for_configs_and_weights(sharded, tmp_path, monkey
     cache.mkdir()
     (remote / 'modeling.py').touch()
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, tqdm_class):
         for file in allow_patterns:
             if (remote / file).exists():
                 shutil.copy(remote / file, cache)
