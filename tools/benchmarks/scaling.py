@@ -85,7 +85,8 @@ def main() -> None:
         images, run, model = ImageFolder(args.data), f'{folder}/run', f'{folder}/model'
         sets = [copy_images(images, n, Path(folder, f'every_{n}')) for n in (10, 1)]
         with redirect_stdout(StringIO()):
-            selfsup.train('simclr/tiny', data=sets[0], work_dir=run, epochs=1e-9)
+            one_step = dict(epochs=1e-9, batch_size=32)
+            selfsup.train('simclr/tiny', data=sets[0], work_dir=run, **one_step)
             selfsup.evaluate('logistic', run, data=sets[0], work_dir=model)
         print('| Command | A tenth: s | From Python | GB | All: s | From Python | GB |')
         print('|-|-|-|-|-|-|-|')
