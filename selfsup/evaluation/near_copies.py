@@ -156,6 +156,6 @@ def describe_crossing(pairs: list[tuple[str, str]], compared: int) -> list[str]:
     examples = format_examples([f'{val} and {train}' for val, train in pairs])
     return [
         f'{len(pairs):,} of {compared:,} validation images have a copy or near-copy '
-        f'among the training images, so scores may be optimistic: {examples}. '
-        '`selfsup duplicates` lists them all.'
+        'among the training images, so scores may be optimistic. Plain images can '
+        f'match by chance; `selfsup duplicates` shows all pairs, such as {examples}'
     ]

@@ -49,9 +49,10 @@ def measure_speed(extract: FeatureExtractor) -> float:
     view, count = extract.preprocess, _TIMED_IMAGES[extract.device.type]
     count = min(count, extract.batch_size)
     blank = torch.zeros(count, *view.shape, len(view.mean), device=extract.device)
-    images, seconds = view.normalize(blank), []
+    images, seconds = view.normalize(blank), list[float]()
     with extract.backbone.evaluating(), autocast(extract.device, extract.precision):
-        for _ in range(3):
+        # Three passes of a small network are too short for a steady time.
+        while len(seconds) < 3 or sum(seconds) < 0.1:
             start = time.perf_counter()
             extract.backbone(images).cpu()  # The copy waits for a GPU.
             seconds.append(time.perf_counter() - start)
