@@ -61,7 +61,7 @@ def prepare_output(path: str | Path, suffix: str, inputs: Iterable[Any] = ()) ->
 
 
 def keep_earlier(path: Path) -> None:
-    """Move a file at `path` to a new name, because its owner may have edited it."""
+    """Move a file at `path` to a new name, so that a new one does not replace it."""
     if path.is_file() and path.stat().st_size:
         print(f'The earlier {path.name} is now {path.rename(unused_name(path))}')
 

@@ -101,7 +101,7 @@ def evaluate(
     if folder:
         check_work_dir(folder, (data, val_data))
         check_no_pretraining_run(folder)
-        if 'protocol' not in (read_result(folder / RESULT) or ['protocol']):
+        if (earlier := read_result(folder / RESULT)) and 'protocol' not in earlier:
             raise UserError(f'{folder} holds a transfer run. Pass another --work-dir.')
 
     with distributed_context(device) as own_device:

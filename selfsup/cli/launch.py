@@ -20,8 +20,8 @@ from typing import Any, NoReturn
 
 import psutil
 
+from selfsup.cli.arguments import parse_arguments
 from selfsup.cli.main import FINAL_STATUS
-from selfsup.cli.parser import parse_arguments
 from selfsup.distributed.limits import usable_cores
 from selfsup.distributed.network import route_to
 from selfsup.distributed.ranks import STOP_SIGNALS

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import selfsup
-from selfsup.cli.parser import parse_arguments, parse_options
+from selfsup.cli.arguments import parse_arguments, parse_options
 from selfsup.distributed.launchers import LAUNCHER
 from selfsup.distributed.ranks import die_with_parent, launched_world_size
 from selfsup.errors import Stopped, UserError, is_transient

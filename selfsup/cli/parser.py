@@ -1,8 +1,6 @@
 """The argument parser of the `selfsup` command."""
 
 import argparse
-import ast
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import selfsup
@@ -32,10 +30,12 @@ _CONFIG = (
 )
 
 
-_RESUME_FILE = '--checkpoint-to-resume'  # what `--resume FILE.pth` is parsed as
+RESUME_FILE = '--checkpoint-to-resume'  # what `--resume FILE.pth` is parsed as
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    """A parser that raises `UserError` instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f'{message}. See `{self.prog} --help`.')
 
@@ -270,7 +270,7 @@ def _add_convert(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
 
 def build_parser() -> argparse.ArgumentParser:
     """Return the parser of the `selfsup` command, with all its subcommands."""
-    config_args = _Parser(add_help=False)
+    config_args = Parser(add_help=False)
     add = config_args.add_argument
     add('--seed', type=int, metavar='N', help='random seed (default: 0)')
     add(
@@ -293,7 +293,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar='MODULE',
         help='a module that registers custom components',
     )
-    compute_args = _Parser(add_help=False, parents=[config_args])
+    compute_args = Parser(add_help=False, parents=[config_args])
     compute_args.add_argument(
         '--precision',
         choices=['auto', 'amp', 'fp32', 'bf16', 'fp16'],
@@ -320,7 +320,7 @@ def build_parser() -> argparse.ArgumentParser:
         choices=LAUNCHERS,
         help="default: detected; 'none' runs each srun task as a separate run",
     )
-    size_args = _Parser(add_help=False)
+    size_args = Parser(add_help=False)
     add = size_args.add_argument
     add('--epochs', type=float, metavar='N', help='run length; schedules scale to it')
     add(
@@ -329,7 +329,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar='F',
         help="learning rate at the config's base batch size, from which it is scaled",
     )
-    train_args = _Parser(add_help=False, parents=[size_args])
+    train_args = Parser(add_help=False, parents=[size_args])
     add = train_args.add_argument
     add('--work-dir', metavar='DIR', help='folder for checkpoints, logs and models')
     add(
@@ -339,16 +339,16 @@ def build_parser() -> argparse.ArgumentParser:
         help="continue the work dir's run, if any. `--resume auto` means the same, and "
         '`train` also takes `--resume FILE.pth`',
     )
-    branch_args = _Parser(add_help=False)
+    branch_args = Parser(add_help=False)
     branch_args.add_argument(
         '--branch', help="'online' or 'teacher' (default: the one the method evaluates)"
     )
 
-    parser = _Parser(prog='selfsup', description=selfsup.__doc__)
+    parser = Parser(prog='selfsup', description=selfsup.__doc__)
     parser.add_argument('--version', action='version', version=selfsup.__version__)
     commands = parser.add_subparsers(required=True, metavar='VERB')
     add = _add_run(commands, [compute_args, train_args], 'train', 'pretrain an encoder')
-    add(_RESUME_FILE, dest='resume', help=argparse.SUPPRESS)
+    add(RESUME_FILE, dest='resume', help=argparse.SUPPRESS)
     _add_test(commands, [compute_args])
     _add_check(commands, [compute_args, size_args])
     _add_pack(commands)
@@ -361,73 +361,3 @@ def build_parser() -> argparse.ArgumentParser:
     _add_report(commands, [compute_args, branch_args])
     _add_duplicates(commands, [compute_args, branch_args])
     return parser
-
-
-def _literal(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (SyntaxError, ValueError) as error:
-        raise UserError(
-            f"{text} is not a Python literal such as {{'type': 'SGD', 'lr': 0.1}}."
-        ) from error
-
-
-def parse_options(pairs: list[str]) -> dict[str, Any]:
-    """Parse the KEY=VALUE strings of `--cfg-options` into a dict by dotted key.
-
-    Values use MMEngine's syntax. A value that contains `{` is a Python literal.
-    """
-    from mmengine.config import DictAction
-
-    options: dict[str, Any] = {}
-    for pair in pairs:
-        key, _, text = pair.partition('=')
-        if '{' in text:  # MMEngine's syntax has no dicts.
-            options[key] = _literal(text)
-            continue
-        parsed = argparse.Namespace()
-        try:
-            DictAction([], 'options')(None, parsed, [pair])
-        except (AssertionError, ValueError) as error:
-            raise UserError(f'--cfg-options takes KEY=VALUE, not {pair!r}.') from error
-        options.update(parsed.options)
-    return options
-
-
-def parse_arguments(argv: Sequence[str] | None) -> dict[str, Any]:
-    """Return the arguments that were given, and the API's name under 'function'."""
-    # torch.distributed.launch adds this option, and sets LOCAL_RANK too.
-    launcher = _Parser(add_help=False, allow_abbrev=False)
-    launcher.add_argument('--local-rank', '--local_rank', type=int)
-    args = _with_plain_resume(launcher.parse_known_args(argv)[1])
-    namespace, unknown = build_parser().parse_known_args(args)
-    if unknown:
-        raise UserError(
-            f'unrecognized arguments: {" ".join(unknown)}. See `selfsup {args[0]} '
-            '--help`.'
-        )
-    given = vars(namespace)
-    if given.pop('takes_path', False):
-        if len(paths := [x for x in (given['path'], given.pop('data')) if x]) != 1:
-            raise UserError('Give the images either as PATH or with --data.')
-        given['path'] = paths[0]
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def _with_plain_resume(args: list[str]) -> list[str]:
-    """Rewrite `--resume auto` and `--resume FILE.pth` so that `--resume` is a flag.
-
-    If `--resume` took an optional value, argparse would consume CONFIG as that value.
-    """
-    args = [
-        part
-        for word in args
-        for part in (word.split('=', 1) if word.startswith('--resume=') else [word])
-    ]
-    if '--resume' in args[:-1]:
-        index = args.index('--resume')
-        if args[index + 1] == 'auto':
-            del args[index + 1]
-        elif args[0] == 'train' and args[index + 1].endswith('.pth'):
-            args[index] = _RESUME_FILE
-    return args

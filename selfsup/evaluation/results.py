@@ -11,7 +11,7 @@ from mmengine.dist import get_rank
 from selfsup.checkpoints.work_dir import RESULT
 from selfsup.config import storable
 from selfsup.evaluation.analysis import write_curve
-from selfsup.fileio import read_result, unused_name, write_atomic
+from selfsup.fileio import keep_earlier, read_result, write_atomic
 from selfsup.models import Encoder
 from selfsup.version import __version__
 
@@ -51,7 +51,7 @@ def finish_work_dir(result: Mapping[str, Any], announce: bool = True) -> None:
         earlier[key] != result[key]
         for key in ('val_data', 'settings', 'weights_fingerprint')
     ):
-        print(f'The earlier result was moved to {path.rename(unused_name(path))}')
+        keep_earlier(path)
     write_result(result, path)
     if 'validation' in result:
         write_curve(folder, result['validation'])

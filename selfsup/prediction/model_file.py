@@ -15,7 +15,7 @@ from selfsup.checkpoints.formats.state_dict import load_strict
 from selfsup.checkpoints.formats.trust import check_component_config
 from selfsup.config import storable
 from selfsup.errors import UserError
-from selfsup.fileio import unused_name
+from selfsup.fileio import keep_earlier
 from selfsup.models import Algorithm, Encoder
 from selfsup.prediction.base import Predictor
 from selfsup.prediction.classifier import ImageClassifier
@@ -35,7 +35,7 @@ def save_model(model: Predictor, path: Path) -> None:
     )
     state = {key: value.cpu() for key, value in model.weights().items()}
     if path.exists() and not _has_weights(path, state):
-        print(f'The earlier model is now {path.rename(unused_name(path))}')
+        keep_earlier(path)
     encoder = encoder_entry(model, model.backbone_prefix)
     write_checkpoint(dict(model=entry, encoder=encoder, state_dict=state), path)
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from helpers import ROOT, build_small, picture, random_view, small_options
 
-from selfsup.cli.parser import parse_options
+from selfsup.cli.arguments import parse_options
 from selfsup.config import load_config
 from selfsup.engine.optim import ScheduledOptimWrapper
 from selfsup.engine.optim.scaling import LrScaling

@@ -123,14 +123,15 @@ class BlendHook(Hook):
             before, after = (self._measure(runner, each).retrieval for each in (0, 1))
             return _describe(
                 int(after >= _MIN_KEPT_RETRIEVAL * before),
-                f'Without labels, only a large loss shows: {after:.0%} of random crops '
-                f'match their own image after training, and {before:.0%} did before.',
+                f'Without labels, only serious harm can be detected: {after:.0%} of '
+                'random crops match their own image after training, and '
+                f'{before:.0%} did before.',
             )
         outlook = self._find_outlook(runner)
         return _describe(
             outlook.safe_fraction,
-            f'Without labels, that follows from the initial weights matching '
-            f'{outlook.retrieval:.0%} of random crops to their own image.',
+            'Without labels, the choice rests on one measure: the initial weights '
+            f'match {outlook.retrieval:.0%} of random crops to their own image.',
         )
 
     def _choose_by_labels(self, runner: SelfSupRunner) -> dict[str, Any] | None:

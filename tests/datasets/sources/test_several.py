@@ -7,7 +7,7 @@ from helpers import log_of, quick_train, write_classes
 
 import selfsup
 from selfsup import UserError
-from selfsup.cli.parser import parse_arguments
+from selfsup.cli.arguments import parse_arguments
 from selfsup.datasets.declared_splits import open_declared_splits
 from selfsup.datasets.loader.samplers import build_sampler
 from selfsup.datasets.sources.build import open_dataset

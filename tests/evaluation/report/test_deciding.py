@@ -9,8 +9,8 @@ from helpers import quick_train, write_classes
 from sklearn.metrics import confusion_matrix, recall_score
 
 import selfsup
+from selfsup.cli.arguments import parse_arguments
 from selfsup.cli.main import main
-from selfsup.cli.parser import parse_arguments
 from selfsup.engine.features import FeatureExtractor
 from selfsup.engine.outlook import Outlook
 from selfsup.evaluation.report.accuracy import Predictions, deciding_level
